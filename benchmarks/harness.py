@@ -1,0 +1,122 @@
+"""Runs each side of a comparison in a process of its own, in turn, and prints medians."""
+
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import psutil
+
+OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "DO_NOT_TRACK": "1",
+}
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclasses.dataclass
+class Options:
+    images: str | None
+    seconds: float
+    rounds: int
+    scratch: str  # a folder for generated data
+    only: str | None = None
+
+
+def _family() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def cpu_seconds() -> float:
+    """CPU time of this process and its descendants, living or reaped."""
+    total = 0.0
+    for process in _family():
+        try:
+            total += sum(process.cpu_times()[:4])
+        except psutil.Error:
+            continue
+    return total
+
+
+def memory_mb() -> float:
+    """Summed proportional set size of this process and its descendants."""
+    total = 0
+    for process in _family():
+        try:
+            info = process.memory_full_info()
+        except psutil.Error:
+            continue
+        total += getattr(info, "pss", info.uss)
+    return total / 1e6
+
+
+def throughput(counts: Iterable[int], seconds: float, *, warm_up: float = 1.0) -> dict[str, float]:
+    """Times an endless iterable that yields each batch's sample count.
+
+    Memory is read after the warm-up and at the end, outside the timed part.
+    """
+    batches = iter(counts)
+    next(batches)
+
+    def drain(duration: float) -> tuple[int, float]:
+        samples, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < duration:
+            samples += next(batches)
+        return samples, elapsed
+
+    drain(warm_up / 2)
+    memory = memory_mb()
+    drain(warm_up / 2)  # empties the queue that filled while memory was read
+    cpu = cpu_seconds()
+    samples, elapsed = drain(seconds)
+    cpu = cpu_seconds() - cpu
+    return {"rate": samples / elapsed, "cpu_us": cpu / samples * 1e6, "peak_mb": max(memory, memory_mb())}
+
+
+def isolated(side: Callable[..., dict[str, float]], options: Options, **arguments: object) -> dict[str, float]:
+    """Calls the module-level function `side(options, **arguments)` in a new process."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        request = [side.__module__, side.__name__, dataclasses.asdict(options), arguments, str(result)]
+        command = [sys.executable, "-m", "benchmarks.side", json.dumps(request)]
+        subprocess.run(command, check=True, env=os.environ | OFFLINE, cwd=Path(__file__).parent.parent)
+        return json.loads(result.read_text())
+
+
+def compare(
+    title: str,
+    options: Options,
+    sides: dict[str, tuple[Callable[..., dict[str, float]], dict[str, object]]],
+    *,
+    unit: str = "samples/s",
+) -> dict[str, dict[str, float]]:
+    """Alternates `sides` (name: function and arguments) and prints the first one's ratio to each of the others."""
+    if options.only and options.only not in title:
+        return {}
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
+    for _ in range(options.rounds):
+        for name, (side, arguments) in sides.items():
+            runs[name].append(isolated(side, options, **arguments))
+    medians = {
+        name: {figure: statistics.median(run[figure] for run in results) for figure in results[0]}
+        for name, results in runs.items()
+    }
+    print(f"\n{title} ({CORES} cores, median of {options.rounds})")
+    ours = next(iter(medians.values()))
+    for name, figures in medians.items():
+        cells = [f"{name:<44}"]
+        if "rate" in figures:
+            cells.append(f"{figures['rate']:>14,.1f} {unit}  {ours['rate'] / figures['rate']:>6.2f}x")
+        cells += [f"{figure}={value:,.4g}" for figure, value in figures.items() if figure != "rate"]
+        print("  " + "  ".join(cells), flush=True)
+    return medians

@@ -1,0 +1,1 @@
+"""C++ kernels, one extension for each folder of `native/`."""

@@ -1,0 +1,1 @@
+"""The immutable recipe, its operations, and the `Source` and `Transform` protocols."""

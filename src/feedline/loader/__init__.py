@@ -1,0 +1,1 @@
+"""The loader: epochs, state, prefetching, collation and delivery."""

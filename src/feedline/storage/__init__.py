@@ -1,0 +1,1 @@
+"""Paths and URLs, ranged reads with retries, and the cache."""

@@ -1,0 +1,27 @@
+"""What every backend offers, and what it asks of the work that it runs."""
+
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+
+class Job(Protocol):
+    """The work, sent to each worker once. Running a task twice gives the same result."""
+
+    def __call__(self, task: Any) -> Any: ...
+
+    def blame(self, task: Any, stage: int, sample: int) -> str:
+        """Words for the last `Context.mark` of a task that died or hung: `sample 7 (a.jpg) in transform `f``."""
+
+
+class Pool(Protocol):
+    """Workers that run one `Job`."""
+
+    def submit(self, task: Any) -> "Future[Any]":
+        """Queues a task; tasks start in the order given.
+
+        The future always ends: with the result, the job's own exception, or a `WorkerError`. A future that was
+        cancelled before it started is never run. Inline, the task has run by the time this returns.
+        """
+
+    def close(self) -> None:
+        """Ends the workers within 2 seconds and cancels what is unfinished. It may be called twice, from any thread."""
