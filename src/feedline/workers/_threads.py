@@ -1,0 +1,174 @@
+"""Runs tasks on threads of the trainer's process."""
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from feedline.errors import WorkerError
+from feedline.workers._context import NO_SAMPLE, install
+from feedline.workers._inline import LocalContext
+from feedline.workers._pool import Job
+from feedline.workers._tasks import CLOSE_SECONDS, NO_STAGE, StallClock, Task, init_failed, init_timed_out, tick
+
+
+class _Dismissed(BaseException):
+    """Unwinds a task whose result nobody will take. It is no `Exception`, so that no stage takes it for a failure."""
+
+
+class _Worker(LocalContext):
+    thread: threading.Thread
+
+    def __init__(self, worker: int, timeout: float | None) -> None:
+        super().__init__(worker)
+        self.clock = StallClock(timeout)
+        self.task: Task | None = None
+        self.judged: Task | None = None
+        self.starting = False
+        self.dismissed = False
+
+    def mark(self, stage: int, sample: int) -> None:
+        if self.dismissed:
+            raise _Dismissed
+        self.last_mark = (stage, sample, time.monotonic())
+
+
+class ThreadPool:
+    """A thread cannot be killed, so one that passes the timeout is left behind, as a daemon, and replaced.
+
+    `close` takes no lock: the garbage collector may call it in the middle of any other method.
+    """
+
+    def __init__(self, job: Job, workers: int, timeout: float | None, init: Callable[[int], object] | None) -> None:
+        self._job = job
+        self._timeout = timeout
+        self._init = init
+        self._pid = os.getpid()
+        self._closed = False
+        self._broken: WorkerError | None = None
+        self._queue: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._workers = [self._start(index, None) for index in range(workers)]
+        self._watchdog = None
+        if timeout is not None:
+            self._watchdog = threading.Thread(target=self._watch, args=[timeout], name="feedline-watchdog", daemon=True)
+            self._watchdog.start()
+
+    def submit(self, task: Any) -> "Future[Any]":
+        if os.getpid() != self._pid:
+            raise WorkerError("these workers belong to the process that started them; make a new loader after a fork")
+        entry = Task(task)
+        self._queue.put(entry)
+        if self._closed or self._broken:
+            self._refuse_queued()
+        return entry.future
+
+    def close(self) -> None:
+        if self._closed or os.getpid() != self._pid:
+            return
+        self._closed = True
+        self._stop.put(None)
+        for worker in self._workers:
+            worker.dismissed = True
+            if task := worker.task:
+                task.cancel()
+        self._refuse_queued()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for thread in [self._watchdog, *(worker.thread for worker in self._workers)]:
+            if thread is not None and thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+        self._workers = []
+
+    def _refuse_queued(self) -> None:
+        while True:
+            try:
+                task = self._queue.get_nowait()
+            except queue.Empty:
+                break
+            if task is not None and self._broken and not self._closed:
+                task.fail(self._broken)
+            elif task is not None:
+                task.cancel()
+        self._queue.put(None)  # each worker that reads this passes it on
+
+    def _start(self, index: int, first: Task | None) -> _Worker:
+        worker = _Worker(index, self._timeout)
+        worker.task = first
+        worker.thread = threading.Thread(target=self._serve, args=[worker], name=f"feedline-{index}", daemon=True)
+        worker.thread.start()
+        return worker
+
+    def _serve(self, worker: _Worker) -> None:
+        install(worker)
+        if self._init is not None:
+            worker.starting = True
+            try:
+                self._init(worker.worker)
+            except BaseException as error:
+                self._break(worker, init_failed(worker.worker, error))
+                return
+            worker.starting = False
+        while not worker.dismissed and self._run_next(worker):
+            worker.buffers.end_task()
+
+    def _run_next(self, worker: _Worker) -> bool:
+        task = worker.task or self._queue.get()
+        if task is None:
+            self._queue.put(None)
+            return False
+        worker.last_mark = (NO_STAGE, NO_SAMPLE, time.monotonic())
+        worker.careful = task.careful
+        worker.task = task
+        try:
+            if self._closed:
+                task.cancel()
+            elif task.start():
+                task.succeed(self._job(task.work))
+        except _Dismissed:
+            # The watchdog may have judged the task before this one, just as that ended.
+            if self._closed:
+                task.cancel()
+            elif task is not worker.judged:
+                self._queue.put(task)
+        except Exception as error:
+            task.fail(error)
+        except BaseException as error:  # raised again in the trainer, `sys.exit(0)` would pass for a finished run
+            failure = WorkerError(f"{task.blame(self._job, *worker.last_mark[:2])} raised {error!r}")
+            failure.__cause__ = error
+            task.fail(failure)
+        worker.task = None
+        return True
+
+    def _break(self, worker: _Worker, error: WorkerError) -> None:
+        worker.starting = False
+        self._broken = error
+        if task := worker.task:
+            task.fail(error)
+        self._refuse_queued()
+
+    def _watch(self, timeout: float) -> None:
+        while not self._closed:
+            try:
+                self._stop.get(timeout=tick(timeout))
+            except queue.Empty:
+                for worker in self._workers:
+                    self._check(worker, timeout)
+
+    def _check(self, worker: _Worker, timeout: float) -> None:
+        task, mark = worker.task, worker.last_mark
+        if worker.dismissed or not worker.clock.expired(mark if task or worker.starting else None):
+            return
+        worker.judged, worker.dismissed = task, True
+        if worker.starting or task is None:
+            self._break(worker, init_timed_out(worker.worker, timeout))
+            return
+        error = task.stalled(self._job, mark[0], mark[1], timeout)
+        replacement = self._start(worker.worker, None if error else task)
+        self._workers = [replacement if other is worker else other for other in self._workers]
+        if error:
+            task.fail(error)
+        elif self._closed:
+            task.cancel()
