@@ -1,0 +1,1 @@
+feedline_module(plan plan.cpp)

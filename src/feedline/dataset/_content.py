@@ -1,0 +1,114 @@
+"""What a dataset's samples are. A `Content` turns ids into samples and knows nothing of their order."""
+
+import hashlib
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from feedline.plan._permutation import permute
+from feedline.plan._types import Ids, Keys
+
+if TYPE_CHECKING:
+    from feedline.dataset._run import Run
+
+CANDIDATES = 8  # stand-ins tried for a sample that fails
+_NEARBY = 64
+
+
+class Wanted:
+    """A set of field names: those in `names`, or with `others` all the rest."""
+
+    def __init__(self, names: Iterable[Any], *, others: bool = False) -> None:
+        self.names, self.others = frozenset(names), others
+
+    def __contains__(self, name: object) -> bool:
+        return (name in self.names) != self.others
+
+    def plus(self, name: Any) -> "Wanted":
+        return Wanted(self.names - {name} if self.others else self.names | {name}, others=self.others)
+
+    def minus(self, name: Any) -> "Wanted":
+        return Wanted(self.names | {name} if self.others else self.names - {name}, others=self.others)
+
+
+class Request(NamedTuple):
+    ids: Ids  # in the numbering of the content that is asked
+    keys: Keys
+    origin: Ids  # the same rows in the whole dataset's numbering
+    wanted: Wanted | None = None  # other fields may be left out or left raw; `None` wants all
+
+    def take(self, rows: Any) -> "Request":
+        return Request(self.ids[rows], self.keys[rows], self.origin[rows], self.wanted)
+
+
+class Layout(NamedTuple):
+    block_sizes: Ids  # none is empty
+    nbytes: int
+    wants_lanes: bool
+
+
+def digest(*parts: object) -> str:
+    """A short hash of arrays, and of values whose `repr` is stable."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(np.ascontiguousarray(part, "<i8").data if isinstance(part, np.ndarray) else repr(part).encode())
+        hasher.update(b"\0")
+    return hasher.hexdigest()[:16]
+
+
+class Content(ABC):
+    """A node of the recipe. The defaults suit one that passes its only child's ids straight through."""
+
+    label = "reading"
+
+    def __init__(self, size: int, *children: "Content") -> None:
+        self.size, self.children = size, children
+        self.number = secrets.randbits(62) | 2  # names this stage in marks and traces, in any process
+        self.runs_user_code: bool = any(child.runs_user_code for child in children)
+        self.is_random: bool = any(child.is_random for child in children)
+        # Stages so far that take keys, and that get seeded globals. They are counted apart, so that adding a plain
+        # `map` leaves the keys of random stages as they were.
+        self.keyed_stages: int = max((child.keyed_stages for child in children), default=0)
+        self.user_stages: int = max((child.user_stages for child in children), default=0)
+
+    @abstractmethod
+    def fetch(self, request: Request, run: "Run") -> Iterable[Any]:
+        """One sample for each id, of which there is at least one: a list, an array, `Columns`, or a lazy iterator."""
+
+    def fingerprint(self) -> str:
+        """Identifies the stored data and the choice of samples. Transforms are not part of it."""
+        return self.children[0].fingerprint()
+
+    def describe(self, sample: int) -> str:
+        return self.children[0].describe(sample)
+
+    def layout(self) -> Layout | None:
+        return self.children[0].layout()
+
+    def lengths(self, field: str | None) -> Ids | None:
+        return self.children[0].lengths(field)
+
+    def classes(self) -> list[str] | None:
+        return self.children[0].classes()
+
+    def is_remote(self) -> bool:
+        return any(child.is_remote() for child in self.children)
+
+    def read_ahead(self, ids: Ids) -> None:
+        for child in self.children:
+            child.read_ahead(ids)
+
+    def stand_ins(self, sample: int, key: int) -> Ids:
+        """The ids to try in place of a sample that failed: near it, so that they are cheap to read."""
+        reach = min(self.size - 1, _NEARBY)
+        if not reach:
+            return np.empty(0, np.int64)
+        return (sample + 1 + permute(np.arange(min(CANDIDATES, reach)), reach, key)) % self.size
+
+    def walk(self) -> Iterator["Content"]:
+        for child in self.children:
+            yield from child.walk()
+        yield self

@@ -1,0 +1,210 @@
+"""The immutable recipe: a `Content`, which says what the samples are, and an `Order`, which says when they come."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline._checks import function, whole
+from feedline.dataset import _subset
+from feedline.dataset._columns import Columns, gathered
+from feedline.dataset._content import Content, Request, Wanted
+from feedline.dataset._globals import globals_kept
+from feedline.dataset._map import mapped
+from feedline.dataset._order import Order, Stored, pass_of
+from feedline.dataset._protocols import Source, Transform
+from feedline.dataset._read import content_of
+from feedline.dataset._repeat import Repeated
+from feedline.dataset._run import Run
+from feedline.dataset._shuffle import Custom, Shuffled
+from feedline.dataset._stream import Stream
+from feedline.dataset._tree import field_of, is_tensor
+from feedline.errors import ConfigError
+
+_COLUMN_ROWS = 4096  # read at a time
+
+
+class UnsizedError(ConfigError, TypeError):
+    """Also a `TypeError`, which is how frameworks learn that an iterable has no length."""
+
+
+class Dataset:
+    """A recipe for samples. Each operation returns a new one, and nothing is read until a loader asks."""
+
+    _content: Content
+    _order: Order
+
+    def __init__(self, source: Source) -> None:
+        self._content = content_of(source)
+        self._order = Stored(self._content)
+
+    @staticmethod
+    def _of(content: Content, order: Order | None = None) -> "Dataset":
+        dataset = Dataset.__new__(Dataset)
+        dataset._content, dataset._order = content, order or Stored(content)
+        return dataset
+
+    def _finite(self, operation: str) -> int:
+        if isinstance(self._order, Stream):
+            raise UnsizedError(
+                f"{operation} needs random access, which a stream lacks; "
+                "do that inside the stream's `make`, or read the files with one of the fl.read_* functions"
+            )
+        if self._order.size is None:
+            raise UnsizedError(
+                f"{operation} needs finite data, and this is endless; "
+                f"apply it before repeat() or fl.mix, as in ds.{operation.removeprefix('fl.')}(...).repeat()"
+                if operation.isidentifier()
+                else f"{operation} needs finite data, and this is endless; use it before repeat() or fl.mix"
+            )
+        return self._order.size
+
+    def _stored(self, operation: str) -> Content:
+        """The content, for an operation that works on samples in stored order."""
+        self._finite(operation)
+        if not isinstance(self._order, Stored):
+            raise ConfigError(
+                f"{operation} works on samples in stored order, so it cannot follow shuffle, order or repeat; "
+                f"write ds.{operation}(...).shuffle().repeat()"
+            )
+        return self._content
+
+    def _fetch(self, positions: range, wanted: Wanted | None = None) -> Any:
+        draw = self._order.draw(np.arange(positions.start, positions.stop), pass_of(0, 0))
+        seeded = self._content.runs_user_code
+        with globals_kept() if seeded else contextlib.nullcontext():
+            return gathered(self._content.fetch(Request(draw.ids, draw.keys, draw.ids, wanted), Run(seeded=seeded)))
+
+    def __len__(self) -> int:
+        return self._finite("len()")
+
+    def __bool__(self) -> bool:
+        return self._order.size != 0
+
+    def __getitem__(self, index: int) -> Any:
+        """The sample at a position of the first pass with seed 0."""
+        size = self._finite("ds[i]")
+        if isinstance(index, slice | str):
+            raise TypeError(f"a dataset takes one whole-number index; for {index!r}, use select() or column()")
+        if not -size <= (index := operator.index(index)) < size:
+            raise IndexError(f"index {index} is outside a dataset of {size} samples")
+        return self._fetch(range(index % size, index % size + 1))[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(self._finite("a plain loop")))
+
+    def __repr__(self) -> str:
+        return f"<feedline.Dataset: {self._order.recipe()}>"
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The class names in label order, where the source has any."""
+        return self._content.classes()
+
+    def column(self, name: str | int) -> Any:
+        """One field of every sample, in the order of `ds[i]`: an array of numbers, or else a list."""
+        positions, parts = range(self._finite("column")), []
+        for start in positions[::_COLUMN_ROWS]:
+            rows = self._fetch(positions[start : start + _COLUMN_ROWS], Wanted([name]))
+            if isinstance(rows, Columns) and name in rows.columns:
+                parts.append(rows.columns[name])
+                continue
+            try:
+                parts.append([field_of(row, name) for row in rows])
+            except (LookupError, TypeError):
+                try:
+                    field_of(self[start], name)  # a whole sample, so that the message lists every field
+                except (LookupError, TypeError) as error:
+                    raise ConfigError(f"column({name!r}): {error}") from None
+                raise ConfigError(f"column({name!r}): only some of the samples have this field") from None
+        return _as_column(parts)
+
+    def shuffle(self, *, lanes: int | None = None, window: int | None = None) -> "Dataset":
+        """A new order every pass, from the loader's seed. `lanes` and `window` trade randomness for local reads."""
+        if isinstance(self._order, Stream):
+            return self._of(self._content, self._order.shuffle(lanes, window))
+        return self._of(self._content, Shuffled(self._order, self._finite("shuffle"), lanes, window))
+
+    def order(self, fn: Callable[[int, np.random.Generator], Any]) -> "Dataset":
+        """`fn(pass_number, rng)` lists each pass's ids, equally many each time."""
+        function("order's argument", fn)
+        size = self._finite("order")
+        if self._order.shuffled:
+            raise ConfigError(
+                "after shuffle, ids no longer name fixed samples; write ds.order(fn), or ds.order(fn).shuffle()"
+            )
+        return self._of(self._content, Custom(self._order, size, fn))
+
+    def repeat(self, times: float | None = None) -> "Dataset":
+        """`times` passes as one, rounded to whole samples; `None` is endless."""
+        if isinstance(self._order, Stream):
+            return self._of(self._content, self._order.repeat(times))
+        if times is None and self._order.size is None:
+            return self
+        return self._of(self._content, Repeated(self._order, self._finite("repeat"), times))
+
+    def select(self, ids_or_slice: Any) -> "Dataset":
+        """The samples with these ids, in this slice, or under this boolean mask."""
+        return self._of(_subset.selected(self._stored("select"), ids_or_slice))
+
+    def split(self, fractions: Mapping[str, float], *, seed: int = 0) -> dict[str, "Dataset"]:
+        """Random subsets that share no sample, by name."""
+        parts = _subset.split(self._stored("split"), fractions, whole("seed", seed, least=0))
+        return {name: self._of(part) for name, part in parts.items()}
+
+    def map(
+        self, fn: Callable[[Any], Any] | Transform, *, field: str | int | None = None, out: str | int | None = None
+    ) -> "Dataset":
+        """`fn(sample)`, or `sample[out or field] = fn(sample[field])` on a copy."""
+        return self._mapped(mapped(self._content, fn, field, out, random=False))
+
+    def random_map(
+        self,
+        fn: Callable[[Any, np.random.Generator], Any] | Transform,
+        *,
+        field: str | int | None = None,
+        out: str | int | None = None,
+    ) -> "Dataset":
+        """As `map`, with `fn(x, rng)`. The generator depends on the seed, the pass and the sample's position."""
+        return self._mapped(mapped(self._content, fn, field, out, random=True))
+
+    def _mapped(self, content: Content) -> "Dataset":
+        return self._of(content, self._order)
+
+    def filter(self, fn: Callable[[Any], object], *, cache_key: str | None = None, backend: str = "auto") -> "Dataset":
+        """The samples for which `fn` is true, found in one parallel pass that `cache_key` lets the cache keep."""
+        from feedline.dataset._scan import filtered
+
+        return filtered(self, fn, cache_key, backend)
+
+    def measure(self, fn: Callable[[Any], int], *, cache_key: str | None = None, backend: str = "auto") -> "Dataset":
+        """The same samples, with `fn(sample)` recorded as each one's length, for `pack` and token budgets."""
+        from feedline.dataset._scan import measured
+
+        return measured(self, fn, cache_key, backend)
+
+    def pack(
+        self,
+        length: int,
+        *,
+        field: str = "tokens",
+        mode: str = "concat",
+        overlong: str = "split",
+        pad: Mapping[str, float] | None = None,
+        first: Mapping[str, float] | None = None,
+    ) -> "Dataset":
+        """Rows of `length` tokens, with `positions` and `segment_ids`."""
+        from feedline.dataset._pack import packed
+
+        return packed(self, length, field=field, mode=mode, overlong=overlong, pad=pad, first=first)
+
+
+def _as_column(parts: Sequence[Any]) -> Any:
+    if parts and all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
+        return np.concatenate(parts)
+    values = [value for part in parts for value in part]
+    if all(isinstance(v, int | float | np.number | np.bool_) or (is_tensor(v) and not v.ndim) for v in values):
+        return np.array(values)
+    return values

@@ -1,0 +1,102 @@
+"""Contents end to end, and side by side."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.dataset._columns import Columns, gathered
+from feedline.dataset._content import Content, Layout, Request, digest
+from feedline.dataset._run import Run
+from feedline.plan._keys import fold, fold_each
+from feedline.plan._types import Ids
+
+
+def groups(owners: Ids) -> Iterator[tuple[int, Any]]:
+    """Each value of `owners`, with an index of the rows that have it."""
+    if (owners == owners[0]).all():
+        yield int(owners[0]), slice(None)
+    else:
+        for owner in np.unique(owners).tolist():
+            yield owner, np.flatnonzero(owners == owner)
+
+
+class _Several(Content):
+    def fingerprint(self) -> str:
+        return digest(*(child.fingerprint() for child in self.children))
+
+    def classes(self) -> list[str] | None:
+        known = [classes for child in self.children if (classes := child.classes()) is not None]
+        return known[0] if known and all(classes == known[0] for classes in known) else None
+
+
+class Concatenated(_Several):
+    def __init__(self, children: Sequence[Content]) -> None:
+        self.starts = np.cumsum([0, *(child.size for child in children)])
+        super().__init__(int(self.starts[-1]), *children)
+
+    def _owners(self, ids: Any) -> Any:
+        return np.searchsorted(self.starts, ids, side="right") - 1
+
+    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
+        owners = self._owners(request.ids)
+        request = request._replace(ids=request.ids - self.starts[owners])
+        parts = {owner: self.children[owner].fetch(request.take(rows), run) for owner, rows in groups(owners)}
+        if len(parts) == 1:
+            return parts.popitem()[1]
+        samples = {owner: iter(part) for owner, part in parts.items()}
+        return (next(samples[owner]) for owner in owners.tolist())
+
+    def describe(self, sample: int) -> str:
+        owner = self._owners(sample)
+        return self.children[owner].describe(sample - int(self.starts[owner]))  # type: ignore[no-any-return]
+
+    def layout(self) -> Layout | None:
+        return joined_layout([child.layout() for child in self.children if child.size])
+
+    def lengths(self, field: str | None) -> Ids | None:
+        parts = [lengths for child in self.children if (lengths := child.lengths(field)) is not None]
+        return np.concatenate(parts) if len(parts) == len(self.children) else None
+
+    def read_ahead(self, ids: Ids) -> None:
+        for owner, rows in groups(self._owners(ids)):
+            self.children[owner].read_ahead(ids[rows] - self.starts[owner])
+
+    def stand_ins(self, sample: int, key: int) -> Ids:
+        owner = int(self._owners(sample))
+        start = int(self.starts[owner])
+        return self.children[owner].stand_ins(sample - start, key) + start
+
+
+def joined_layout(layouts: Sequence[Layout | None]) -> Layout | None:
+    known = [layout for layout in layouts if layout is not None]
+    if not known or len(known) < len(layouts):
+        return None
+    sizes, nbytes, wants = zip(*known, strict=True)
+    return Layout(np.concatenate(sizes), sum(nbytes), any(wants))
+
+
+class Zipped(_Several):
+    def __init__(self, children: Mapping[str, Content]) -> None:
+        super().__init__(next(iter(children.values())).size, *children.values())
+        self.names = tuple(children)
+
+    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
+        columns = {
+            name: gathered(child.fetch(request._replace(keys=fold_each(fold(name), request.keys), wanted=None), run))
+            for name, child in zip(self.names, self.children, strict=True)
+            if request.wanted is None or name in request.wanted
+        }
+        return Columns(columns, len(request.ids))
+
+    def layout(self) -> Layout | None:
+        known = [layout for child in self.children if (layout := child.layout()) is not None]
+        return max(known, key=lambda layout: layout.nbytes, default=None)
+
+    def lengths(self, field: str | None) -> Ids | None:
+        known = [
+            lengths
+            for name, child in zip(self.names, self.children, strict=True)
+            if field in (None, name) and (lengths := child.lengths(None)) is not None
+        ]
+        return known[0] if len(known) == 1 else None

@@ -1,0 +1,88 @@
+"""The order of a mix, and how it goes on when weights or sources change."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.dataset._joined import groups
+from feedline.dataset._order import Order, Pass, Route, descend
+from feedline.errors import ConfigError
+from feedline.plan._keys import fold
+from feedline.plan._mixing import Mixer
+from feedline.plan._types import Ids
+
+
+class Part(NamedTuple):
+    order: Order  # endless
+    share: int  # rows in a period
+    first_id: int
+    fingerprint: str
+    base: int = 0  # items that it gave before the present weights took effect
+
+
+class Mixed(Order):
+    """`origin` is the position where the present weights took effect; `retired` are the states of removed sources."""
+
+    size = None
+    shuffled = True
+
+    def __init__(self, parts: Mapping[str, Part], origin: int = 0, retired: tuple[list[Any], ...] = ()) -> None:
+        self._parts = dict(sorted(parts.items()))  # the order of the user's dict must not matter
+        self._names = list(self._parts)
+        self._origin, self._retired = origin, retired
+        self._mixers: dict[int, Mixer] = {}
+        self.lanes = max(part.order.lanes for part in parts.values())
+
+    def _mixer(self, stream: int) -> Mixer:
+        if stream not in self._mixers:
+            shares = [part.share for part in self._parts.values()]
+            self._mixers[stream] = Mixer(shares, fold(stream, "mix", self._origin))
+        return self._mixers[stream]
+
+    def check_reach(self, position: int) -> None:
+        if position < self._origin:
+            raise ConfigError(
+                f"row {position} lies before row {self._origin}, where this mix's weights or sources changed; "
+                "to go back, load an earlier state"
+            )
+
+    def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
+        self.check_reach(int(np.min(positions)))
+        sources, items = self._mixer(at.stream).locate(positions - self._origin)
+        for index, rows in groups(sources):
+            part = self._parts[name := self._names[index]]
+            yield from descend(part.order, items[rows] + part.base, _branch(at, name), rows, part.first_id)
+
+    def recipe(self) -> str:
+        return "mix"
+
+    def save(self, position: int, at: Pass, fingerprint: str) -> list[Any]:
+        self.check_reach(position)
+        entries = []
+        counts = self._mixer(at.stream).counts(position - self._origin)
+        for (name, part), count in zip(self._parts.items(), counts, strict=True):
+            inner = part.order.save(part.base + count, _branch(at, name), part.fingerprint)
+            entries.append([name, part.share, part.base, part.base + count, inner])
+        return [self.recipe(), self._origin, [*entries, *self._retired]]
+
+    def restored(self, saved: list[Any], position: int, fingerprint: str, name: str) -> Order:
+        self._check_recipe(saved, name)
+        _, origin, entries = saved
+        known = {entry[0]: entry for entry in entries}
+        shares = {source: part.share for source, part in self._parts.items() if part.share}
+        unchanged = shares == {entry[0]: entry[1] for entry in entries if entry[1]}
+        parts = {}
+        for source, part in self._parts.items():
+            if source in known:
+                _, _, base, count, inner = known.pop(source)
+                order = part.order.restored(inner, count, part.fingerprint, f"the mix's source {source!r}")
+                parts[source] = part._replace(order=order, base=base if unchanged else count)
+            else:
+                parts[source] = part
+        retired = tuple([source, 0, count, count, inner] for source, _, _, count, inner in known.values())
+        return Mixed(parts, origin if unchanged else position, retired)
+
+
+def _branch(at: Pass, name: str) -> Pass:
+    return Pass(fold(at.stream, "mix", name), 0)

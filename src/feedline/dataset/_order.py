@@ -1,0 +1,152 @@
+"""In which order a dataset's samples come. An `Order` turns positions into ids and never touches a sample."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.dataset._content import Content, Layout
+from feedline.errors import StateError
+from feedline.plan._keys import fold, fold_each, to_unit
+from feedline.plan._lanes import lane_of, sorted_by_lane
+from feedline.plan._types import Ids, Keys
+
+
+class Pass(NamedTuple):
+    stream: int  # a hash of the seed and of the branches taken from the root
+    number: int
+
+    @property
+    def key(self) -> int:
+        return fold(self.stream, self.number)
+
+
+def pass_of(seed: int, number: int) -> Pass:
+    return Pass(fold("seed", seed), number)
+
+
+class Route(NamedTuple):
+    """Some positions, as the order that decides them sees them."""
+
+    rows: Any  # an index into the positions asked for
+    order: "Leaf"
+    positions: Ids
+    at: Pass
+    first_id: int
+
+
+class Draw(NamedTuple):
+    ids: Ids
+    keys: Keys
+    pass_number: int  # of the first row
+
+
+class Order(ABC):
+    size: int | None  # positions in a pass; `None` if endless
+    shuffled = False
+    lanes = 0  # the most of any part
+
+    @abstractmethod
+    def routes(self, positions: Ids, at: Pass) -> Iterator[Route]: ...
+
+    @abstractmethod
+    def recipe(self) -> str:
+        """The operations in words. States record it, so it never changes for an order that stays the same."""
+
+    def layout(self) -> Layout | None:
+        """Runs of positions that are cheap to read together."""
+        return None
+
+    def lane_run(self, start: int, stop: int) -> int | None:
+        """Where the positions `start` to `stop` begin in a shuffle with `self.lanes`, if they lie in one pass of it."""
+        return None
+
+    def check_reach(self, position: int) -> None:  # noqa: B027
+        """Refuses a position that this order no longer describes."""
+
+    def draw(self, positions: Ids, at: Pass) -> Draw:
+        ids, keys = np.empty(len(positions), np.int64), np.empty(len(positions), np.uint64)
+        number = None
+        for route in self.routes(positions, at) if len(positions) else ():
+            ids[route.rows] = route.order.ids(route.positions, route.at) + route.first_id
+            keys[route.rows] = fold_each(route.at.key, route.positions)
+            number = route.at.number if number is None else number
+        return Draw(ids, keys, number or 0)
+
+    def by_lane(self, start: int, stop: int, rows: Ids, at: Pass) -> Ids:
+        """Entries `rows` of the global batch `range(start, stop)`, once that is stably sorted by lane."""
+        if (first := self.lane_run(start, stop)) is not None:
+            return sorted_by_lane(first, first + stop - start, self.lanes, rows) + (start - first)
+        sort_keys, any_lanes = np.empty(stop - start), False
+        for route in self.routes(np.arange(start, stop), at):
+            if lanes := route.order.lanes:
+                sort_keys[route.rows], any_lanes = lane_of(route.positions, lanes) / lanes, True
+            else:
+                sort_keys[route.rows] = to_unit(fold_each(fold(route.at.key, "sort"), route.positions))
+        return start + (np.argsort(sort_keys, kind="stable")[rows] if any_lanes else rows)
+
+    def save(self, position: int, at: Pass, fingerprint: str) -> list[Any]:
+        """This order's part of a loader state: nested lists, which checkpoint libraries keep as one value."""
+        return [self.recipe(), fingerprint]
+
+    def restored(self, saved: list[Any], position: int, fingerprint: str, name: str) -> "Order":
+        """The order that goes on from a saved state."""
+        self._check_recipe(saved, name)
+        if saved[1] != fingerprint:
+            raise StateError(
+                f"the files or the selection of {name} have changed since the state was saved "
+                f"(fingerprint {saved[1]}, now {fingerprint}); restore them, or start without the state"
+            )
+        return self
+
+    def _check_recipe(self, saved: list[Any], name: str) -> None:
+        if saved[0] != self.recipe():
+            raise StateError(f"the state was saved for {name} as `{saved[0]}`, but it is now `{self.recipe()}`")
+
+
+class Leaf(Order):
+    """An order that gives ids itself. A sample's key comes from its position here."""
+
+    @abstractmethod
+    def ids(self, positions: Ids, at: Pass) -> Ids: ...
+
+    def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
+        yield Route(slice(None), self, positions, at, 0)
+
+
+class Stored(Leaf):
+    def __init__(self, content: Content) -> None:
+        self.size, self._content = content.size, content
+
+    def ids(self, positions: Ids, at: Pass) -> Ids:
+        return positions
+
+    def recipe(self) -> str:
+        return f"{self.size} samples"
+
+    def layout(self) -> Layout | None:
+        return self._content.layout()
+
+
+def descend(order: Order, positions: Ids, at: Pass, rows: Any, first_id: int = 0) -> Iterator[Route]:
+    """The routes of a part of a larger order, whose `rows` of the larger one's positions are these `positions`."""
+    for route in order.routes(positions, at):
+        outer = route.rows if isinstance(rows, slice) else rows[route.rows]
+        yield route._replace(rows=outer, first_id=route.first_id + first_id)
+
+
+class PassCache:
+    """What was computed for the last few passes. A prefetch window spans two, and `batch_at` may ask for a third."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Pass, Any] = {}
+
+    def get(self, at: Pass, make: Any) -> Any:
+        if (value := self._entries.get(at)) is None:
+            value = make(at)
+            self._entries = dict([*list(self._entries.items())[-3:], (at, value)])
+        return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PassCache, ()

@@ -1,0 +1,82 @@
+"""The recipe of data with no random access. The loader reads the items; they reach the workers with each task."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from feedline._checks import optional_whole, whole
+from feedline.dataset._content import Content, Request, digest
+from feedline.dataset._order import Order, Pass, Route
+from feedline.dataset._run import Run
+from feedline.dataset._shuffle import checked_lanes
+from feedline.dataset._tree import detached
+from feedline.errors import ConfigError
+from feedline.plan._lanes import floor_power_of_two
+from feedline.plan._types import Ids
+
+_DEFAULT_BUFFER = 1024
+_MOST_DEFAULT_LANES = 64
+
+
+class StreamItems(Content):
+    def __init__(self) -> None:
+        super().__init__(0)
+
+    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
+        return [detached(run.items[item]) for item in request.ids.tolist()]
+
+    def fingerprint(self) -> str:
+        return digest("stream")
+
+    def describe(self, sample: int) -> str:
+        return f"sample {sample} of the stream"
+
+    def classes(self) -> list[str] | None:
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream(Order):
+    make: Callable[..., Iterable[Any]]
+    shards: tuple[Any, ...] | None
+    lanes: int = 0
+    buffer: int = 0  # items in each lane's shuffle buffer
+    times: int | None = 1
+    size: None = None
+    shuffled: bool = False
+
+    @staticmethod
+    def of(make: Callable[..., Iterable[Any]], shards: tuple[Any, ...] | None) -> "Stream":
+        if shards is None:
+            return Stream(make, None)
+        return Stream(make, shards, min(_MOST_DEFAULT_LANES, floor_power_of_two(len(shards))), times=None)
+
+    def shuffle(self, lanes: int | None, window: int | None) -> "Stream":
+        lanes = checked_lanes(lanes)
+        if self.shards is None and (lanes or 0) > 1:
+            raise ConfigError(f"lanes={lanes} needs shards: use fl.from_iterable(make, shards=[...])")
+        if self.shards is None and self.times != 1:
+            raise ConfigError("shuffle a stream before repeating it: stream.shuffle().repeat()")
+        if self.shards is not None and (lanes or 0) > len(self.shards):
+            raise ConfigError(f"lanes={lanes} exceeds the {len(self.shards)} shards; use at most {self.lanes}")
+        lanes = self.lanes if lanes is None or self.shards is None else max(lanes, 1)
+        buffer = optional_whole("window", window) or _DEFAULT_BUFFER
+        return dataclasses.replace(self, lanes=lanes, buffer=buffer, shuffled=True)
+
+    def repeat(self, times: Any) -> "Stream":
+        if times is None:
+            return dataclasses.replace(self, times=None)
+        if self.times is None:
+            raise ConfigError("this stream is already endless, so it cannot be repeated a number of times")
+        return dataclasses.replace(self, times=self.times * whole("a stream's times", times))
+
+    def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
+        raise ConfigError("a stream has no random access")
+
+    def lane_run(self, start: int, stop: int) -> int | None:
+        return start
+
+    def recipe(self) -> str:
+        recipe = "stream" if self.shards is None else f"stream({len(self.shards)} shards, lanes={self.lanes})"
+        recipe += f".shuffle(window={self.buffer})" if self.buffer else ""
+        return recipe + ("" if self.times == 1 else f".repeat({self.times or 'endlessly'})")
