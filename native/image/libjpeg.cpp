@@ -1,0 +1,171 @@
+#include "libjpeg.h"
+
+#ifdef FEEDLINE_LIBJPEG
+#include <csetjmp>
+#include <cstdio>
+#include <string>
+
+#include <jpeglib.h>
+// jerror.h needs jpeglib.h first.
+#include <jerror.h>
+#endif
+
+namespace feedline {
+
+Box with_margin(const JpegHeader& header, Box box) {
+  // libjpeg stops interpolating across when a component is under 3 samples wide, so a box is never cut that narrow.
+  if (header.mcu.width > 8) {
+    box.left = std::max(0, std::min(box.left - 2, header.size.width - header.mcu.width));
+    box.right = std::min(header.size.width, std::max(box.right + 2, box.left + header.mcu.width));
+  }
+  if (header.mcu.height > 8) {
+    box.top = std::max(0, box.top - 2);
+    box.bottom = std::min(header.size.height, box.bottom + 2);
+  }
+  return box;
+}
+
+#ifdef FEEDLINE_LIBJPEG
+namespace {
+
+constexpr int kMostScans = 500;  // each costs a pass over the image, however few bytes it has
+constexpr int kRowsAtOnce = 16;
+
+// One image's decoder. Tables outlive an image in libjpeg, so sharing one would let a sample affect the next.
+class Session {
+ public:
+  Session() {
+    info_.err = jpeg_std_error(&errors_);
+    info_.client_data = this;
+    errors_.error_exit = [](j_common_ptr info) { of(info).fail(nullptr); };
+    errors_.emit_message = [](j_common_ptr info, int level) {
+      if (level < 0) of(info).warn();
+    };
+    progress_.progress_monitor = [](j_common_ptr info) {
+      if (of(info).info_.input_scan_number > kMostScans) of(info).fail("the JPEG has over 500 scans; save it again");
+    };
+  }
+  Session(const Session&) = delete;
+  ~Session() { jpeg_destroy_decompress(&info_); }
+
+  void decode(Bytes file, const JpegHeader& header, Box box, bool known_whole, Painter& painter,
+              std::vector<uint8_t>& rows) {
+    if (setjmp(escape_)) {
+      if (errors_.msg_code == JERR_OUT_OF_MEMORY) throw std::bad_alloc();
+      if (cause_) throw BadImage(cause_);
+      char text[JMSG_LENGTH_MAX];
+      errors_.format_message(reinterpret_cast<j_common_ptr>(&info_), text);
+      throw BadImage("the JPEG is damaged or of an unsupported kind (" + std::string(text) + "); replace or remove it");
+    }
+    open(file, header);
+    read(header, box, known_whole, painter, rows);
+  }
+
+ private:
+  static Session& of(j_common_ptr info) { return *static_cast<Session*>(info->client_data); }
+
+  // This leaves `open` and `read` by longjmp, so they hold nothing that has a destructor.
+  [[noreturn]] void fail(const char* cause) {
+    cause_ = cause;
+    std::longjmp(escape_, 1);
+  }
+
+  // libjpeg only warns where it makes up pixels. Its other warnings are about metadata and stray bytes.
+  void warn() {
+    switch (errors_.msg_code) {
+      case JWRN_JPEG_EOF:
+        // One Huffman scan that lacks only the end marker is whole; if it lacks more, the next warning says so.
+        if (one_huffman_scan_) return;
+        [[fallthrough]];
+      case JWRN_HIT_MARKER:
+        fail(kTruncated);
+      case JWRN_MUST_RESYNC:
+        fail(info_.unread_marker == JPEG_EOI ? kTruncated : nullptr);
+      case JWRN_HUFF_BAD_CODE:
+#ifdef D_ARITH_CODING_SUPPORTED
+      case JWRN_ARITH_BAD_CODE:
+#endif
+        fail(nullptr);
+    }
+  }
+
+  void open(Bytes file, const JpegHeader& header) {
+    jpeg_create_decompress(&info_);
+    jpeg_mem_src(&info_, file.data(), file.size());
+    jpeg_read_header(&info_, TRUE);
+    if (static_cast<int>(info_.image_width) != header.size.width || info_.num_components != header.count ||
+        static_cast<int>(info_.image_height) != header.size.height) {
+      fail("the JPEG's header is damaged; replace or remove it");
+    }
+    if (jpeg_has_multiple_scans(&info_)) {
+      info_.progress = &progress_;
+    } else {
+      one_huffman_scan_ = !info_.arith_code;
+    }
+    info_.out_color_space = header.count == 1 ? JCS_GRAYSCALE : header.count == 3 ? JCS_EXT_RGBX : JCS_CMYK;
+    jpeg_start_decompress(&info_);
+  }
+
+  void read(const JpegHeader& header, Box box, bool known_whole, Painter& painter, std::vector<uint8_t>& rows) {
+    const bool scans_are_read = info_.progress != nullptr;
+    JDIMENSION left = 0;
+    if (!known_whole && !is_smoothed()) {
+      const Box wide = with_margin(header, box);
+      JDIMENSION width = wide.width();
+      left = wide.left;
+      jpeg_crop_scanline(&info_, &left, &width);
+    }
+    const size_t step = info_.output_components, stride = round_up<size_t>(info_.output_width * step + kRowSlack, 64);
+    rows.resize(stride * kRowsAtOnce + 64);
+    // libjpeg-turbo writes to rows aligned to 32 bytes with stores that bypass the cache, and we read them at once.
+    uint8_t* base = rows.data() + (-reinterpret_cast<uintptr_t>(rows.data()) & 31) + 16;
+    JSAMPROW lines[kRowsAtOnce];
+    for (int i = 0; i < kRowsAtOnce; ++i) lines[i] = base + i * stride;
+
+    // Skipping is left to files whose rows do not depend on their neighbours, where it is exact in every release.
+    if (header.mcu.height == 8 && box.top >= 8 && !is_smoothed()) jpeg_skip_scanlines(&info_, box.top / 8 * 8);
+    const int end = known_whole || scans_are_read ? box.bottom : header.size.height;
+    for (int y = static_cast<int>(info_.output_scanline); y < end;) {
+      const int count = static_cast<int>(jpeg_read_scanlines(&info_, lines, std::min(kRowsAtOnce, end - y)));
+      if (!count) fail(kTruncated);
+      for (int i = 0; i < count; ++i, ++y) {
+        if (y >= box.top && y < box.bottom) painter.push(lines[i] + (box.left - left) * step);
+      }
+    }
+  }
+
+  // libjpeg estimates low coefficients that a progressive file leaves out from neighbouring blocks, which a crop lacks.
+  bool is_smoothed() const {
+    for (int c = 0; info_.coef_bits && c < info_.num_components; ++c) {
+      if (std::any_of(info_.coef_bits[c], info_.coef_bits[c] + 10, [](int missing) { return missing; })) return true;
+    }
+    return false;
+  }
+
+  jpeg_decompress_struct info_{};
+  jpeg_error_mgr errors_{};
+  jpeg_progress_mgr progress_{};
+  std::jmp_buf escape_;
+  const char* cause_ = nullptr;
+  bool one_huffman_scan_ = false;
+};
+
+}  // namespace
+
+int libjpeg_version() { return LIBJPEG_TURBO_VERSION_NUMBER; }
+
+void decode_box(Bytes file, const JpegHeader& header, Box box, bool known_whole, Painter& painter,
+                std::vector<uint8_t>& rows) {
+  Session().decode(file, header, box, known_whole, painter, rows);
+}
+
+#else
+
+int libjpeg_version() { return 0; }
+
+void decode_box(Bytes, const JpegHeader&, Box, bool, Painter&, std::vector<uint8_t>&) {
+  throw std::logic_error("this build has no libjpeg-turbo");
+}
+
+#endif
+}  // namespace feedline

@@ -1,0 +1,147 @@
+// feedline._native.image: checks what Python passes, then works with the GIL released.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <deque>
+
+#include "decoder.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace feedline;
+
+namespace {
+
+using Pair = std::pair<int, int>;  // height, width
+using Range = std::pair<double, double>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// Holds the contiguous memory of Python objects. It is filled and destroyed with the GIL held.
+class Buffers {
+ public:
+  Buffers() = default;
+  Buffers(const Buffers&) = delete;
+  ~Buffers() {
+    for (Py_buffer& view : views_) PyBuffer_Release(&view);
+  }
+
+  std::span<uint8_t> hold(nb::handle object, int flags = PyBUF_SIMPLE) {
+    Py_buffer& view = views_.emplace_back();
+    if (PyObject_GetBuffer(object.ptr(), &view, flags) != 0) throw nb::python_error();
+    return {static_cast<uint8_t*>(view.buf), static_cast<size_t>(view.len)};
+  }
+
+ private:
+  std::deque<Py_buffer> views_;
+};
+
+void make_recipe(Recipe* self, Pair size, Crop crop, Range scale, Range ratio, Pair cover, bool flip, int views,
+                 Interpolation interpolation, int channels, bool planar, size_t element, std::vector<float> gain,
+                 std::vector<float> bias, std::vector<uint16_t> halves, bool avx2) {
+  require((size.first > 0 && size.second > 0) || (size == Pair{0, 0} && crop == Crop::kNone), "bad size");
+  require(cover.first >= size.first && cover.second >= size.second, "the cover is smaller than the size");
+  require(scale.first >= 0 && ratio.first > 0 && ratio.second >= ratio.first && views > 0, "bad crop");
+  require(channels == 1 || channels == 3, "bad channel count");
+  const size_t count = channels;
+  require(element == 1 || (element == 2 && halves.size() == 256 * count) ||
+              (element == 4 && gain.size() == count && bias.size() == count), "bad element type");
+  require(!avx2 || avx2_kernels(), "this processor lacks AVX2");
+  const CropRule rule{{size.second, size.first}, crop, scale, ratio, {cover.second, cover.first}, flip, views};
+  new (self) Recipe{rule, interpolation, channels, planar, element, std::move(gain), std::move(bias), std::move(halves),
+                    avx2 ? avx2_kernels() : &portable_kernels()};
+}
+
+using Picture = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;
+
+// `out` is indexed by view, picture, and then as the recipe's layout says.
+void paint(const Recipe& recipe, const std::vector<Picture>& pictures, int orientation, uint64_t key, int first_view,
+           nb::ndarray<nb::ndim<5>, nb::device::cpu> out) {
+  require(!pictures.empty() && pictures.size() == out.shape(1), "there must be one output for each picture");
+  require(first_view >= 0 && out.shape(0) > 0 && first_view + out.shape(0) <= size_t(recipe.rule.views), "no such view");
+  require(orientation >= 1 && orientation <= 8, "bad orientation");
+  const size_t height = pictures[0].shape(0), width = pictures[0].shape(1), step = pictures[0].shape(2);
+  require(height > 0 && width > 0 && height < 1 << 29 && width < 1 << 29, "bad picture size");
+  require(step == 1 || step == 3 || step == 4, "a picture must have 1, 3 or 4 channels");
+  const auto packed = [](const auto& array, size_t axis, size_t length, size_t stride) {
+    return array.shape(axis) == length && (length == 1 || array.stride(axis) == static_cast<int64_t>(stride));
+  };
+  for (const Picture& picture : pictures) {
+    require(picture.shape(0) == height && packed(picture, 1, width, step) && packed(picture, 2, step, 1),
+            "the pictures must have one shape and contiguous rows");
+  }
+  const Size stored{static_cast<int>(width), static_cast<int>(height)};
+  const Size size = recipe.rule.result(upright(stored, orientation));
+  const size_t w = size.width, h = size.height, c = recipe.channels;
+  require(out.itemsize() == recipe.element &&
+              (recipe.planar ? out.shape(2) == c && packed(out, 3, h, w) && packed(out, 4, w, 1)
+                             : packed(out, 2, h, w * c) && packed(out, 3, w, c) && packed(out, 4, c, 1)),
+          "the output has the wrong shape, strides or type");
+
+  nb::gil_scoped_release released;
+  Painter painter(recipe);
+  std::vector<Target> targets(out.shape(0));
+  const Pixel pixel = step == 1 ? Pixel::kGrey : step == 3 ? Pixel::kRgb : Pixel::kRgbx;
+  painter.start(stored, pixel, orientation, key, first_view, static_cast<int>(targets.size()));
+  const auto element = static_cast<int64_t>(recipe.element);
+  for (int64_t i = 0; i < std::ssize(pictures); ++i) {
+    for (int64_t view = 0; view < std::ssize(targets); ++view) {
+      targets[view] = {static_cast<uint8_t*>(out.data()) + (view * out.stride(0) + i * out.stride(1)) * element,
+                       out.stride(2) * element};
+    }
+    painter.aim(0, targets);
+    painter.push_picture(pictures[i].data(), pictures[i].stride(0));
+  }
+}
+
+std::optional<Pair> size_of(nb::handle file, bool orient, int64_t max_pixels) {
+  const auto size = jpeg_size(Buffers().hold(file), {orient, max_pixels});
+  return size ? std::optional(Pair{size->height, size->width}) : std::nullopt;
+}
+
+// For each file that is not done: its row, and the cause of its failure, which is empty if Pillow should try.
+std::vector<std::pair<size_t, std::string>> decode(const Recipe& recipe, nb::list files, std::vector<uint64_t> keys,
+                                                   nb::list outs, bool orient, int64_t max_pixels) {
+  require(files.size() == keys.size() && files.size() == outs.size(), "each file needs a key and an output");
+  Buffers buffers;
+  std::vector<Job> jobs(keys.size());
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    jobs[i].file = buffers.hold(files[i]);
+    jobs[i].key = keys[i];
+    jobs[i].out = buffers.hold(outs[i], PyBUF_WRITABLE);
+  }
+  nb::gil_scoped_release released;
+  decode_batch(recipe, {orient, max_pixels}, jobs);
+  std::vector<std::pair<size_t, std::string>> left;
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    if (!jobs[i].done) left.emplace_back(i, jobs[i].failure);
+  }
+  return left;
+}
+
+}  // namespace
+
+NB_MODULE(image, m) {
+  m.attr("LIBJPEG_VERSION") = libjpeg_version();
+  m.attr("HAS_AVX2") = avx2_kernels() != nullptr;
+  nb::enum_<Crop>(m, "Crop")
+      .value("none", Crop::kNone)
+      .value("center", Crop::kCenter)
+      .value("random_resized", Crop::kRandomResized);
+  nb::enum_<Interpolation>(m, "Interpolation")
+      .value("nearest", Interpolation::kNearest)
+      .value("bilinear", Interpolation::kBilinear)
+      .value("bicubic", Interpolation::kBicubic);
+  nb::class_<Recipe>(m, "Recipe")
+      .def("__init__", make_recipe, "size"_a, "crop"_a, "scale"_a, "ratio"_a, "cover"_a, "flip"_a, "views"_a,
+           "interpolation"_a, "channels"_a, "planar"_a, "element"_a, "gain"_a, "bias"_a, "halves"_a, "avx2"_a);
+  m.def("paint", paint, "recipe"_a, "pictures"_a, "orientation"_a, "key"_a, "first_view"_a, "out"_a.noconvert());
+  m.def("jpeg_size", size_of, "file"_a, "orient"_a, "max_pixels"_a);
+  m.def("decode", decode, "recipe"_a, "files"_a, "keys"_a, "outs"_a, "orient"_a, "max_pixels"_a);
+}

@@ -1,0 +1,166 @@
+#include "resizer.h"
+
+#include <bit>
+#include <cmath>
+
+namespace feedline {
+namespace {
+
+double triangle(double x) { return std::max(0.0, 1 - std::abs(x)); }
+
+// Keys' cubic with a = -1/2.
+double cubic(double x) {
+  x = std::abs(x);
+  if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
+  return x < 2 ? ((-0.5 * x + 2.5) * x - 4) * x + 2 : 0;
+}
+
+void nearest_filter(const Stretch& axis, Filter& filter) {
+  const double scale = static_cast<double>(axis.length) / static_cast<double>(axis.resized);
+  filter.taps = 2;
+  filter.shift = 14;
+  filter.first.resize(axis.count);
+  filter.weights.assign(static_cast<size_t>(axis.count) * 2, 0);
+  // Pillow steps by repeated addition, whose rounding decides which way a tie falls.
+  const int64_t steps = std::min<int64_t>(axis.offset, 1 << 20);
+  double at = (static_cast<double>(axis.offset - steps) + 0.5) * scale;
+  for (int64_t i = 0; i < steps; ++i) at += scale;
+  for (size_t i = 0; i < filter.first.size(); ++i, at += scale) {
+    filter.first[i] = axis.start + std::min(static_cast<int>(at), axis.length - 1);
+    filter.weights[2 * i] = 1 << 14;
+  }
+  filter.begin = filter.first.front();
+  filter.end = filter.first.back() + 1;
+}
+
+template <double (*kShape)(double), int kRadius>
+void smooth_filter(const Stretch& axis, Filter& filter, std::vector<double>& exact) {
+  const double scale = static_cast<double>(axis.length) / static_cast<double>(axis.resized);
+  const double width = std::max(scale, 1.0), reach = kRadius * width, inverse = 1 / width;
+  const auto center = [&](int i) { return (static_cast<double>(axis.offset + i) + 0.5) * scale; };
+  const auto low = [&](int i) { return static_cast<int>(std::max(center(i) - reach + 0.5, 0.0)); };
+  const auto high = [&](int i) { return static_cast<int>(std::min<double>(center(i) + reach + 0.5, axis.length)); };
+
+  int taps = 1;
+  for (int i = 0; i < axis.count; ++i) taps = std::max(taps, high(i) - low(i));
+  const int end = high(axis.count - 1);
+  filter.begin = axis.start + low(0);
+  filter.end = axis.start + end;
+  filter.taps = round_up(taps, 2);
+  // No weight reaches 2.4 / width, so each fits 16 bits. At 14 bits, thirds and fifths round as at Pillow's 22.
+  filter.shift = width < 4 ? 14 : std::min(22, 13 + std::ilogb(width));
+  filter.first.resize(axis.count);
+  filter.weights.assign(static_cast<size_t>(axis.count) * filter.taps, 0);
+  exact.resize(taps);
+  for (int i = 0; i < axis.count; ++i) {
+    const int from = low(i), count = high(i) - from;
+    double sum = 0;
+    for (int t = 0; t < count; ++t) sum += exact[t] = kShape((from + t - center(i) + 0.5) * inverse);
+    // A window at the far edge starts early, so that only the tap that evens the count can lie outside the region.
+    const int first = std::min(from, end - taps);
+    filter.first[i] = axis.start + first;
+    int16_t* weights = &filter.weights[static_cast<size_t>(i) * filter.taps + (from - first)];
+    const double unit = (1 << filter.shift) / sum;
+    for (int t = 0; t < count; ++t) weights[t] = static_cast<int16_t>(exact[t] * unit + std::copysign(0.5, exact[t]));
+  }
+}
+
+void make_filter(const Stretch& axis, Interpolation kind, Filter& filter, std::vector<double>& exact) {
+  if (kind == Interpolation::kNearest || axis.resized == axis.length) return nearest_filter(axis, filter);
+  if (kind == Interpolation::kBilinear) return smooth_filter<triangle, 1>(axis, filter, exact);
+  smooth_filter<cubic, 2>(axis, filter, exact);
+}
+
+void mirror(Filter& filter) {
+  std::ranges::reverse(filter.first);
+  std::ranges::reverse(filter.weights);
+  for (auto at = filter.weights.begin(); at != filter.weights.end(); at += filter.taps) std::reverse(at, at + filter.taps);
+}
+
+}  // namespace
+
+void Resizer::start(const Recipe& recipe, const View& view, int step) {
+  recipe_ = &recipe;
+  size_ = {view.x.count, view.y.count};
+  Filter& across = across_.filter;
+  make_filter(view.x, recipe.interpolation, across, exact_);
+  make_filter(view.y, recipe.interpolation, down_, exact_);
+  if (view.flip) mirror(across);
+
+  const size_t width = size_.width, padded = round_up<size_t>(width, 8), channels = recipe.channels;
+  across.first.resize(padded, across.begin);
+  across.weights.resize(padded * across.taps, 0);
+  across_.step = step;
+  across_.channels = recipe.channels;
+  across_.plane = recipe.planar || channels == 1 ? padded : 0;
+  recipe.kernels->prepare(across_);
+
+  // Pillow's rule since version 13. The other order would differ from it by 0.15 levels on average.
+  const int64_t lost_rows = view.y.length - view.y.resized, lost_columns = view.x.length - view.x.resized;
+  down_first_ = lost_rows > 0 && lost_rows > 2 * lost_columns && recipe.interpolation != Interpolation::kNearest;
+  row_bytes_ = round_up<size_t>(down_first_ ? static_cast<size_t>(region().width()) * step : padded * channels, 32);
+  ring_mask_ = std::bit_ceil<size_t>(down_.taps) - 1;
+  ring_.resize((ring_mask_ + 1) * (row_bytes_ + kRowSlack));
+  blended_.resize(row_bytes_ + kRowSlack);
+  resized_.resize(padded * channels + kRowSlack);
+  window_.resize(down_.taps);
+  if (recipe.element == 4) {
+    gain_.resize(padded * channels);
+    bias_.resize(padded * channels);
+    for (size_t c = 0; c < channels; ++c) {
+      for (size_t x = 0; x < width; ++x) {
+        const size_t at = across_.plane ? c * padded + x : x * channels + c;
+        gain_[at] = recipe.gain[c];
+        bias_[at] = recipe.bias[c];
+      }
+    }
+  }
+}
+
+void Resizer::aim(Target target) {
+  target_ = target;
+  next_ = 0;
+}
+
+void Resizer::push(int y, const uint8_t* row) {
+  if (next_ == size_.height || y < down_.first[next_]) return;
+  if (down_first_) {
+    std::memcpy(slot(y), row, row_bytes_);
+  } else {
+    recipe_->kernels->resize_row(across_, row, slot(y));
+  }
+  while (next_ < size_.height && std::min(down_.first[next_] + down_.taps, down_.end) <= y + 1) emit(next_++);
+}
+
+void Resizer::emit(int y) {
+  const Kernels& kernels = *recipe_->kernels;
+  // A tap past the region has no weight, so whatever its slot of the ring holds will do.
+  for (int t = 0; t < down_.taps; ++t) window_[t] = slot(down_.first[y] + t);
+  const int16_t* weights = &down_.weights[static_cast<size_t>(y) * down_.taps];
+  kernels.blend_rows(window_.data(), weights, down_.taps, down_.shift, blended_.data(), row_bytes_);
+  if (down_first_) kernels.resize_row(across_, blended_.data(), resized_.data());
+  write(y, down_first_ ? resized_.data() : blended_.data());
+}
+
+void Resizer::write(int y, const uint8_t* levels) {
+  const Recipe& recipe = *recipe_;
+  const int planes = across_.plane ? recipe.channels : 1, interleaved = recipe.channels / planes;
+  const size_t count = static_cast<size_t>(size_.width) * interleaved;
+  for (int plane = 0; plane < planes; ++plane) {
+    const size_t from = plane * across_.plane;
+    const uint8_t* in = levels + from;
+    uint8_t* out = target_.data + plane * target_.plane + y * count * recipe.element;
+    if (recipe.element == 1) {
+      std::memcpy(out, in, count);
+    } else if (recipe.element == 4) {
+      recipe.kernels->to_float(in, &gain_[from], &bias_[from], reinterpret_cast<float*>(out), count);
+    } else {
+      for (int c = 0; c < interleaved; ++c) {
+        const uint16_t* values = &recipe.halves[(plane + c) * 256];
+        for (size_t i = c; i < count; i += interleaved) std::memcpy(out + 2 * i, &values[in[i]], 2);
+      }
+    }
+  }
+}
+
+}  // namespace feedline

@@ -1,0 +1,45 @@
+import enum
+from typing import Any
+
+from numpy.typing import NDArray
+
+LIBJPEG_VERSION: int
+HAS_AVX2: bool
+
+class Crop(enum.Enum):
+    none = 0
+    center = 1
+    random_resized = 2
+
+class Interpolation(enum.Enum):
+    nearest = 0
+    bilinear = 1
+    bicubic = 2
+
+class Recipe:
+    def __init__(
+        self,
+        size: tuple[int, int],
+        crop: Crop,
+        scale: tuple[float, float],
+        ratio: tuple[float, float],
+        cover: tuple[int, int],
+        flip: bool,
+        views: int,
+        interpolation: Interpolation,
+        channels: int,
+        planar: bool,
+        element: int,
+        gain: list[float],
+        bias: list[float],
+        halves: list[int],
+        avx2: bool,
+    ) -> None: ...
+
+def paint(
+    recipe: Recipe, pictures: list[NDArray[Any]], orientation: int, key: int, first_view: int, out: NDArray[Any]
+) -> None: ...
+def jpeg_size(file: Any, orient: bool, max_pixels: int) -> tuple[int, int] | None: ...
+def decode(
+    recipe: Recipe, files: list[Any], keys: list[int], outs: list[NDArray[Any]], orient: bool, max_pixels: int
+) -> list[tuple[int, str]]: ...

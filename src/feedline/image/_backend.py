@@ -1,0 +1,27 @@
+"""What this build and this processor decode with."""
+
+import functools
+import warnings
+
+from feedline._native import image as native
+
+_REMEDY = (
+    "install libjpeg-turbo's headers (`apt install libjpeg-dev`, `dnf install libjpeg-turbo-devel` or "
+    "`brew install jpeg-turbo`) and build feedline again"
+)
+
+
+def describe() -> str:
+    version = native.LIBJPEG_VERSION
+    if version:
+        jpeg = f"libjpeg-turbo {version // 1_000_000}.{version // 1000 % 1000}.{version % 1000}"
+    else:
+        jpeg = "Pillow (built without libjpeg-turbo)"
+    return f"JPEG by {jpeg}, resizing by {'AVX2' if native.HAS_AVX2 else 'portable code (no AVX2)'}"
+
+
+@functools.cache
+def warn_once_if_slow() -> None:
+    if not native.LIBJPEG_VERSION:
+        message = f"feedline was built without libjpeg-turbo, so JPEG decodes through Pillow, more slowly; {_REMEDY}"
+        warnings.warn(message, stacklevel=3)

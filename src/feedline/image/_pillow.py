@@ -1,0 +1,89 @@
+"""Decoding of whatever libjpeg-turbo does not cover."""
+
+import io
+import struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile
+
+from feedline.errors import SampleError
+
+# Pillow renders these by running another program on the file, or by opening a file nested in it as any format.
+_NEVER = frozenset({"EPS", "WMF", "IPTC"})
+_REMEDY = "replace or remove it"
+
+
+class _File(io.BytesIO):
+    """Once `strict`, refuses to be read at its end."""
+
+    strict = False
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if self.strict and not data and size and size > 0:
+            raise OSError("image file is truncated")
+        return data
+
+
+def decode(data: Any, *, grey: bool, orient: bool, max_pixels: int) -> tuple[NDArray[np.uint8], int]:
+    """The first frame as stored, in HWC with 1 or 3 channels, and the EXIF orientation that is still to be applied."""
+    file = _File(data)
+    with _open(file) as image:
+        if image.width * image.height > max_pixels:
+            raise SampleError(
+                f"the image has {image.width} x {image.height} pixels, more than max_pixels={max_pixels:,}; "
+                "raise max_pixels, or remove it"
+            )
+        try:
+            # Many training scripts set this flag, with which Pillow would fill in what a file lacks.
+            file.strict = ImageFile.LOAD_TRUNCATED_IMAGES
+            image.load()
+            pixels = _levels(image, grey)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise SampleError(f"the {image.format} file is truncated or damaged ({error}); {_REMEDY}") from error
+        return pixels.reshape(*pixels.shape[:2], -1), _orientation(image) if orient else 1
+
+
+def _open(file: _File) -> ImageFile.ImageFile:
+    """`Image.open`, less its process-wide limit on pixels and the formats that run programs."""
+    start = file.read(16)
+    if not start:
+        raise SampleError(f"the image is empty (0 bytes); {_REMEDY}")
+    cause = f"the data is not an image in a known format (it starts with {start!r})"
+    tried = set(_NEVER)
+    for register in (Image.preinit, Image.init):
+        register()
+        for name in [name for name in Image.ID if name not in tried]:
+            tried.add(name)
+            factory, accepts = Image.OPEN[name]
+            claimed = False
+            try:
+                claimed = accepts is not None and accepts(start) is True
+                if claimed or accepts is None:
+                    file.seek(0)
+                    return factory(file, "")
+            except (SyntaxError, OSError, ValueError, IndexError, TypeError, RuntimeError, struct.error) as error:
+                if claimed:
+                    cause = f"the {name} file is truncated, damaged or of an unsupported kind ({error})"
+    raise SampleError(f"{cause}; {_REMEDY}")
+
+
+def _levels(image: Image.Image, grey: bool) -> NDArray[np.uint8]:
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        return ((np.asarray(image).astype(np.uint32) + 128) // 257).astype(np.uint8)
+    # Alpha is dropped, as by `convert("RGB")`, which would warn of a palette's.
+    image.info.pop("transparency", None)
+    mode = "L" if grey or image.mode in ("1", "L", "LA") else "RGB"
+    return np.asarray(image if image.mode == mode else image.convert(mode))
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # Damaged metadata never fails sound pixels, and Pillow's parser raises many types.
+        return 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
