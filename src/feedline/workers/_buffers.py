@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 SMALL = 32 << 10  # bytes under which an array is cheaper to copy than to track
 ALIGNMENT = 64  # what JAX asks of memory that it takes without a copy
 _IDLE_TASKS = 32  # a buffer that this many tasks in a row did not need is given back
+_KEPT_TASKS = 256  # one that is still in use after this many is taken to be the caller's for good
 
 
 class Lease:
@@ -87,8 +88,10 @@ class Buffers(Generic[B]):
         self._tasks += 1
         if self._tasks % (_IDLE_TASKS // 4):
             return []
-        oldest = self._tasks - _IDLE_TASKS
-        stale = [buffer for buffers in self._by_size.values() for buffer in buffers if buffer.last_task < oldest]
-        for buffers in self._by_size.values():
-            buffers[:] = [buffer for buffer in buffers if buffer.last_task >= oldest]
+        stale: list[B] = []
+        for size, buffers in self._by_size.items():
+            self._by_size[size] = fresh = []
+            for buffer in buffers:
+                age = self._tasks - buffer.last_task
+                (stale if age > (_KEPT_TASKS if buffer.in_use() else _IDLE_TASKS) else fresh).append(buffer)
         return stale

@@ -16,4 +16,8 @@ def open_pool(
         raise ConfigError(f'backend={backend!r} is unknown; use "thread", "process" or "ray"')
     if backend == "inline" or workers == 0:
         return InlinePool(job, init)
+    if backend == "process":
+        from feedline.workers._processes import ProcessPool
+
+        return ProcessPool(job, workers, timeout, init)
     return ThreadPool(job, workers, timeout, init)

@@ -1,6 +1,7 @@
 """What every pool does about a task: end its future, and decide whether to run it again after a fault."""
 
 import contextlib
+import os
 import time
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any
@@ -18,20 +19,20 @@ _DEATHS_ANYWHERE = 10
 class Task:
     """One submitted piece of work and its history."""
 
-    __slots__ = ("careful", "deaths", "future", "work")
+    __slots__ = ("_started", "careful", "deaths", "future", "work")
 
     def __init__(self, work: Any) -> None:
         self.work = work
         self.future: Future[Any] = Future()
+        self._started = False
         self.careful = False
         self.deaths: tuple[int | None, ...] = ()  # the sample at each death; None where it could have been any
 
     def start(self) -> bool:
         """Whether the task is still wanted. From here on the caller cannot cancel it."""
-        if self.future.running():
-            return True
-        if self.future.done() and not self.future.cancelled():
-            return False
+        if self._started or (self.future.done() and not self.future.cancelled()):
+            return not self.future.done()
+        self._started = True
         return self.future.set_running_or_notify_cancel()
 
     def succeed(self, result: Any) -> None:
@@ -45,7 +46,9 @@ class Task:
             self.future.set_exception(error)
 
     def cancel(self) -> None:
-        if not self.future.cancel():
+        if self.future.cancel():
+            self.start()  # only this wakes a caller of `concurrent.futures.wait`
+        else:
             self.fail(CancelledError())
 
     def died(self, job: Job, stage: int, sample: int, how: str) -> WorkerError | None:
@@ -121,3 +124,8 @@ def init_failed(worker: int, cause: BaseException) -> WorkerError:
 
 def init_timed_out(worker: int, timeout: float) -> WorkerError:
     return WorkerError(f"worker_init timed out after {timeout:g} s in worker {worker}; mend it, or raise `timeout`")
+
+
+def check_owner(pid: int) -> None:
+    if os.getpid() != pid:
+        raise WorkerError("these workers belong to the process that started them; make a new loader after a fork")

@@ -12,7 +12,16 @@ from feedline.errors import WorkerError
 from feedline.workers._context import NO_SAMPLE, install
 from feedline.workers._inline import LocalContext
 from feedline.workers._pool import Job
-from feedline.workers._tasks import CLOSE_SECONDS, NO_STAGE, StallClock, Task, init_failed, init_timed_out, tick
+from feedline.workers._tasks import (
+    CLOSE_SECONDS,
+    NO_STAGE,
+    StallClock,
+    Task,
+    check_owner,
+    init_failed,
+    init_timed_out,
+    tick,
+)
 
 
 class _Dismissed(BaseException):
@@ -58,8 +67,7 @@ class ThreadPool:
             self._watchdog.start()
 
     def submit(self, task: Any) -> "Future[Any]":
-        if os.getpid() != self._pid:
-            raise WorkerError("these workers belong to the process that started them; make a new loader after a fork")
+        check_owner(self._pid)
         entry = Task(task)
         self._queue.put(entry)
         if self._closed or self._broken:

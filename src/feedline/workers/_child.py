@@ -1,0 +1,95 @@
+"""The life of a worker process."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import DTypeLike, NDArray
+
+from feedline.errors import WorkerError
+from feedline.workers._channel import Channel, Message
+from feedline.workers._codec import Codec
+from feedline.workers._context import NO_SAMPLE, Context, install
+from feedline.workers._memory import Board
+from feedline.workers._pool import Job
+from feedline.workers._results import Kind, Sender
+from feedline.workers._tasks import NO_STAGE, init_failed
+from feedline.workers._unpicklable import unsendable
+
+_PR_SET_PDEATHSIG = 1
+_BEATS, _STAGE, _SAMPLE, _CLOSING = Board.BEATS, Board.STAGE, Board.SAMPLE, Board.CLOSING
+
+
+class Child(Context):
+    def __init__(self, worker: int, channel: Channel, board: Board, codec: Codec) -> None:
+        self.worker = worker
+        self._channel = channel
+        self._codec = codec
+        self._words, self._unsigned = board.words, board.unsigned
+        self._sender = Sender(channel, codec)
+
+    def mark(self, stage: int, sample: int) -> None:
+        words = self._words
+        if words[_CLOSING]:
+            raise SystemExit
+        self._unsigned[_STAGE] = stage
+        words[_SAMPLE] = sample
+        words[_BEATS] += 1
+        self.last_mark = (stage, sample, time.monotonic())
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        return self._sender.buffers.empty(shape, dtype)
+
+    def serve(self, job: Job, init: Callable[[int], object] | None) -> None:
+        """Runs tasks until the trainer hangs up."""
+        install(self)
+        with contextlib.suppress(Exception):  # there may be no stderr to print a crash's stack to
+            faulthandler.enable(2)
+        self.mark(NO_STAGE, NO_SAMPLE)
+        try:
+            if init is not None:
+                init(self.worker)
+        except Exception as error:
+            self._channel.send(Kind.INIT_FAILURE, 0, self._sender.encode(init_failed(self.worker, error)))
+            return
+        self._words[Board.READY] = 1
+        while not self._channel.ended:
+            for message in self._channel.receive() or ():
+                self.mark(NO_STAGE, NO_SAMPLE)
+                self._words[Board.RUNNING] = message.number
+                kind, body = self._run(job, message)
+                self._words[Board.RUNNING] = 0
+                self._words[Board.FINISHED] += 1
+                self._channel.send(kind, message.number, body)
+                self._sender.end_task()
+
+    def _run(self, job: Job, message: Message) -> tuple[Kind, bytes]:
+        self.careful = message.kind == Kind.CAREFUL_TASK
+        try:
+            result = job(self._codec.loads(message.body))
+        except Exception as error:
+            return Kind.FAILURE, self._sender.encode(error)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            failure = WorkerError(f"worker {self.worker} raised {error!r}")
+            failure.__cause__ = error
+            return Kind.FAILURE, self._sender.encode(failure)
+        try:
+            return Kind.RESULT, self._sender.encode(result)
+        except Exception as error:
+            return Kind.FAILURE, self._sender.encode(unsendable("batch", result, error))
+
+
+def die_with_parent(parent: int) -> None:
+    """Covers a template that is killed together with the trainer, and so cannot end its workers. Linux only."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != parent:
+        raise SystemExit

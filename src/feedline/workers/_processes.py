@@ -1,0 +1,398 @@
+"""Runs tasks in worker processes, and replaces those that die."""
+
+import contextlib
+import heapq
+import itertools
+import os
+import selectors
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from feedline.errors import WorkerError
+from feedline.workers._channel import Channel, Message
+from feedline.workers._codec import Codec
+from feedline.workers._launch import CleanLauncher, ForkLauncher
+from feedline.workers._memory import Board, anonymous_file
+from feedline.workers._pool import Job
+from feedline.workers._results import Kind, Receiver
+from feedline.workers._tasks import CLOSE_SECONDS, StallClock, Task, check_owner, init_timed_out, tick
+from feedline.workers._template import Order
+from feedline.workers._unpicklable import unsendable
+
+_DEPTH = 2  # tasks that a worker holds: with the next one at hand, it never waits for the trainer's GIL
+_MOST_FALSE_STARTS = 5
+_LEAST_START_SECONDS = 120.0  # imports are slow on a cold network disk, however short the timeout for a sample
+
+
+class _Task(Task):
+    __slots__ = ("pinned", "serial")
+
+    def __init__(self, work: Any, serial: int, pinned: int | None) -> None:
+        super().__init__(work)
+        self.serial = serial
+        self.pinned = pinned
+
+
+class _Worker:
+    """The trainer's record of one process."""
+
+    def __init__(self, index: int, control: Channel, codec: Codec, timeout: float | None, false_starts: int) -> None:
+        self.index = index
+        self.false_starts = false_starts  # processes in a row that died in this place with work waiting and none done
+        self.pid: int | None = None
+        self.receiver = Receiver(codec)
+        self.clock = StallClock(timeout)
+        self.tasks: dict[int, tuple[_Task, bytes]] = {}
+        self.sent = self.last_sent = 0
+        self.condemned = False  # killed by the pool, so its death is no task's fault
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours, blocking=False)
+        board_fd = anonymous_file(Board.SIZE)
+        self.board = Board(board_fd)
+        control.send(Order.START, index, fds=[theirs.detach(), board_fd])
+
+    def load(self) -> tuple[int, int]:
+        """Taken from the board, since results may wait in the socket for as long as the trainer keeps the GIL."""
+        return _DEPTH if self.condemned else self.sent - self.board.words[Board.FINISHED], self.last_sent
+
+
+class ProcessPool:
+    """Workers are forked from a template process, which is a fresh interpreter or, with `fork`, a fork of the trainer.
+
+    With `rerun=False`, for jobs that hold state, the first death or timeout fails every task, then and later.
+
+    `submit` hands tasks to workers itself; a manager thread does all else. `close` takes no lock, since the garbage
+    collector may call it at any point.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        workers: int,
+        timeout: float | None,
+        init: Callable[[int], object] | None,
+        *,
+        fork: bool = False,
+        rerun: bool = True,
+    ) -> None:
+        self._job = job
+        self._timeout = timeout
+        self._rerun = rerun
+        self._pid = os.getpid()
+        self._serials = itertools.count(1)
+        self._launcher = ForkLauncher(job, init) if fork else CleanLauncher(job, init)
+        self._codec = Codec(self._launcher.classes, in_trainer=True)
+        self._closed = False
+        self._interrupted = False
+        self._broken: BaseException | None = None
+        self._lost_templates = 0
+        self._lock = threading.RLock()  # over the next three, and over writes to workers
+        self._unfinished: dict[int, tuple[_Task, bytes]] = {}
+        self._backlog: list[int] = []  # a heap of the serials that no worker holds
+        self._workers: list[_Worker] = []
+        self._selector = selectors.PollSelector()
+        self._launch(workers)
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        self._selector.register(self._alarm, selectors.EVENT_READ)
+        self._manager = threading.Thread(target=self._manage, name="feedline-manager", daemon=True)
+        self._manager.start()
+
+    def submit(self, task: Any, *, worker: int | None = None) -> "Future[Any]":
+        """With `worker`, the task runs there or on its replacement, after those given to it before."""
+        check_owner(self._pid)
+        entry = _Task(task, next(self._serials), worker)
+        try:
+            body = self._codec.dumps(task)
+        except Exception as error:
+            entry.fail(unsendable("task", task, error))
+            return entry.future
+        with self._lock:
+            if self._closed or self._broken:
+                self._refuse(entry)
+                return entry.future
+            try:
+                self._unfinished[entry.serial] = (entry, body)
+                self._enqueue(entry, body)
+                if self._dispatch() or (worker is not None and self._workers[worker].channel.unsent):
+                    self._wake()
+            except BaseException:  # Ctrl-C may have cut a message in two
+                self._interrupted = True
+                self._wake()
+                raise
+        return entry.future
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._closed = True
+        self._wake()
+        if threading.current_thread() is not self._manager:
+            self._manager.join(CLOSE_SECONDS)
+
+    def pids(self) -> list[int | None]:
+        """Each worker's process id; `None` until it has started."""
+        return [worker.pid for worker in self._workers]
+
+    def last_mark(self, worker: int) -> tuple[int, int]:
+        """The stage and sample that a worker is at."""
+        return self._workers[worker].board.last_mark()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._bell.send(b"!")
+
+    def _refuse(self, task: _Task) -> None:
+        if self._broken and not self._closed:
+            task.fail(self._broken)
+        else:
+            task.cancel()
+
+    def _enqueue(self, task: _Task, body: bytes) -> None:
+        if task.pinned is None:
+            heapq.heappush(self._backlog, task.serial)
+        else:
+            self._hand(self._workers[task.pinned], task, body)
+
+    def _dispatch(self) -> bool:
+        """Gives waiting tasks to workers that have room. Returns whether a message is left partly unsent."""
+        unsent = False
+        while self._backlog:
+            worker = min(self._workers, key=_Worker.load)
+            if worker.load()[0] >= _DEPTH:
+                break
+            self._hand(worker, *self._unfinished[heapq.heappop(self._backlog)])
+            unsent = unsent or bool(worker.channel.unsent)
+        return unsent
+
+    def _hand(self, worker: _Worker, task: _Task, body: bytes) -> None:
+        if not task.start():
+            del self._unfinished[task.serial]
+            return
+        worker.tasks[task.serial] = (task, body)
+        worker.sent += 1
+        worker.last_sent = task.serial
+        if not worker.condemned:
+            worker.channel.send(Kind.CAREFUL_TASK if task.careful else Kind.TASK, task.serial, body)
+
+    def _launch(self, workers: int) -> None:
+        self._template = self._launcher.launch()
+        self._start_clock = StallClock(self._timeout and max(self._timeout, _LEAST_START_SECONDS))
+        self._selector.register(self._template.control.socket, selectors.EVENT_READ)
+        self._workers = [self._start(index, 0) for index in range(workers)]
+
+    def _start(self, index: int, false_starts: int) -> _Worker:
+        worker = _Worker(index, self._template.control, self._codec, self._timeout, false_starts)
+        self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
+        return worker
+
+    def _manage(self) -> None:
+        try:
+            interval = tick(self._timeout)
+            next_check = 0.0
+            while not self._closed:
+                self._step(interval)
+                if (now := time.monotonic()) >= next_check:
+                    next_check = now + interval / 2
+                    self._check()
+        except WorkerError as error:
+            self._broken = error
+        except BaseException as error:
+            self._broken = WorkerError(f"the worker pool failed: {type(error).__name__}: {error}")
+            self._broken.__cause__ = error
+        self._shut_down()
+
+    def _step(self, timeout: float) -> None:
+        with self._lock:
+            if self._interrupted:
+                self._start_over()
+            self._dispatch()
+            for worker in (None, *self._workers):
+                channel = worker.channel if worker else self._template.control
+                channel.flush()
+                wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.unsent else 0)
+                if not channel.ended and self._selector.get_key(channel.socket).events != wanted:
+                    self._selector.modify(channel.socket, wanted, worker)
+        news = False
+        for key, _ in self._selector.select(timeout):
+            if key.data is not None:
+                self._read(key.data)
+            elif key.fileobj is self._alarm:
+                self._alarm.recv(4096)
+            else:
+                news = True
+        if news:
+            self._read_template()
+
+    def _read(self, worker: _Worker) -> bool:
+        """Returns whether there may be more."""
+        messages = worker.channel.receive()
+        for message in messages or ():
+            self._accept(worker, message)
+        if worker.channel.ended:
+            self._selector.unregister(worker.channel.socket)
+        return messages is not None
+
+    def _accept(self, worker: _Worker, message: Message) -> None:
+        if message.kind == Kind.NEW_BUFFER:
+            worker.receiver.add_buffer(message)
+        elif message.kind == Kind.OLD_BUFFER:
+            worker.receiver.drop_buffer(message)
+        elif message.kind == Kind.INIT_FAILURE:
+            raise worker.receiver.decode(message.body)
+        elif task := self._take(worker, message.number):
+            worker.false_starts = self._lost_templates = 0
+            try:
+                value = worker.receiver.decode(message.body)
+            except Exception as cause:
+                error = WorkerError(f"a batch could not be unpickled in the trainer: {type(cause).__name__}: {cause}")
+                error.__cause__ = cause
+                task.fail(error)
+            else:
+                (task.succeed if message.kind == Kind.RESULT else task.fail)(value)
+
+    def _take(self, worker: _Worker, serial: int) -> _Task | None:
+        with self._lock:
+            if worker.tasks.pop(serial, None) is None:
+                return None
+            return self._unfinished.pop(serial)[0]
+
+    def _read_template(self) -> None:
+        control = self._template.control
+        while (messages := control.receive()) is not None:
+            for message in messages:
+                if message.kind == Order.FAILED:
+                    raise self._codec.loads(message.body)
+                if message.kind == Order.STARTED:
+                    self._workers[message.number].pid = int(message.body)
+                else:
+                    self._replace(self._workers[message.number], _describe(int(message.body)))
+        if control.ended or self._template.exit_code() is not None:
+            self._replace_template()
+
+    def _bury(self, worker: _Worker) -> None:
+        """Takes the results that a dead worker had already sent."""
+        worker.condemned = True
+        while not worker.channel.ended and self._read(worker):
+            pass
+        if not worker.channel.ended:
+            self._selector.unregister(worker.channel.socket)
+        with self._lock:
+            worker.channel.close()
+
+    def _replace(self, worker: _Worker, how: str) -> None:
+        at_fault = not worker.condemned
+        self._bury(worker)
+        words = worker.board.words
+        running = worker.tasks.get(words[Board.RUNNING])
+        if not self._rerun:
+            where = f" at {running[0].blame(self._job, *worker.board.last_mark())}" if running else ""
+            raise WorkerError(f"worker {worker.index} (pid {worker.pid}) {how}{where}")
+        if at_fault and running:
+            if error := running[0].died(self._job, *worker.board.last_mark(), how):
+                self._take(worker, running[0].serial)
+                running[0].fail(error)
+        elif at_fault and (not words[Board.READY] or (worker.tasks and not words[Board.FINISHED])):
+            worker.false_starts += 1
+            if worker.false_starts >= _MOST_FALSE_STARTS:
+                raise WorkerError(
+                    f"worker {worker.index} died {_MOST_FALSE_STARTS} times while starting (the last time it {how}); "
+                    "check `worker_init`, and that memory is not short"
+                )
+        with self._lock:
+            self._workers[worker.index] = self._start(worker.index, worker.false_starts)
+            for entry in worker.tasks.values():
+                self._enqueue(*entry)
+
+    def _replace_template(self) -> None:
+        self._selector.unregister(self._template.control.socket)
+        how = _describe(self._template.end())
+        for worker in self._workers:
+            self._bury(worker)
+        self._lost_templates += 1
+        if not (self._rerun and self._launcher.can_relaunch) or self._lost_templates >= 3:
+            raise WorkerError(
+                f"the process that loads the dataset and starts the workers {how}; see its output above, "
+                "and check that memory is not short"
+            )
+        with self._lock:
+            self._launch(len(self._workers))
+            self._requeue_all()
+
+    def _start_over(self) -> None:
+        self._interrupted = False
+        if not self._rerun:
+            raise WorkerError("the workers were interrupted while a task was being sent; start them again")
+        for worker in self._workers:
+            self._condemn(worker)
+            worker.tasks.clear()
+        self._requeue_all()
+
+    def _requeue_all(self) -> None:
+        self._backlog.clear()
+        for entry in list(self._unfinished.values()):
+            self._enqueue(*entry)
+
+    def _condemn(self, worker: _Worker) -> None:
+        worker.condemned = True
+        self._template.control.send(Order.KILL, worker.index)
+
+    def _check(self) -> None:
+        if self._template.exit_code() is not None:
+            self._read_template()
+        if self._timeout is None:
+            return
+        if self._start_clock.expired(True if self._workers[0].pid is None else None):
+            raise WorkerError("worker processes timed out while importing and unpickling the dataset; raise `timeout`")
+        for worker in self._workers:
+            words = worker.board.words
+            serial, beats, ready = words[Board.RUNNING], words[Board.BEATS], words[Board.READY]
+            # A worker that holds tasks and starts none, because it was stopped, say, is stalled as well.
+            busy = worker.pid and not worker.condemned and (worker.tasks or not ready)
+            if not worker.clock.expired((serial, beats, ready) if busy else None):
+                continue
+            if not ready:
+                raise init_timed_out(worker.index, self._timeout)
+            self._condemn(worker)
+            if serial in worker.tasks:
+                task, mark = worker.tasks[serial][0], worker.board.last_mark()
+                if not self._rerun:
+                    raise task.timed_out(self._job, *mark, self._timeout)
+                if error := task.stalled(self._job, *mark, self._timeout):
+                    self._take(worker, serial)
+                    task.fail(error)
+
+    def _shut_down(self) -> None:
+        for worker in self._workers:
+            worker.board.words[Board.CLOSING] = 1
+            worker.channel.hang_up()
+        control = self._template.control
+        control.hang_up()
+        if any(self.pids()):  # otherwise the template is still loading, and has nothing to wind down
+            with contextlib.suppress(OSError):
+                control.socket.settimeout(CLOSE_SECONDS * 0.75)
+                while control.receive() is not None:
+                    pass
+        self._template.end()
+        with self._lock:
+            tasks, self._unfinished = self._unfinished, {}
+            for worker in self._workers:
+                worker.channel.close()
+                worker.tasks.clear()
+                worker.receiver = Receiver(self._codec)
+        for resource in (self._launcher, self._selector, self._alarm, self._bell):
+            resource.close()
+        for task, _ in tasks.values():
+            self._refuse(task)
+
+
+def _describe(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    name = {number.value: number.name for number in signal.Signals}.get(-exit_code, f"signal {-exit_code}")
+    return f"was killed by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")

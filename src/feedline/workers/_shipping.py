@@ -1,0 +1,169 @@
+"""Pickles a job for workers that share nothing with the trainer: its code, its data and the settings it relies on."""
+
+import dataclasses
+import functools
+import importlib
+import io
+import mmap
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.workers import _packed
+from feedline.workers._arrays import Reduced, reduce_tensor
+from feedline.workers._buffers import SMALL
+from feedline.workers._pool import Job
+from feedline.workers._unpicklable import unsendable
+
+# Switches that scripts commonly set once at the top, with their defaults. They decide which samples load.
+_SETTINGS = {
+    ("PIL.Image", "MAX_IMAGE_PIXELS"): 89_478_485,
+    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"): False,
+    ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"): 1 << 20,
+}
+
+
+@dataclasses.dataclass
+class Cargo:
+    """What a worker needs."""
+
+    job: Job
+    init: Callable[[int], object] | None
+    classes: list[type]  # those that a `Codec` sends by number
+
+
+class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Large arrays stay out of the pickle, in `buffers`, so that they can be shared rather than copied."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        self.buffers: list[memoryview] = []
+        self.classes: list[type] = []
+        self._last: object = None
+        self._packings: dict[int, tuple[list[Any], _packed.Packing | None]] = {}
+        self._modules: dict[str, types.ModuleType | None] = {}  # those looked at; the value if it goes by value
+        super().__init__(self._file, protocol=5, buffer_callback=functools.partial(_in_band, self.buffers))
+
+    def ship(self, job: Job, init: Callable[[int], object] | None) -> bytes:
+        """Returns what `unship` takes, or raises a `ConfigError` that names the object that cannot be pickled."""
+        try:
+            self.dump(_Settings())
+            self.dump((job, init))
+            self.dump(list(self.classes))
+        except Exception as error:
+            raise unsendable("dataset", (job, init), error, self._last) from error
+        finally:
+            for module in filter(None, self._modules.values()):
+                cloudpickle.unregister_pickle_by_value(module)
+        return self._file.getvalue()
+
+    def persistent_id(self, value: Any) -> _packed.Packing | None:
+        """The only hook that sees plain lists."""
+        if type(value) is not list or len(value) < _packed.SHORTEST:
+            return None
+        if id(value) not in self._packings:
+            self._packings[id(value)] = (value, _packed.packing(value))
+        return self._packings[id(value)][1]
+
+    def reducer_override(self, value: Any) -> Any:
+        self._last = value
+        kind = type(value)
+        if kind is types.ModuleType:
+            self._send_if_unimportable(value.__name__)
+        elif kind is types.FunctionType or issubclass(kind, type):
+            self._send_if_unimportable(str(value.__module__))
+            reduced = super().reducer_override(value)
+            if reduced is not NotImplemented and issubclass(kind, type):
+                self.classes.append(value)
+            return reduced
+        elif kind is np.ndarray or kind is np.memmap:
+            return _reduce_mapped(value) or (
+                NotImplemented if kind is np.ndarray else (np.asarray, (np.asarray(value),))
+            )
+        return reduce_tensor(value) or NotImplemented
+
+    def _send_if_unimportable(self, name: str) -> None:
+        """A module that was loaded from a path, as configuration files and plug-ins are, goes by value."""
+        if name in self._modules:
+            return
+        self._modules[name] = None
+        module = sys.modules.get(name)
+        if name == "__main__" or not str(getattr(module, "__file__", "")).endswith(".py"):
+            return
+        if not _importable(name.partition(".")[0]) and name not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)
+            self._modules[name] = module
+
+
+def _in_band(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
+    memory = buffer.raw()
+    if memory.nbytes >= SMALL:
+        buffers.append(memory)
+    return memory.nbytes < SMALL
+
+
+def _importable(name: str) -> bool:
+    """Whether a fresh `import name` would find the file that this process has under that name."""
+    for finder in sys.meta_path:
+        if spec := finder.find_spec(name, None):
+            file = getattr(sys.modules.get(name), "__file__", None)
+            if not (file and spec.origin and spec.has_location):
+                return True
+            return os.path.realpath(file) == os.path.realpath(spec.origin)
+    return False
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, packed: Any) -> Any:
+        return packed
+
+
+def unship(data: Any, buffers: Sequence[Any]) -> Cargo:
+    unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
+    unpickler.load()
+    job, init = unpickler.load()
+    return Cargo(job, init, unpickler.load())
+
+
+class _Settings:
+    """Unpickling it applies the trainer's settings."""
+
+    def __reduce__(self) -> Reduced:
+        now = {key: getattr(sys.modules.get(key[0]), key[1], default) for key, default in _SETTINGS.items()}
+        changed = {key: value for key, value in now.items() if value != _SETTINGS[key]}
+        torch = sys.modules.get("torch")
+        dtype = torch.get_default_dtype() if torch and torch.get_default_dtype() is not torch.float32 else None
+        return _apply, (changed, dtype)
+
+
+def _apply(settings: dict[tuple[str, str], object], dtype: object) -> None:
+    for (module, name), value in settings.items():
+        setattr(importlib.import_module(module), name, value)
+    if dtype is not None:
+        sys.modules["torch"].set_default_dtype(dtype)
+
+
+def _reduce_mapped(array: NDArray[Any]) -> Reduced | None:
+    """A view of a memory-mapped file as a reference to the file, which may well be larger than memory."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap) or not array.size:
+        return None
+    # A private mapping may differ from its file.
+    if root.mode == "c" or root.filename is None or not os.path.isfile(root.filename):
+        return None
+    mode = "r" if root.mode == "r" else "r+"
+    view = (array.shape, array.dtype, array.ctypes.data - root.ctypes.data, array.strides)
+    return _map_again, (os.fspath(root.filename), mode, root.offset, root.nbytes, *view)
+
+
+def _map_again(path: str, mode: Any, start: int, size: int, shape: Any, dtype: Any, offset: int, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode, start, size), offset, strides)

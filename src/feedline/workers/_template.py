@@ -1,0 +1,187 @@
+"""The template: a process that holds the job, forks every worker, and ends them all when the trainer goes.
+
+It runs no tasks and starts no lasting threads, so it is always safe to fork, and a worker costs milliseconds.
+"""
+
+import contextlib
+import enum
+import gc
+import mmap
+import multiprocessing
+import os
+import pickle
+import selectors
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from multiprocessing.process import BaseProcess
+from typing import NoReturn
+
+from feedline.errors import WorkerError
+from feedline.workers._channel import Channel, Message
+from feedline.workers._child import Child, die_with_parent
+from feedline.workers._codec import Codec
+from feedline.workers._memory import Board
+from feedline.workers._shipping import Cargo, unship
+
+_CHECK_SECONDS = 0.5
+_GRACE_SECONDS = 0.5  # for workers to finish a sample and flush their output
+
+
+class Order(enum.IntEnum):
+    """Messages between the trainer and the template. Their number is a worker's index."""
+
+    START = enum.auto()
+    KILL = enum.auto()
+    STARTED = enum.auto()
+    EXITED = enum.auto()
+    FAILED = enum.auto()
+
+
+def main(trainer: int, control_fd: int, cargo_fd: int, manifest_at: int) -> NoReturn:
+    """The entry point of a fresh interpreter."""
+    control = Channel(socket.socket(fileno=control_fd), blocking=True)
+    with _in_charge(control):
+        with _watching(trainer):
+            memory = memoryview(mmap.mmap(cargo_fd, 0, access=mmap.ACCESS_COPY))
+            os.close(cargo_fd)
+            spans, sys.argv, multiprocessing.current_process().authkey = pickle.loads(memory[manifest_at:])
+            data, *buffers = (memory[start:end] for start, end in spans)
+            cargo = unship(data, buffers)
+        _Template(trainer, control, cargo, reseed=True).serve()
+    raise AssertionError
+
+
+def main_after_fork(trainer: int, connection: socket.socket, cargo: Cargo) -> NoReturn:
+    """The entry point of a fork of the trainer."""
+    control = Channel(connection, blocking=True)
+    with _in_charge(control):
+        gc.freeze()  # the trainer's garbage is not ours to finalize
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_DFL)
+        multiprocessing.current_process().daemon = False
+        _Template(trainer, control, cargo, reseed=False).serve()
+    raise AssertionError
+
+
+@contextlib.contextmanager
+def _in_charge(control: Channel) -> Iterator[None]:
+    """Leads a process group, which Ctrl-C does not reach, and ends it, workers' own children too, on the way out."""
+    try:
+        os.setpgid(0, 0)
+        yield
+    except BaseException as cause:
+        error = WorkerError(
+            f"worker processes could not start: {type(cause).__name__}: {cause}. They import the dataset's modules "
+            'afresh and unpickle it; backend="thread" needs neither'
+        )
+        error.__cause__ = cause
+        control.send(Order.FAILED, 0, Codec((), in_trainer=False).dumps(error))
+    finally:
+        _end_group()
+
+
+def _end_group() -> NoReturn:
+    with contextlib.suppress(OSError):
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)
+
+
+@contextlib.contextmanager
+def _watching(trainer: int) -> Iterator[None]:
+    """Notices the trainer's death while the job loads, which may take minutes."""
+    loaded = threading.Event()
+
+    def watch() -> None:
+        while not loaded.wait(_CHECK_SECONDS):
+            if os.getppid() != trainer:
+                _end_group()
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    yield
+    loaded.set()
+    thread.join()
+
+
+class _Template:
+    def __init__(self, trainer: int, control: Channel, cargo: Cargo, *, reseed: bool) -> None:
+        self._trainer = trainer
+        self._control = control
+        self._cargo = cargo
+        self._reseed = reseed
+        self._workers: dict[int, BaseProcess] = {}
+        self._selector = selectors.PollSelector()
+        self._unread: list[Message] = []
+
+    def serve(self) -> None:
+        gc.freeze()  # a collection in a worker would write to, and so copy, every page of the dataset
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._selector.register(self._control.socket, selectors.EVENT_READ)
+        # A fork of the trainer may keep its end of the socket open, so the socket alone does not tell of its death.
+        while not self._control.ended and os.getppid() == self._trainer:
+            if any(key.fileobj is self._control.socket for key, _ in self._selector.select(_CHECK_SECONDS)):
+                self._unread = self._control.receive() or []
+            while self._unread:
+                self._obey(self._unread.pop(0))
+            self._reap()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for process in self._workers.values():
+            process.join(max(0.0, deadline - time.monotonic()))
+        for process in self._workers.values():
+            process.kill()
+        for process in self._workers.values():
+            process.join(_GRACE_SECONDS)
+
+    def _obey(self, message: Message) -> None:
+        index = message.number
+        if message.kind == Order.KILL:
+            if index in self._workers:
+                self._workers[index].kill()
+            return
+        # Going through `multiprocessing` readies its locks and queues in the child, and flushes them at the end.
+        process = multiprocessing.get_context("fork").Process(
+            target=self._work, args=(os.getpid(), index, *message.fds), name=f"feedline-{index}"
+        )
+        process.start()
+        for fd in message.fds:
+            os.close(fd)
+        self._workers[index] = process
+        self._selector.register(process.sentinel, selectors.EVENT_READ)
+        self._control.send(Order.STARTED, index, b"%d" % (process.pid or 0))
+
+    def _reap(self) -> None:
+        closed = {key.fileobj for key, _ in self._selector.select(0)}
+        for index, process in list(self._workers.items()):
+            if process.sentinel in closed and process.exitcode is None:
+                # It is on its way out, or has closed descriptors that are not its own and is of no more use.
+                process.kill()
+                process.join()
+            if process.exitcode is not None:
+                self._control.send(Order.EXITED, index, b"%d" % process.exitcode)
+                self._selector.unregister(process.sentinel)
+                self._workers.pop(index).close()
+
+    def _work(self, template: int, index: int, channel_fd: int, board_fd: int) -> None:
+        die_with_parent(template)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        self._control.close()
+        for fd in (fd for message in self._unread for fd in message.fds):
+            os.close(fd)
+        board = Board(board_fd)
+        os.close(board_fd)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)
+            if self._reseed:
+                torch.default_generator.seed()
+        # Forked workers would otherwise all draw the same numbers. `random` sees to this by itself.
+        if self._reseed and (numpy_random := sys.modules.get("numpy.random")):
+            numpy_random.seed()
+        channel = Channel(socket.socket(fileno=channel_fd), blocking=True)
+        codec = Codec(self._cargo.classes, in_trainer=False)
+        Child(index, channel, board, codec).serve(self._cargo.job, self._cargo.init)
