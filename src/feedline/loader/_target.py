@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline._optional import require
-from feedline.loader._tree import map_leaves
+from feedline.dataset._tree import is_tensor, map_leaves
 from feedline.plan._types import Ids
 
 
@@ -23,7 +23,10 @@ class Delivery:
         return np.arange(total_rows, dtype=np.int64)
 
     def stage(self, batch: Any, total_rows: int) -> Any:
-        """Starts to move a batch. It runs ahead of the trainer, in order, on one thread."""
+        """Starts to move a batch. It runs ahead of the trainer, in order, on one thread.
+
+        `total_rows` counts the global micro-batch where `ranks` is set, and else this rank's rows.
+        """
         return batch
 
     def finish(self, batch: Any) -> Any:
@@ -32,11 +35,6 @@ class Delivery:
 
     def close(self) -> None:
         """Lets go of what the device holds for this loader."""
-
-
-def is_tensor(leaf: Any) -> bool:
-    """Whether `leaf` is a torch tensor. It never imports torch."""
-    return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_numeric(leaf: Any) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from feedline._optional import require
+from feedline.dataset._tree import map_leaves
 from feedline.errors import ConfigError
 from feedline.loader._target import Delivery, as_numpy, is_numeric, native_order, outlier
-from feedline.loader._tree import map_leaves
 from feedline.plan._types import Ids
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from feedline._optional import require
+from feedline.dataset._tree import map_leaves
 from feedline.errors import ConfigError
 from feedline.loader._target import Delivery, as_numpy, is_numeric, native_order, outlier
-from feedline.loader._tree import map_leaves
 
 # Paddle reads NumPy's uint16 as the bits of bfloat16, and computes on no wider unsigned type.
 _SIGNED = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
@@ -15,6 +15,8 @@ _SIGNED = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 
 def to_paddle(device: Any) -> Delivery:
     paddle = require("paddle", 'output="paddle"', package="paddlepaddle")
+    if not paddle.in_dynamic_mode():
+        raise ConfigError('output="paddle" needs dynamic mode; feed a static program with output="numpy"')
     if device is not None:
         try:
             paddle.to_tensor(np.zeros(1, np.float32), place=device)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from feedline._optional import require
+from feedline.dataset._tree import map_leaves
 from feedline.errors import ConfigError
 from feedline.loader._target import Delivery, is_numeric, native_order
-from feedline.loader._tree import map_leaves
 
 
 def to_torch(device: Any) -> Delivery:
