@@ -1,0 +1,126 @@
+"""The transform from videos to clips in the rows of a batch."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.dataset._protocols import BuiltinTransform
+from feedline.errors import ConfigError
+from feedline.image import _arguments as check
+from feedline.image._render import Renderer
+from feedline.plan._keys import fold
+from feedline.plan._types import Ids, Keys
+from feedline.video._container import pyav
+from feedline.video._decoder import Cursor
+from feedline.video._index import VideoIndex
+from feedline.video._media import Media, as_video
+from feedline.video._pixels import to_rgb
+from feedline.video._scan import index_of
+from feedline.workers._context import current
+
+
+class Clip(BuiltinTransform):
+    """Takes a clip from each video, given as a path, a URL, bytes or `{"bytes", "path"}`.
+
+    Args:
+        frames: How many frames a clip has. A short video repeats its last frame.
+        stride: The step from one frame to the next.
+        sample: `"random"` starts the clip anywhere, `"center"` takes the middle, and `"uniform"` takes the middle frame
+            of each of `frames` equal parts of the video.
+        views: `(clips, crops)` stacks the evaluation grid on a new first axis, clip by clip: clips evenly spaced from
+            the video's start to its end, and crops evenly spaced along the longer side.
+        layout: `"TCHW"`, `"THWC"` or `"CTHW"`.
+
+    `size`, `crop`, `flip` and `normalize` are as in `image.Decode`. All frames of a clip have the same crop and flip.
+    """
+
+    # PyAV gives up the GIL several times for each packet, and a thread waits 5 ms each time to get it back from a
+    # trainer that is running Python.
+    _prefers_processes = True
+
+    def __init__(
+        self,
+        frames: int,
+        *,
+        stride: int = 1,
+        sample: Literal["random", "center", "uniform"] = "random",
+        views: Sequence[int] | None = None,
+        size: int | Sequence[int] | None = None,
+        crop: Literal["center", "random_resized"] | None = None,
+        flip: bool = False,
+        normalize: Literal["imagenet"] | Sequence[Any] | None = None,
+        layout: Literal["TCHW", "THWC", "CTHW"] = "TCHW",
+    ) -> None:
+        pyav()
+        self._frames = check.count("frames", frames, most=2**20)
+        self._stride = check.count("stride", stride, most=2**31)
+        self._sample = check.one_of("sample", sample, ("random", "center", "uniform"))
+        self._layout = check.one_of("layout", layout, ("TCHW", "THWC", "CTHW"))
+        if sample == "uniform" and stride != 1:
+            raise ConfigError(f'sample="uniform" spreads the frames over the whole video; leave out stride={stride}')
+        if views is not None and not (isinstance(views, tuple | list) and len(views) == 2):
+            raise ConfigError(f"views={views!r} must be (clips, crops), such as (4, 3)")
+        self._clips, self._crops = (check.count("views", count) for count in views or (1, 1))
+        self._views = () if views is None else (self._clips * self._crops,)
+        self._random_start = sample == "random" and views is None
+        if self._crops > 1 and size is None:
+            raise ConfigError(f"views={views!r} takes {self._crops} crops, so it needs a size, such as size=224")
+        self._renderer = Renderer(
+            size,
+            crop=crop or ("center" if self._crops > 1 else None),
+            crop_fraction=1.0 if self._crops > 1 else 0.875,  # the crops of a grid span the shorter side
+            flip=flip,
+            views=self._crops,
+            normalize=normalize,
+            channels_first=layout != "THWC",
+        )
+
+    @property
+    def is_random(self) -> bool:
+        return self._random_start or self._renderer.is_random
+
+    def apply(self, samples: Sequence[Any], keys: Keys) -> Any:
+        size, dtype = self._renderer.size, self._renderer.dtype
+        rows: Any = current().empty((len(samples), *self._shape(*size)), dtype) if size else [None] * len(samples)
+        for row, (sample, key) in enumerate(zip(samples, np.asarray(keys, np.uint64).tolist(), strict=True)):
+            video = as_video(sample)
+            index = index_of(video)
+            if not size:
+                rows[row] = np.empty(self._shape(*index.header.upright_size), dtype)
+            self._fill(rows[row], Media(video), index, key)
+        return rows
+
+    def _shape(self, height: int, width: int) -> tuple[int, ...]:
+        first, *rest = self._renderer.shape(height, width)
+        leading = (first, self._frames) if self._layout == "CTHW" else (self._frames, first)
+        return (*self._views, *leading, *rest)
+
+    def _choose(self, count: int, key: int) -> Ids:
+        """The frames of each clip, from a video of `count`."""
+        clips, steps = np.arange(self._clips)[:, None], np.arange(self._frames)
+        if self._sample == "uniform":
+            # Each clip takes one frame of each part, a little later than the clip before.
+            return (2 * (steps * self._clips + clips) + 1) * count // (2 * self._frames * self._clips)
+        slack = max(count - 1 - (self._frames - 1) * self._stride, 0)
+        if self._clips > 1:
+            starts = clips * slack // (self._clips - 1)
+        else:
+            starts = clips + (fold(key, "start") % (slack + 1) if self._random_start else slack // 2)
+        return np.minimum(starts + steps * self._stride, count - 1)
+
+    def _fill(self, row: NDArray[Any], media: Media, index: VideoIndex, key: int) -> None:
+        grid = row.reshape(self._clips, self._crops, *row.shape[-4:])
+        grid = grid.swapaxes(2, 3) if self._layout == "CTHW" else grid
+        places: dict[int, list[tuple[int, int]]] = {}
+        for (clip, step), number in np.ndenumerate(self._choose(len(index.frames), key)):
+            places.setdefault(int(number), []).append((clip, step))
+        wanted, header = sorted(places), index.header
+        with contextlib.closing(Cursor(media, index)) as cursor:
+            for number, frame in zip(wanted, cursor.read(wanted, once=True), strict=True):
+                pixels = [to_rgb(frame, header)]
+                for clip, step in places[number]:
+                    out = grid[clip, :, step : step + 1]
+                    self._renderer.render(pixels, fold(key, clip), out, orientation=header.orientation)

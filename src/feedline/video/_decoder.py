@@ -1,0 +1,176 @@
+"""Decodes chosen frames of an indexed video, with as little work as gives the pixels of a sequential decode."""
+
+import collections
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from feedline.video._container import bad_video, naming_failures, open_container, prepare_decoder, pyav
+from feedline.video._index import VideoIndex
+from feedline.video._media import Media
+from feedline.video._pixels import checksum
+
+
+def decode_in_order(context: Any, packet: Any, *, started: bool) -> list[Any]:
+    """One step of a sequential decode. A recording may begin mid-stream, so errors count from the first frame on."""
+    try:
+        return list(context.decode(packet))
+    except pyav().InvalidDataError:
+        if started:
+            raise
+        return []
+
+
+class _Lost(Exception):
+    """A short cut did not lead to the frame."""
+
+
+class _Run:
+    """A decoder on its way through the packets from `start`. Each packet's time is replaced by its number.
+
+    Without `start`, it is the plain sequential decode that defines the frames: it leaves nothing out, and counts.
+    """
+
+    def __init__(self, media: Media, index: VideoIndex, start: int | None) -> None:
+        self._media, self._index = media, index
+        self._counts = start is None
+        self._counted = 0
+        self._ready: collections.deque[tuple[int, Any]] = collections.deque()
+        self._reached = 0
+        self._drained = False
+        self._next = start or 0
+        self._container: Any = None
+        self._new_packet = pyav().Packet
+        header = index.header
+        if header.direct and not self._counts:
+            self._context = pyav().CodecContext.create(header.decoder, "r")
+            self._context.extradata = bytes.fromhex(header.extradata) or None
+            self._context.reorder_depth = header.reorder_depth
+            self._context.colorspace, self._context.color_range = header.colorspace, header.color_range
+        else:
+            self._container = open_container(media)
+            stream = self._container.streams[header.stream]
+            self._context = stream.codec_context
+            self._demuxed = _demux_from(self._container, stream, index, self._next)
+        prepare_decoder(self._context, header.options)
+
+    def close(self) -> None:
+        if self._container is not None:
+            self._demuxed.close()
+            self._container.close()
+
+    def leads_to(self, number: int) -> bool:
+        """Whether going on is the quickest way to frame `number`."""
+        return number >= self._reached and (self._counts or self._index.frames["start"][number] <= self._next)
+
+    def frame(self, number: int, wanted: set[int], skip_below: int, last_packet: int) -> Any:
+        """Decodes up to frame `number`, leaving out what it can of the frames below `skip_below` and not `wanted`."""
+        self._reached = number
+        while True:
+            while self._ready and self._ready[0][0] < number:
+                self._ready.popleft()
+            if self._ready or self._drained:
+                break
+            self._feed(wanted, skip_below, last_packet)
+        if not self._ready or self._ready[0][0] != number:
+            raise _Lost
+        frame = self._ready[0][1]
+        if self._index.header.checked and not self._counts:
+            if checksum(frame) != self._index.frames["checksum"][number]:
+                raise _Lost
+        elif self._counts and not self._index.header.checked and frame.pts != self._index.frames["packet"][number]:
+            raise _Lost
+        return frame
+
+    def _feed(self, wanted: set[int], skip_below: int, last_packet: int) -> None:
+        index, number = self._index, self._next
+        packet = None
+        if number < len(index.frame_of) and (number <= last_packet or self._counts):
+            self._next += 1
+            offset, _, size, shown, unreferenced = index.packets[number].item()
+            skip = unreferenced and shown < skip_below and shown not in wanted and not self._counts
+            if self._container is not None:
+                if (packet := next(self._demuxed, None)) is None:
+                    raise _Lost
+            elif not skip:
+                # A packet of FFmpeg's own making has the zeroed margin that decoders read into.
+                packet = self._new_packet(size)
+                packet.update(self._media.read(offset, size))
+            if skip:
+                return
+            assert packet is not None
+            packet.pts, packet.dts = number, None
+        self._drained = packet is None
+        for frame in decode_in_order(self._context, packet, started=self._counted > 0):
+            if self._counts:
+                self._ready.append((self._counted, frame))
+            elif frame.pts is not None:
+                self._ready.append((index.frame_of[frame.pts], frame))
+            self._counted += 1
+
+
+def _demux_from(container: Any, stream: Any, index: VideoIndex, start: int) -> Generator[Any, None, None]:
+    """Packets from number `start` on, or none if the container cannot find that one."""
+    packets = index.packets
+    found = start == 0
+    if not found:
+        # Demuxers land near a time, not on it, and may need a packet or two to find their footing.
+        container.seek(int(packets["stamp"][max(start - 2, 0)]), stream=stream)
+    offset, _, size, *_ = packets[start].item()
+    for packet in container.demux(stream):
+        if not found and packet.pos is not None and packet.pos >= offset:
+            if packet.pos > offset:
+                return
+            found = packet.size == size
+        if found and packet.size:
+            yield packet
+
+
+class Cursor:
+    """Reads frames of one video, and goes on from where it stopped when it can. One thread uses it at a time."""
+
+    def __init__(self, media: Media, index: VideoIndex) -> None:
+        self._media, self._index = media, index
+        self._run: _Run | None = None
+
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.close()
+            self._run = None
+
+    def read(self, numbers: Sequence[int], *, once: bool) -> Iterator[Any]:
+        """Yields the frames `numbers`, which rise. With `once` nothing is read later, so the decoder may end early."""
+        if not numbers:
+            return
+        index = self._index
+        frames = index.frames[list(numbers)]
+        wanted, skip_below, last_packet = set(numbers), numbers[-1], len(index.packets)
+        if once and not index.header.checked:
+            skip_below, last_packet = len(index.frames), int(frames["packet"].max())
+        with naming_failures(self._media):
+            for number, start in zip(numbers, frames["start"].tolist(), strict=True):
+                frame = None
+                with contextlib.suppress(_Lost, pyav().FFmpegError):
+                    run = self._run
+                    if run is None or not run.leads_to(number):
+                        run = self._restart(start)
+                        self._expect(start, int(frames["packet"][frames["start"] == start].max()))
+                    frame = run.frame(number, wanted, skip_below, last_packet)
+                yield self._by_counting(number) if frame is None else frame
+
+    def _by_counting(self, number: int) -> Any:
+        try:
+            return self._restart(None).frame(number, set(), 0, 0)
+        except _Lost:
+            raise bad_video(self._media, f"is damaged: frame {number} cannot be decoded") from None
+
+    def _restart(self, start: int | None) -> _Run:
+        # A new decoder, since a flushed one keeps parameter sets and pictures from elsewhere in the stream.
+        self.close()
+        self._run = _Run(self._media, self._index, start)
+        return self._run
+
+    def _expect(self, first: int, last: int) -> None:
+        if self._index.header.direct:
+            begin, end = self._index.packets[first], self._index.packets[last]
+            self._media.expect(int(begin["offset"]), int(end["offset"] + end["size"] - begin["offset"]))

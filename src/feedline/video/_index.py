@@ -1,0 +1,77 @@
+"""A video's packet index: which packet holds each frame, and where decoding can start."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Names the cache entries, with the version of the layout below.
+KIND = "video1"
+
+# One for each packet, in decoding order.
+PACKET = np.dtype(
+    [
+        ("offset", "<i8"),  # of its bytes if `Header.direct`; otherwise as the demuxer reports it
+        ("stamp", "<i8"),  # a time from which the demuxer reaches it
+        ("size", "<i4"),
+        ("frame", "<i4"),  # the frame that the decoder makes of it, or -1
+        ("unreferenced", "?"),
+    ]
+)
+# One for each frame, in the order of a sequential decode.
+FRAME = np.dtype(
+    [
+        ("time", "<f8"),
+        ("packet", "<i4"),
+        ("start", "<i4"),  # the packet from which to decode it
+        ("checksum", "<u4"),  # if `Header.checked`
+        ("key", "?"),
+    ]
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    stream: int
+    codec: str
+    decoder: str
+    options: dict[str, str]
+    extradata: str  # in hexadecimal
+    reorder_depth: int
+    colorspace: int
+    color_range: int
+    height: int  # as stored, before turning upright
+    width: int
+    orientation: int  # as in EXIF
+    fps: float
+    # Packets lie in the file just as the decoder takes them, so reading needs no demuxer.
+    direct: bool
+    # Timestamps could not name the frames, so they were counted by decoding, and seeks are checked against that.
+    checked: bool
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
+
+
+@dataclasses.dataclass(frozen=True)
+class VideoIndex:
+    header: Header
+    packets: NDArray[np.void]
+    frames: NDArray[np.void]
+
+    @functools.cached_property
+    def frame_of(self) -> list[int]:
+        return list(self.packets["frame"].tolist())
+
+    def to_entry(self) -> dict[str, Any]:
+        tables = {"packets": self.packets.view(np.uint8), "frames": self.frames.view(np.uint8)}
+        return {"header": dataclasses.asdict(self.header), **tables}
+
+    @staticmethod
+    def from_entry(entry: dict[str, Any]) -> "VideoIndex":
+        """Copies the tables, so that a program may hold more readers than it may hold memory maps."""
+        packets, frames = np.array(entry["packets"]).view(PACKET), np.array(entry["frames"]).view(FRAME)
+        return VideoIndex(Header(**entry["header"]), packets, frames)

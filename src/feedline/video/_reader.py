@@ -1,0 +1,105 @@
+"""Random access to the frames of one video."""
+
+import contextlib
+import operator
+import os
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.video._container import pyav
+from feedline.video._decoder import Cursor
+from feedline.video._media import Media, as_video
+from feedline.video._pixels import to_rgb, upright
+from feedline.video._scan import index_of
+
+_MAX_IDLE_DECODERS = 8
+
+# Where the readers that were used last have stopped. A read takes its cursor out and then puts it back, each in one
+# atomic step, so threads never share a decoder and there is no lock for a fork to inherit.
+_idle: OrderedDict[object, Cursor] = OrderedDict()
+
+
+def _park(owner: object, cursor: Cursor) -> None:
+    if _idle.setdefault(owner, cursor) is not cursor:
+        cursor.close()
+    with contextlib.suppress(KeyError):
+        while len(_idle) > _MAX_IDLE_DECODERS:
+            _idle.popitem(last=False)[1].close()
+
+
+def _release(owner: object) -> None:
+    if (cursor := _idle.pop(owner, None)) is not None:
+        cursor.close()
+
+
+class Reader:
+    """The frames of a video, given as a path, a URL or bytes.
+
+    Frame i is always the i-th frame of a sequential decode, as upright RGB. A reader holds no descriptor and no thread,
+    so there is nothing to close; it may be shared by threads, and pickled.
+    """
+
+    def __init__(self, path_or_bytes: str | os.PathLike[str] | bytes) -> None:
+        pyav()
+        self._video = as_video(path_or_bytes)
+        self._index = index_of(self._video)
+        self._claim()
+
+    def _claim(self) -> None:
+        self._owner = object()
+        weakref.finalize(self, _release, self._owner)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._claim()
+
+    def __len__(self) -> int:
+        return len(self._index.frames)
+
+    @property
+    def fps(self) -> float:
+        """Frames a second; the mean, if the rate varies."""
+        return self._index.header.fps
+
+    @property
+    def timestamps(self) -> NDArray[np.float64]:
+        """When each frame is shown, in seconds on the file's own clock, which need not start at 0."""
+        return self._index.frames["time"].copy()
+
+    @property
+    def key_frames(self) -> NDArray[np.int64]:
+        """The indices of the key frames."""
+        return np.flatnonzero(self._index.frames["key"])
+
+    def __getitem__(self, index: SupportsIndex | slice) -> NDArray[np.uint8]:
+        """One frame as uint8 HWC, or a slice of them as THWC."""
+        if isinstance(index, slice):
+            return self.get_batch(range(len(self))[index])
+        frame: NDArray[np.uint8] = self.get_batch([index])[0]
+        return frame
+
+    def get_batch(self, indices: Iterable[SupportsIndex]) -> NDArray[np.uint8]:
+        """The frames at `indices`, in that order, as uint8 THWC. Each is decoded once, however often it is named."""
+        header, count = self._index.header, len(self)
+        rows: dict[int, list[int]] = {}
+        numbers = [operator.index(index) for index in indices]
+        for row, number in enumerate(numbers):
+            if not -count <= number < count:
+                raise IndexError(f"frame {number} is out of range: {Media(self._video).name} has {count} frames")
+            rows.setdefault(number % count, []).append(row)
+        batch = np.empty((len(numbers), *header.upright_size, 3), np.uint8)
+        wanted = sorted(rows)
+        cursor = _idle.pop(self._owner, None) or Cursor(Media(self._video), self._index)
+        try:
+            for number, frame in zip(wanted, cursor.read(wanted, once=False), strict=True):
+                batch[rows[number]] = upright(to_rgb(frame, header), header.orientation)
+        except BaseException:
+            cursor.close()
+            raise
+        _park(self._owner, cursor)
+        return batch

@@ -1,0 +1,218 @@
+"""Builds a packet index: from timestamps where they provably name the frames, otherwise by decoding them all."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.storage import _cache
+from feedline.storage._file import File
+from feedline.video._container import (
+    MAX_PIXELS,
+    bad_video,
+    check_whole,
+    naming_failures,
+    open_container,
+    prepare_decoder,
+    pyav,
+)
+from feedline.video._decoder import decode_in_order
+from feedline.video._index import FRAME, KIND, PACKET, Header, VideoIndex
+from feedline.video._media import Media
+from feedline.video._nal import UnitScan
+from feedline.video._pixels import checksum, orientation
+
+# Containers that store when each packet is shown. AVI and raw streams do not, and FFmpeg makes their times up.
+_TIMED_CONTAINERS = {"mov", "matroska", "mpegts", "flv", "ivf", "nut"}
+# Codecs whose packets show one frame each, and whose decoders need nothing from the container but extradata.
+_PLAIN_CODECS = {"h264", "hevc", "vp9", "av1"}
+_LARGEST_BLOCK_HEADER = 16
+_NO_TIME = -(2**63)
+_PROGRESSIVE_OR_UNKNOWN = (0, 1)
+
+_SEEN = np.dtype([("pts", "i8"), ("dts", "i8"), ("position", "i8"), ("size", "i4"), ("key", "?"), ("hidden", "?")])
+
+
+@dataclasses.dataclass
+class _Survey:
+    """What one pass of the demuxer shows."""
+
+    packets: NDArray[np.void]
+    offsets: list[int] | None  # where each packet's bytes lie, if all lie in the file unchanged
+    units: UnitScan | None
+    first_frame: Any
+
+
+def index_of(video: File | bytes) -> VideoIndex:
+    """From the cache, where the first use puts it."""
+    key = video if isinstance(video, File) else hashlib.sha256(video).hexdigest()
+    return VideoIndex.from_entry(_cache.arrays(KIND, (key,), lambda: _scan(Media(video)).to_entry()))
+
+
+def _scan(media: Media) -> VideoIndex:
+    check_whole(media)
+    with naming_failures(media), open_container(media) as container:
+        stream = _video_stream(media, container)
+        context = stream.codec_context
+        survey = _survey(media, container, stream)
+        timed = _times_name_frames(container, context, survey)
+        frames = _frames_by_time(survey) if timed else _frames_by_decoding(media, stream.index, survey)
+        rate = float(stream.average_rate or stream.guessed_rate or 25)
+        frames["time"] = _times(survey.packets["pts"], frames["packet"], float(stream.time_base), rate)
+        direct = timed and survey.offsets is not None
+        header = Header(
+            stream.index,
+            context.codec.canonical_name,
+            context.name,
+            survey.units.options if survey.units else {},
+            (context.extradata or b"").hex(),
+            context.reorder_depth,
+            int(survey.first_frame.colorspace),
+            int(survey.first_frame.color_range),
+            survey.first_frame.height,
+            survey.first_frame.width,
+            orientation(survey.first_frame),
+            fps=_mean_rate(frames["time"], rate),
+            direct=direct,
+            checked=not timed,
+        )
+    seen = survey.packets
+    packets = np.zeros(len(seen), PACKET)
+    packets["offset"] = survey.offsets if direct else seen["position"]
+    packets["stamp"] = np.where(seen["dts"] == _NO_TIME, seen["pts"], seen["dts"])
+    packets["size"] = seen["size"]
+    packets["frame"] = -1
+    known = np.flatnonzero(frames["packet"] >= 0)
+    packets["frame"][frames["packet"][known]] = known
+    if timed and survey.units:
+        packets["unreferenced"] = survey.units.unreferenced()
+    return VideoIndex(header, packets, frames)
+
+
+def _video_stream(media: Media, container: Any) -> Any:
+    cover = pyav().stream.Disposition.attached_pic
+    streams = [stream for stream in container.streams.video if not stream.disposition & cover]
+    if not streams:
+        raise bad_video(media, "has no video stream" + (", only audio" if container.streams.audio else ""))
+    best = container.streams.best("video")
+    stream = best if best in streams else streams[0]
+    context = stream.codec_context
+    if context is None:
+        raise bad_video(media, "uses a codec that this build of PyAV cannot decode", "encode it as H.264")
+    if context.width * context.height > MAX_PIXELS:
+        problem = f"has frames of {context.width}x{context.height}, past the limit of {MAX_PIXELS:,} pixels"
+        raise bad_video(media, problem, "scale it down")
+    prepare_decoder(context, {})
+    return stream
+
+
+def _survey(media: Media, container: Any, stream: Any) -> _Survey:
+    context = stream.codec_context
+    codec = context.codec.canonical_name
+    units = UnitScan(codec, context.extradata or b"") if codec in ("h264", "hevc") else None
+    offsets: list[int] | None = [] if codec in _PLAIN_CODECS else None
+    rows, first, cut = [], None, False
+    for packet in container.demux(stream):
+        if first is None:
+            first = next(iter(decode_in_order(context, packet, started=False)), None)
+        if not packet.size:
+            continue
+        data, position, cut = bytes(packet), _or(packet.pos, -1), packet.is_corrupt
+        times = _or(packet.pts, _NO_TIME), _or(packet.dts, _NO_TIME)
+        rows.append((*times, position, len(data), packet.is_keyframe, packet.is_discard))
+        if units:
+            units.add(data)
+        if offsets is not None:
+            around = bytes(media.read(position, len(data) + _LARGEST_BLOCK_HEADER)) if position >= 0 else b""
+            offsets.append(position + (gap := around.find(data)))
+            if gap < 0 or packet.has_sidedata("new_extradata"):
+                offsets = None
+        if units and packet.has_sidedata("new_extradata"):
+            units.regular = False
+    if cut:
+        raise bad_video(media, f"is truncated: packet {len(rows)} is cut short")
+    if not rows:
+        raise bad_video(media, "holds no frames: it is truncated, or points to other files, which are not followed")
+    if first is None:
+        raise bad_video(media, "is damaged: none of its frames can be decoded")
+    return _Survey(np.array(rows, _SEEN), offsets, units, first)
+
+
+def _or(value: int | None, otherwise: int) -> int:
+    return otherwise if value is None else value
+
+
+def _times_name_frames(container: Any, context: Any, survey: _Survey) -> bool:
+    """Whether a sequential decode gives one frame for each packet that is not hidden, in the order of their times."""
+    seen, units = survey.packets, survey.units
+    pts, dts = seen["pts"], seen["dts"][seen["dts"] != _NO_TIME]
+    in_order = bool(np.all(pts[1:] > pts[:-1]))
+    if context.field_order not in _PROGRESSIVE_OR_UNKNOWN or np.any(pts == _NO_TIME):
+        return False
+    if context.codec.intra_only:
+        return in_order
+    if context.codec.canonical_name not in _PLAIN_CODECS:
+        return False
+    if container.format.name.partition(",")[0] not in _TIMED_CONTAINERS:
+        return False
+    if units and not (units.regular and units.starts[0]):
+        return False
+    # A stream that was cut out of a longer one begins with frames that cannot be decoded.
+    if not seen["key"][0] or pts[0] != pts.min() or survey.first_frame.pts != pts[~seen["hidden"]].min():
+        return False
+    # Times that rise with every packet, in a stream that reorders, were made up by a tool that remuxed it.
+    if in_order:
+        return not context.reorder_depth
+    return bool(units and len(np.unique(pts)) == len(pts) and np.all(dts[1:] >= dts[:-1]))
+
+
+def _frames_by_time(survey: _Survey) -> NDArray[np.void]:
+    seen = survey.packets
+    shown = np.flatnonzero(~seen["hidden"])
+    order = shown[np.argsort(seen["pts"][shown])]
+    starts = np.flatnonzero(seen["key"] & (survey.units.starts if survey.units else True))
+    # A frame starts from the last key frame that is neither decoded nor shown after it. The second condition sends the
+    # leading frames of an open GOP to the GOP before.
+    decoded_before = np.searchsorted(starts, order, "right")
+    shown_before = np.searchsorted(np.maximum.accumulate(seen["pts"][starts]), seen["pts"][order], "right")
+    frames = np.zeros(len(order), FRAME)
+    frames["packet"] = order
+    frames["start"] = starts[np.minimum(decoded_before, shown_before) - 1]
+    frames["key"] = seen["key"][order]
+    return frames
+
+
+def _frames_by_decoding(media: Media, stream_index: int, survey: _Survey) -> NDArray[np.void]:
+    rows, start, claimed = [], 0, set()
+    with open_container(media) as container:
+        stream = container.streams[stream_index]
+        prepare_decoder(stream.codec_context, {})
+        number = 0
+        for packet in container.demux(stream):
+            if packet.size:
+                packet.pts, packet.dts = number, None
+                number += 1
+            elif packet.pos is not None:
+                continue
+            for frame in decode_in_order(stream.codec_context, packet, started=bool(rows)):
+                source = frame.pts if frame.pts is not None and frame.pts not in claimed else -1
+                claimed.add(source)
+                key = bool(source >= 0 and frame.key_frame and survey.packets["key"][source])
+                start = source if key and rows else start
+                rows.append((0.0, source, start, checksum(frame), key))
+    return np.array(rows, FRAME)
+
+
+def _times(pts: NDArray[np.int64], packets: NDArray[np.int32], tick: float, rate: float) -> NDArray[np.float64]:
+    times = np.sort(pts[packets])
+    if packets.min() < 0 or times[0] == _NO_TIME or np.any(times[1:] == times[:-1]):
+        return np.arange(len(packets)) / rate
+    return times * tick
+
+
+def _mean_rate(times: NDArray[np.float64], stated: float) -> float:
+    """The stated rate where it fits the times to half a frame, since containers round times; else the measured one."""
+    steps, span = len(times) - 1, float(times[-1] - times[0])
+    return stated if abs(span * stated - steps) < 0.5 else steps / span
