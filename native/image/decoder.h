@@ -1,9 +1,8 @@
-// A batch of JPEG files becomes rows of a batch.
+// JPEG files become rows of a batch, each by the cheapest path. Every path gives the same pixels and the same errors.
 #pragma once
 
-#include <string>
-
 #include "libjpeg.h"
+#include "splicer.h"
 
 namespace feedline {
 
@@ -12,19 +11,42 @@ struct Limits {
   int64_t max_pixels;
 };
 
+// The header of a file that is ours to decode, rather than Pillow's to decode or refuse.
+std::optional<JpegHeader> accept(Bytes file, Limits limits);
+
 struct Job {
   Bytes file;
-  uint64_t key;
+  uint64_t key = 0;
   std::span<uint8_t> out;  // all of the sample's views
+  Bytes entry;             // from the cache, if it has one
+  bool wants_entry = false;
 
-  bool done = false;  // else, unless it has failed, the file is left to Pillow
-  std::string failure;
+  std::vector<uint8_t> new_entry;  // set if one was wanted, `entry` did not serve, and the file can have one
 };
 
-// The upright size of a file that `decode_batch` will take on. Throws BadImage if it is over the limit.
-std::optional<Size> jpeg_size(Bytes file, Limits limits);
+// One thread's working memory. A result never depends on what was decoded before.
+class Decoder {
+ public:
+  explicit Decoder(const Recipe& recipe) : recipe_(recipe), painter_(recipe), targets_(recipe.rule.views) {}
 
-// Stops at a job that fails.
-void decode_batch(const Recipe& recipe, Limits limits, std::span<Job> jobs);
+  // False if the file is left to Pillow. Throws BadImage.
+  bool decode(Job& job, Limits limits);
+
+ private:
+  bool seek(Job& job, const JpegHeader& header, bool pays);
+  bool decode_spliced(const JpegHeader& header, int first_view, int views);
+  void refuse_if_cut_short(Bytes file, const JpegHeader& header);
+
+  const Recipe& recipe_;
+  Painter painter_;
+  Scan scan_;
+  SeekIndex index_;
+  Splicer splicer_;
+  std::vector<Target> targets_;
+  std::vector<uint8_t> rows_;
+};
+
+// Sets `job.new_entry` without decoding. True if `job.entry` is good as it is.
+bool index_only(Job& job, Scan& scan);
 
 }  // namespace feedline

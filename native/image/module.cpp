@@ -100,29 +100,77 @@ void paint(const Recipe& recipe, const std::vector<Picture>& pictures, int orien
   }
 }
 
-std::optional<Pair> size_of(nb::handle file, bool orient, int64_t max_pixels) {
-  const auto size = jpeg_size(Buffers().hold(file), {orient, max_pixels});
-  return size ? std::optional(Pair{size->height, size->width}) : std::nullopt;
+std::optional<Pair> jpeg_size(nb::handle file, bool orient, int64_t max_pixels) {
+  Buffers buffers;
+  const auto header = accept(buffers.hold(file), {orient, max_pixels});
+  if (!header) return std::nullopt;
+  const Size size = upright(header->size, header->orientation);
+  return Pair{size.height, size.width};
 }
 
-// For each file that is not done: its row, and the cause of its failure, which is empty if Pillow should try.
-std::vector<std::pair<size_t, std::string>> decode(const Recipe& recipe, nb::list files, std::vector<uint64_t> keys,
-                                                   nb::list outs, bool orient, int64_t max_pixels) {
-  require(files.size() == keys.size() && files.size() == outs.size(), "each file needs a key and an output");
+// Too quick to be worth releasing the GIL for.
+std::vector<uint64_t> entry_keys(nb::list files) {
   Buffers buffers;
-  std::vector<Job> jobs(keys.size());
+  std::vector<uint64_t> keys;
+  for (nb::handle file : files) keys.push_back(entry_key(buffers.hold(file)));
+  return keys;
+}
+
+std::vector<Job> make_jobs(Buffers& buffers, nb::list files, nb::list entries, bool wants_entries) {
+  require(files.size() == entries.size(), "each file needs an entry or None");
+  std::vector<Job> jobs(files.size());
   for (size_t i = 0; i < jobs.size(); ++i) {
     jobs[i].file = buffers.hold(files[i]);
+    if (nb::object entry = entries[i]; !entry.is_none()) jobs[i].entry = buffers.hold(entry);
+    jobs[i].wants_entry = wants_entries;
+  }
+  return jobs;
+}
+
+nb::dict new_entries(const std::vector<Job>& jobs) {
+  nb::dict entries;
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    const std::vector<uint8_t>& entry = jobs[i].new_entry;
+    if (!entry.empty()) entries[nb::int_(i)] = nb::bytes(entry.data(), entry.size());
+  }
+  return entries;
+}
+
+nb::tuple decode(const Recipe& recipe, nb::list files, std::vector<uint64_t> keys, nb::list outs, nb::list entries,
+                 bool wants_entries, bool orient, int64_t max_pixels) {
+  require(files.size() == keys.size() && files.size() == outs.size(), "each file needs a key and an output");
+  Buffers buffers;
+  std::vector<Job> jobs = make_jobs(buffers, files, entries, wants_entries);
+  for (size_t i = 0; i < jobs.size(); ++i) {
     jobs[i].key = keys[i];
     jobs[i].out = buffers.hold(outs[i], PyBUF_WRITABLE);
   }
-  nb::gil_scoped_release released;
-  decode_batch(recipe, {orient, max_pixels}, jobs);
-  std::vector<std::pair<size_t, std::string>> left;
-  for (size_t i = 0; i < jobs.size(); ++i) {
-    if (!jobs[i].done) left.emplace_back(i, jobs[i].failure);
+  std::vector<size_t> left;
+  std::optional<std::pair<size_t, std::string>> failure;
+  {
+    nb::gil_scoped_release released;
+    const auto decoder = std::make_unique<Decoder>(recipe);
+    for (size_t i = 0; i < jobs.size() && !failure; ++i) {
+      try {
+        if (!decoder->decode(jobs[i], {orient, max_pixels})) left.push_back(i);
+      } catch (const BadImage& error) {
+        failure.emplace(i, error.what());
+      }
+    }
   }
-  return left;
+  return nb::make_tuple(failure, left, new_entries(jobs));
+}
+
+nb::tuple build_entries(nb::list files, nb::list entries) {
+  Buffers buffers;
+  std::vector<Job> jobs = make_jobs(buffers, files, entries, true);
+  size_t present = 0;
+  {
+    nb::gil_scoped_release released;
+    const auto scan = std::make_unique<Scan>();
+    for (Job& job : jobs) present += index_only(job, *scan);
+  }
+  return nb::make_tuple(present, new_entries(jobs));
 }
 
 }  // namespace
@@ -142,6 +190,9 @@ NB_MODULE(image, m) {
       .def("__init__", make_recipe, "size"_a, "crop"_a, "scale"_a, "ratio"_a, "cover"_a, "flip"_a, "views"_a,
            "interpolation"_a, "channels"_a, "planar"_a, "element"_a, "gain"_a, "bias"_a, "halves"_a, "avx2"_a);
   m.def("paint", paint, "recipe"_a, "pictures"_a, "orientation"_a, "key"_a, "first_view"_a, "out"_a.noconvert());
-  m.def("jpeg_size", size_of, "file"_a, "orient"_a, "max_pixels"_a);
-  m.def("decode", decode, "recipe"_a, "files"_a, "keys"_a, "outs"_a, "orient"_a, "max_pixels"_a);
+  m.def("jpeg_size", jpeg_size, "file"_a, "orient"_a, "max_pixels"_a);
+  m.def("entry_keys", entry_keys, "files"_a);
+  m.def("decode", decode, "recipe"_a, "files"_a, "keys"_a, "outs"_a, "entries"_a, "wants_entries"_a, "orient"_a,
+        "max_pixels"_a);
+  m.def("build_entries", build_entries, "files"_a, "entries"_a);
 }

@@ -1,4 +1,5 @@
 import enum
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -40,6 +41,18 @@ def paint(
     recipe: Recipe, pictures: list[NDArray[Any]], orientation: int, key: int, first_view: int, out: NDArray[Any]
 ) -> None: ...
 def jpeg_size(file: Any, orient: bool, max_pixels: int) -> tuple[int, int] | None: ...
+def entry_keys(files: list[Any]) -> list[int]: ...
 def decode(
-    recipe: Recipe, files: list[Any], keys: list[int], outs: list[NDArray[Any]], orient: bool, max_pixels: int
-) -> list[tuple[int, str]]: ...
+    recipe: Recipe,
+    files: list[Any],
+    keys: list[int],
+    outs: list[NDArray[Any]],
+    entries: Sequence[bytes | None],
+    wants_entries: bool,
+    orient: bool,
+    max_pixels: int,
+) -> tuple[tuple[int, str] | None, list[int], dict[int, bytes]]:
+    """Returns the row and cause of the first failure, the rows that are left to Pillow, and new entries by row."""
+
+def build_entries(files: list[Any], entries: Sequence[bytes | None]) -> tuple[int, dict[int, bytes]]:
+    """Returns how many of the entries are sound, and new ones by row."""

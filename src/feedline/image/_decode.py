@@ -8,11 +8,15 @@ from numpy.typing import NDArray
 
 from feedline._native import image as native
 from feedline.dataset._protocols import BuiltinTransform
-from feedline.errors import ConfigError, SampleError
+from feedline.errors import ConfigError, SampleError, SourceError
 from feedline.image import _arguments as check
+from feedline.image import _seek
 from feedline.image._backend import warn_once_if_slow
 from feedline.image._render import Renderer
 from feedline.plan._types import Keys
+from feedline.storage._paths import locate
+from feedline.storage._read import read_all
+from feedline.storage._urls import is_url, redact
 from feedline.workers._context import current
 
 _NOTHING = np.empty(0, np.uint8)
@@ -99,23 +103,41 @@ class Decode(BuiltinTransform):
             sizes = [native.jpeg_size(file, self._orient, self._max_pixels) for file in files]
             rows = [self._empty_row(*size) if size else _NOTHING for size in sizes]
 
-        left = native.decode(renderer.recipe, files, seeds, rows, self._orient, self._max_pixels)
-        for row, failure in sorted(left, key=lambda item: not item[1]):
+        failure, left = self._through_libjpeg(files, seeds, rows)
+        if failure:
+            raise SampleError(_named(samples[failure[0]], failure[1]))
+        for row in left:
             try:
-                if failure:
-                    raise SampleError(failure)
                 rows[row] = self._through_pillow(files[row], seeds[row], None if batch is None else rows[row])
             except SampleError as error:
-                path = samples[row].get("path") if isinstance(samples[row], Mapping) else None
-                if path:
-                    raise SampleError(f"{path}: {error}") from error.__cause__
-                raise
+                raise SampleError(_named(samples[row], str(error))) from error.__cause__
         if self._layout == "PIL":
             return [_as_pillow(row) for row in rows]
         return rows if batch is None else batch
 
     def _empty_row(self, height: int, width: int) -> NDArray[Any]:
         return np.empty((*self._views, *self._renderer.shape(height, width)), self._renderer.dtype)
+
+    def _through_libjpeg(
+        self, files: list[Any], keys: list[int], outs: list[NDArray[Any]]
+    ) -> tuple[tuple[int, str] | None, list[int]]:
+        """Returns the row and cause of a failure, if there is one, and the rows that are left to Pillow."""
+        uses, builds = self._seek_policy()
+        entries = _seek.Entries(files) if uses else None
+        found = entries.found if entries else [None] * len(files)
+        recipe = self._renderer.recipe
+        failure, left, new = native.decode(recipe, files, keys, outs, found, builds, self._orient, self._max_pixels)
+        if entries and new:
+            entries.add(new)
+        return failure, left
+
+    def _seek_policy(self) -> tuple[bool, bool]:
+        """Whether to use the cache's entries, and whether to add those that it lacks."""
+        if self._seek_index is False or not native.LIBJPEG_VERSION or not (self._seek_index or self._renderer.crop):
+            return False, False
+        context = current()
+        comes_again = context.pass_number > 0 and getattr(context, "revisits", True)
+        return True, (self._seek_index or comes_again) and _seek.has_room()
 
     def _through_pillow(self, file: Any, key: int, out: NDArray[Any] | None) -> NDArray[Any]:
         from feedline.image import _pillow
@@ -133,8 +155,7 @@ def _encoded(sample: Any) -> Any:
     """The bytes of a sample, as anything with contiguous memory."""
     if isinstance(sample, Mapping) and "bytes" in sample:
         if sample["bytes"] is None and sample.get("path"):
-            with open(sample["path"], "rb") as file:
-                return file.read()
+            return _read(sample["path"])
         sample = sample["bytes"]
     try:
         view = memoryview(sample)
@@ -151,6 +172,20 @@ def _encoded(sample: Any) -> Any:
     else:
         remedy = "pass the file's bytes as they are stored"
     raise SampleError(f'Decode takes encoded bytes or {{"bytes", "path"}}, not {type(sample).__name__}; {remedy}')
+
+
+def _read(path: Any) -> bytes:
+    try:
+        return read_all(locate(path))
+    except (SourceError, ConfigError) as error:
+        if is_url(str(path)):
+            raise
+        raise SampleError(str(error)) from error
+
+
+def _named(sample: Any, cause: str) -> str:
+    path = sample.get("path") if isinstance(sample, Mapping) else None
+    return f"{redact(str(path))}: {cause}" if path else cause
 
 
 def _as_pillow(row: NDArray[Any]) -> Any:

@@ -1,0 +1,98 @@
+// Bit streams, most significant bit first. Their owners check the bounds, once for many bits.
+#pragma once
+
+#include <bit>
+#include <memory>
+
+#include "common.h"
+
+namespace feedline {
+
+static_assert(std::endian::native == std::endian::little);
+
+inline uint64_t load_big_endian(const uint8_t* from) {
+  uint64_t word;
+  std::memcpy(&word, from, 8);
+  return __builtin_bswap64(word);
+}
+
+// Reads up to 16 bytes past its position.
+class BitReader {
+ public:
+  BitReader(const uint8_t* data, size_t position) : data_(data), next_(data + position / 8) {
+    refill();
+    skip(position % 8);
+  }
+
+  // Makes at least 56 bits ready. The address that it loads from does not wait for the bits just skipped.
+  void refill() {
+    window_ |= load_big_endian(next_) >> ready_;
+    next_ += (63 - ready_) / 8;
+    ready_ |= 56;
+  }
+  uint64_t window() const { return window_; }
+  // Only the low 6 bits of `count` matter.
+  void skip(unsigned count) {
+    window_ <<= count & 63;
+    ready_ = (ready_ - count) & 63;
+  }
+  size_t position() const { return static_cast<size_t>(next_ - data_) * 8 - ready_; }
+
+ private:
+  const uint8_t *data_, *next_;
+  uint64_t window_ = 0;
+  unsigned ready_ = 0;
+};
+
+// Writes up to 8 bytes past its position.
+class BitWriter {
+ public:
+  explicit BitWriter(uint8_t* out) : start_(out), next_(out) {}
+
+  // `count` is 1 to 56, and `value` fits it.
+  void put(uint64_t value, unsigned count) {
+    pending_ += count;
+    window_ |= value << (64 - pending_);
+    const uint64_t word = __builtin_bswap64(window_);
+    std::memcpy(next_, &word, 8);
+    next_ += pending_ / 8;
+    window_ <<= pending_ & 56;
+    pending_ %= 8;
+  }
+
+  // Appends the bits of `data` from `from` up to `to`.
+  void copy(const uint8_t* data, size_t from, size_t to) {
+    const auto bits = [&](unsigned count) { return load_big_endian(data + from / 8) << from % 8 >> (64 - count); };
+    for (; from + 56 <= to; from += 56) put(bits(56), 56);
+    if (from < to) put(bits(to - from), to - from);
+  }
+
+  // Pads the last byte with ones.
+  Bytes finish() {
+    if (pending_) put(0xFF >> pending_, 8 - pending_);
+    return {start_, next_};
+  }
+
+ private:
+  uint8_t *start_, *next_;
+  uint64_t window_ = 0;
+  unsigned pending_ = 0;
+};
+
+// Memory that is reused from image to image, and is neither cleared nor kept when it grows.
+class Scratch {
+ public:
+  uint8_t* reserve(size_t size) {
+    if (size > size_) {
+      data_.reset(new uint8_t[size]);
+      size_ = size;
+    }
+    return data_.get();
+  }
+
+ private:
+  std::unique_ptr<uint8_t[]> data_;
+  size_t size_ = 0;
+};
+
+}  // namespace feedline

@@ -1,0 +1,64 @@
+// The entropy-coded data of a simple JPEG, and walking along it. The bytes are untrusted.
+#pragma once
+
+#include "bits.h"
+#include "huffman.h"
+
+namespace feedline {
+
+// All that is needed to decode from the start of an MCU.
+struct Place {
+  size_t bit = 0;
+  std::array<int, 4> dc{};  // the last DC coefficient of each component
+};
+
+class Scan {
+ public:
+  // No sound 8-bit image has a larger DC coefficient, and it keeps the differences in a splice to DcCode::kSizes.
+  static constexpr int kLargestDc = 4095;
+
+  // False unless the header is simple, its tables are sound and its restart markers are in order.
+  bool open(const JpegHeader& header);
+
+  // The bits, without stuffed bytes or markers. An MCU that starts within `end()` cannot read past their padding.
+  const uint8_t* data() const { return data_; }
+  size_t end() const { return starts_.back(); }
+  int mcus() const { return mcus_; }
+  // MCUs from one restart to the next; all of them where there are no restarts.
+  int interval() const { return interval_; }
+  // Where the interval that holds `mcu` starts and ends.
+  size_t interval_start(int mcu) const { return starts_[mcu / interval_]; }
+  size_t interval_end(int mcu) const { return starts_[mcu / interval_ + 1]; }
+  const DcCode& dc_code(int component) const { return *parts_[component].dc; }
+
+  // Moves `place` over `count` MCUs. False if one holds a bad word or an impossible DC value, or runs past `limit`,
+  // which is at most `end()`.
+  bool walk(Place& place, int count, size_t limit) const;
+
+  // Moves `place` over the blocks of one component, and gives where the first one's AC words start and its DC value.
+  // The caller bounds the MCU as `walk` does.
+  bool walk_component(Place& place, int component, size_t& first_ac, int& first_dc) const;
+
+  // Whether the last `open` failed because restart intervals were missing.
+  bool lacks_intervals() const { return lacks_intervals_; }
+
+ private:
+  struct Part {
+    const DcCode* dc;
+    const AcCode* ac;
+    int blocks;
+  };
+
+  bool unstuff(Bytes stuffed);
+
+  std::array<DcCode, 4> dc_;
+  std::array<AcCode, 4> ac_;
+  std::array<Part, 4> parts_;
+  int components_ = 0, mcus_ = 0, interval_ = 0;
+  bool lacks_intervals_ = false;
+  Scratch memory_;
+  const uint8_t* data_ = nullptr;
+  std::vector<size_t> starts_;  // of each interval, then the end of the last
+};
+
+}  // namespace feedline

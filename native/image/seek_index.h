@@ -1,0 +1,45 @@
+// Places in a scan, every so many MCUs, and their stored form.
+//
+// An entry, version 1, is little-endian:
+//   8 bytes   a hash of the version, the whole JPEG file and the rest of the entry
+//   4 bytes   the spacing, in MCUs
+//   then, for MCUs spacing, 2 * spacing, ...: 4 bytes of bit position, and 2 bytes of DC value for each component
+#pragma once
+
+#include "scan.h"
+
+namespace feedline {
+
+// What an entry is filed under. It samples the file, so that it is cheap; only the entry's own hash is proof.
+uint64_t entry_key(Bytes file);
+
+// The first 8 bytes of an entry whose other bytes are `body`.
+uint64_t entry_hash(Bytes file, Bytes body);
+
+class SeekIndex {
+ public:
+  enum class Walk { kWhole, kCutShort, kOdd };
+
+  // Walks all of the scan.
+  Walk build(const Scan& scan, const JpegHeader& header, size_t file_size);
+  // False if the entry is damaged or belongs to other bytes. It must outlive its use.
+  bool load(Bytes entry, Bytes file, const Scan& scan, const JpegHeader& header);
+  // The entry for an index that was just built.
+  std::vector<uint8_t> entry(Bytes file) const;
+  // Whether a file is large enough for an entry to stay within its share of the file's size.
+  static bool deserves_entry(size_t file_size);
+
+  // The place before `mcu`, which the scan must have, found by walking from the nearest one that is known.
+  bool before(const Scan& scan, int mcu, Place& place) const;
+  // Moves `place`, which lies before MCU `from`, to just after MCU `to - 1` of the same restart interval.
+  bool advance(const Scan& scan, int from, int to, Place& place) const;
+
+ private:
+  size_t record_size() const { return 4 + 2 * components_; }
+
+  int spacing_ = 1, components_ = 0;
+  Bytes records_;
+  std::vector<uint8_t> built_;
+};
+
+}  // namespace feedline
