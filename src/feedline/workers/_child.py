@@ -12,14 +12,13 @@ from typing import Any
 
 from numpy.typing import DTypeLike, NDArray
 
-from feedline.errors import WorkerError
 from feedline.workers._channel import Channel, Message
 from feedline.workers._codec import Codec
 from feedline.workers._context import NO_SAMPLE, Context, install
 from feedline.workers._memory import Board
 from feedline.workers._pool import Job
 from feedline.workers._results import Kind, Sender
-from feedline.workers._tasks import NO_STAGE, init_failed
+from feedline.workers._tasks import NO_STAGE, init_failed, worker_error
 from feedline.workers._unpicklable import unsendable
 
 _PR_SET_PDEATHSIG = 1
@@ -78,9 +77,7 @@ class Child(Context):
         except SystemExit:
             raise
         except BaseException as error:
-            failure = WorkerError(f"worker {self.worker} raised {error!r}")
-            failure.__cause__ = error
-            return Kind.FAILURE, self._sender.encode(failure)
+            return Kind.FAILURE, self._sender.encode(worker_error(f"worker {self.worker} was stopped", error))
         try:
             return Kind.RESULT, self._sender.encode(result)
         except Exception as error:

@@ -20,4 +20,8 @@ def open_pool(
         from feedline.workers._processes import ProcessPool
 
         return ProcessPool(job, workers, timeout, init)
+    if backend == "ray":
+        from feedline.workers._ray import RayPool
+
+        return RayPool(job, workers, timeout, init)
     return ThreadPool(job, workers, timeout, init)

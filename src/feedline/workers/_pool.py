@@ -1,7 +1,8 @@
 """What every backend offers, and what it asks of the work that it runs."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 
 class Job(Protocol):
@@ -11,6 +12,17 @@ class Job(Protocol):
 
     def blame(self, task: Any, stage: int, sample: int) -> str:
         """Words for the last `Context.mark` of a task that died or hung: `sample 7 (a.jpg) in transform `f``."""
+
+
+@runtime_checkable
+class Divisible(Protocol):
+    """A job whose tasks a cluster may cut up, so that each machine keeps to its own share of the data."""
+
+    def split(self, task: Any, ways: int) -> Sequence[Any] | None:
+        """Up to `ways` smaller tasks, of which the i-th always runs on the same machine; `None` leaves it whole."""
+
+    def joined(self, task: Any, results: list[Any]) -> Any:
+        """A task whose result is that of `task`, made from the results of its parts."""
 
 
 class Pool(Protocol):

@@ -20,13 +20,22 @@ from feedline.workers._launch import CleanLauncher, ForkLauncher
 from feedline.workers._memory import Board, anonymous_file
 from feedline.workers._pool import Job
 from feedline.workers._results import Kind, Receiver
-from feedline.workers._tasks import CLOSE_SECONDS, StallClock, Task, check_owner, init_timed_out, tick
+from feedline.workers._tasks import (
+    CLOSE_SECONDS,
+    StallClock,
+    Task,
+    check_owner,
+    init_timed_out,
+    pool_failed,
+    start_timeout,
+    tick,
+    worker_error,
+)
 from feedline.workers._template import Order
 from feedline.workers._unpicklable import unsendable
 
 _DEPTH = 2  # tasks that a worker holds: with the next one at hand, it never waits for the trainer's GIL
 _MOST_FALSE_STARTS = 5
-_LEAST_START_SECONDS = 120.0  # imports are slow on a cold network disk, however short the timeout for a sample
 
 
 class _Task(Task):
@@ -182,7 +191,7 @@ class ProcessPool:
 
     def _launch(self, workers: int) -> None:
         self._template = self._launcher.launch()
-        self._start_clock = StallClock(self._timeout and max(self._timeout, _LEAST_START_SECONDS))
+        self._start_clock = StallClock(start_timeout(self._timeout))
         self._selector.register(self._template.control.socket, selectors.EVENT_READ)
         self._workers = [self._start(index, 0) for index in range(workers)]
 
@@ -200,11 +209,8 @@ class ProcessPool:
                 if (now := time.monotonic()) >= next_check:
                     next_check = now + interval / 2
                     self._check()
-        except WorkerError as error:
-            self._broken = error
         except BaseException as error:
-            self._broken = WorkerError(f"the worker pool failed: {type(error).__name__}: {error}")
-            self._broken.__cause__ = error
+            self._broken = pool_failed(error)
         self._shut_down()
 
     def _step(self, timeout: float) -> None:
@@ -250,9 +256,7 @@ class ProcessPool:
             try:
                 value = worker.receiver.decode(message.body)
             except Exception as cause:
-                error = WorkerError(f"a batch could not be unpickled in the trainer: {type(cause).__name__}: {cause}")
-                error.__cause__ = cause
-                task.fail(error)
+                task.fail(worker_error("a batch could not be unpickled in the trainer", cause))
             else:
                 (task.succeed if message.kind == Kind.RESULT else task.fail)(value)
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import io
+import marshal
 import mmap
 import os
 import pickle
@@ -75,6 +76,8 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         self._last = value
         kind = type(value)
+        if kind is types.CodeType:  # cloudpickle would drop the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         if kind is types.ModuleType:
             self._send_if_unimportable(value.__name__)
         elif kind is types.FunctionType or issubclass(kind, type):

@@ -116,10 +116,27 @@ def tick(timeout: float | None) -> float:
     return 1.0 if timeout is None else min(1.0, max(timeout / 10, 0.005))
 
 
-def init_failed(worker: int, cause: BaseException) -> WorkerError:
-    error = WorkerError(f"worker_init failed in worker {worker}: {type(cause).__name__}: {cause}")
+def start_timeout(timeout: float | None) -> float | None:
+    """Imports are slow on a cold network disk, however short the timeout for a sample."""
+    return None if timeout is None else max(timeout, 120.0)
+
+
+def worker_error(message: str, cause: BaseException, remedy: str = "") -> WorkerError:
+    error = WorkerError(f"{message}: {type(cause).__name__}: {cause}" + (remedy and f". {remedy}"))
     error.__cause__ = cause
     return error
+
+
+def start_failed(cause: BaseException, remedy: str) -> WorkerError:
+    return worker_error("worker processes could not start", cause, remedy)
+
+
+def pool_failed(cause: BaseException) -> WorkerError:
+    return cause if isinstance(cause, WorkerError) else worker_error("the worker pool failed", cause)
+
+
+def init_failed(worker: int, cause: BaseException) -> WorkerError:
+    return worker_error(f"worker_init failed in worker {worker}", cause)
 
 
 def init_timed_out(worker: int, timeout: float) -> WorkerError:

@@ -20,12 +20,12 @@ from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
-from feedline.errors import WorkerError
 from feedline.workers._channel import Channel, Message
 from feedline.workers._child import Child, die_with_parent
 from feedline.workers._codec import Codec
 from feedline.workers._memory import Board
 from feedline.workers._shipping import Cargo, unship
+from feedline.workers._tasks import start_failed
 
 _CHECK_SECONDS = 0.5
 _GRACE_SECONDS = 0.5  # for workers to finish a sample and flush their output
@@ -76,11 +76,7 @@ def _in_charge(control: Channel) -> Iterator[None]:
         os.setpgid(0, 0)
         yield
     except BaseException as cause:
-        error = WorkerError(
-            f"worker processes could not start: {type(cause).__name__}: {cause}. They import the dataset's modules "
-            'afresh and unpickle it; backend="thread" needs neither'
-        )
-        error.__cause__ = cause
+        error = start_failed(cause, 'They import its modules and unpickle the dataset; backend="thread" does neither')
         control.send(Order.FAILED, 0, Codec((), in_trainer=False).dumps(error))
     finally:
         _end_group()

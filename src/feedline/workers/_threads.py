@@ -21,6 +21,7 @@ from feedline.workers._tasks import (
     init_failed,
     init_timed_out,
     tick,
+    worker_error,
 )
 
 
@@ -144,9 +145,7 @@ class ThreadPool:
         except Exception as error:
             task.fail(error)
         except BaseException as error:  # raised again in the trainer, `sys.exit(0)` would pass for a finished run
-            failure = WorkerError(f"{task.blame(self._job, *worker.last_mark[:2])} raised {error!r}")
-            failure.__cause__ = error
-            task.fail(failure)
+            task.fail(worker_error(f"{task.blame(self._job, *worker.last_mark[:2])} stopped its worker", error))
         worker.task = None
         return True
 

@@ -1,0 +1,122 @@
+"""The Ray actor: one on each machine, running an ordinary process pool there.
+
+So timeouts, crashes and sharing of the dataset work as they do locally, and Ray adds only transport and placement.
+"""
+
+import asyncio
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.workers._arrays import memory_order
+from feedline.workers._buffers import Buffer, Buffers, private_buffer
+from feedline.workers._codec import Codec
+from feedline.workers._context import current
+from feedline.workers._pool import Divisible
+from feedline.workers._processes import ProcessPool
+from feedline.workers._shipping import unship
+from feedline.workers._tasks import start_failed
+
+
+@dataclasses.dataclass
+class Shipment:
+    """The pickled job, and what it needs of the trainer's surroundings."""
+
+    data: bytes
+    buffers: list[NDArray[np.uint8]]
+    folder: str
+    path: list[str]
+    variables: dict[str, str]
+
+
+class Parcel(NamedTuple):
+    """A result or an exception. Large arrays stay out of the pickle, so the object store takes them as they are."""
+
+    failed: bool
+    data: bytes
+    arrays: list[NDArray[Any]]
+
+
+def wrap(codec: Codec, value: Any, *, failed: bool = False) -> Parcel:
+    arrays: list[NDArray[Any]] = []
+
+    def place(array: NDArray[Any]) -> tuple[Any, ...]:
+        order = memory_order(array)
+        arrays.append(np.ascontiguousarray(array.transpose(order)))
+        return len(arrays) - 1, np.argsort(order).tolist()
+
+    return Parcel(failed, codec.dumps(value, place), arrays)
+
+
+def unwrap(codec: Codec, parcel: Parcel, buffers: Buffers[Buffer]) -> Any:
+    """Copies the arrays: those in the object store are read-only, and a kept batch must not fill it."""
+
+    def fetch(index: int, axes: list[int]) -> NDArray[Any]:
+        stored = parcel.arrays[index]
+        array = buffers.empty(stored.shape, stored.dtype)
+        np.copyto(array, stored)
+        return array.transpose(axes)
+
+    try:
+        return codec.loads(parcel.data, fetch)
+    finally:
+        buffers.end_task()
+
+
+def _start_worker(first: int, init: Callable[[int], object] | None, index: int) -> None:
+    current().worker = first + index
+    if init is not None:
+        init(first + index)
+
+
+class Host:
+    async def start(self, shipment: Shipment, first: int, workers: int, timeout: float | None) -> Parcel | None:
+        """Starts workers `first` to `first + workers - 1`. Returns the reason if that cannot be done."""
+        try:
+            _settle(shipment)
+            cargo = unship(shipment.data, [buffer.copy() for buffer in shipment.buffers])
+            self._job = cargo.job
+            self._codec = Codec(cargo.classes, in_trainer=False)
+            self._buffers = Buffers(private_buffer)
+            self._pool = ProcessPool(cargo.job, workers, timeout, functools.partial(_start_worker, first, cargo.init))
+        except Exception as cause:
+            remedy = "Every machine needs the dataset's modules and files; Ray's `runtime_env` can ship code"
+            return wrap(Codec((), in_trainer=False), start_failed(cause, remedy), failed=True)
+        return None
+
+    async def ping(self) -> None:
+        pass
+
+    async def run(self, body: bytes, *parts: Parcel) -> Parcel:
+        """Runs a task; given the results of its parts, it only joins them."""
+        for part in parts:
+            if part.failed:
+                return part
+        try:
+            task = self._codec.loads(body)
+            if parts:
+                results = [unwrap(self._codec, part, self._buffers) for part in parts]
+                task = cast(Divisible, self._job).joined(task, results)
+            future = self._pool.submit(task)
+            # `asyncio.wrap_future` cannot carry a StopIteration.
+            loop, done = asyncio.get_running_loop(), asyncio.Event()
+            future.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
+            await done.wait()
+            return wrap(self._codec, future.result())
+        except Exception as error:
+            return wrap(self._codec, error, failed=True)
+
+
+def _settle(shipment: Shipment) -> None:
+    """Takes over the trainer's folder and import path where this machine has them. Its own variables win."""
+    if os.path.isdir(shipment.folder):
+        os.chdir(shipment.folder)
+    sys.path += [entry for entry in shipment.path if entry not in sys.path and os.path.exists(entry or ".")]
+    for name, value in shipment.variables.items():
+        os.environ.setdefault(name, value)
