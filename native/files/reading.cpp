@@ -1,0 +1,158 @@
+// Whole files, ranges of files, and mappings.
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <memory>
+#include <numeric>
+#include <optional>
+
+#include "bindings.h"
+#include "checksum.h"
+#include "posix.h"
+
+namespace feedline {
+namespace {
+
+using Paths = std::vector<nb::bytes>;
+
+std::vector<const char*> c_strings(const Paths& paths) {
+  std::vector<const char*> result;
+  for (const nb::bytes& path : paths) {
+    if (std::char_traits<char>::length(path.c_str()) != path.size()) throw nb::value_error("a path holds a null byte");
+    result.push_back(path.c_str());
+  }
+  return result;
+}
+
+// Reads into `expected` if the file has that size, and otherwise into `other`.
+int read_whole(const char* path, int64_t limit, std::span<char> expected, std::optional<std::string>& other) {
+  Descriptor file;
+  if (const int error = file.open(path)) return error;
+  struct stat status;
+  if (::fstat(file.get(), &status)) return errno;
+  if (!S_ISREG(status.st_mode)) return S_ISDIR(status.st_mode) ? EISDIR : ESPIPE;
+  if (status.st_size > limit) return EFBIG;
+  if (static_cast<size_t>(status.st_size) == expected.size()) return read_at(file.get(), expected, 0);
+  return read_at(file.get(), other.emplace(status.st_size, '\0'), 0);
+}
+
+nb::list read_files(const Paths& paths, Array<int64_t> sizes, int64_t limit) {
+  if (sizes.size() != paths.size()) throw nb::value_error("each path needs a size");
+  const auto names = c_strings(paths);
+  std::vector<Blank> blanks;
+  for (size_t i = 0; i < names.size(); ++i) blanks.emplace_back(sizes(i) < 0 || sizes(i) > limit ? 0 : sizes(i));
+  std::vector<std::optional<std::string>> others(names.size());
+  std::vector<int> errors(names.size());
+  {
+    nb::gil_scoped_release released;
+    for (size_t i = 0; i < names.size(); ++i) errors[i] = read_whole(names[i], limit, blanks[i].span(), others[i]);
+  }
+  nb::list result;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (errors[i]) result.append(errors[i]);
+    else if (others[i]) result.append(nb::bytes(others[i]->data(), others[i]->size()));
+    else result.append(blanks[i].object());
+    others[i].reset();
+  }
+  return result;
+}
+
+nb::tuple read_spans(const Paths& paths, Array<int64_t> sizes, Array<int64_t> which, Array<int64_t> starts,
+                     Array<int64_t> stops) {
+  const size_t count = which.size();
+  if (sizes.size() != paths.size() || starts.size() != count || stops.size() != count)
+    throw nb::value_error("the arrays differ in length");
+  const auto names = c_strings(paths);
+  std::vector<Blank> blanks;
+  blanks.reserve(count);
+  for (size_t i = 0; i < count; ++i) {
+    if (static_cast<size_t>(which(i)) >= names.size() || starts(i) < 0 || stops(i) < starts(i))
+      throw nb::value_error("a span is out of range");
+    blanks.emplace_back(stops(i) - starts(i));
+  }
+  int64_t current = -1;
+  int error = 0;
+  {
+    nb::gil_scoped_release released;
+    // In stored order, each file is opened once and a disk's head moves one way.
+    std::vector<size_t> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    std::sort(order.begin(), order.end(),
+              [&](size_t a, size_t b) { return std::pair(which(a), starts(a)) < std::pair(which(b), starts(b)); });
+    Descriptor file;
+    for (const size_t i : order) {
+      if (which(i) != current) {
+        current = which(i);
+        error = file.open(names[current]);
+        if (!error && size_of(file.get()) != sizes(current)) error = kWrongSize;
+      }
+      if (!error) error = read_at(file.get(), blanks[i].span(), starts(i));
+      if (error) break;
+    }
+  }
+  nb::list result;
+  if (!error)
+    for (const Blank& blank : blanks) result.append(blank.object());
+  return nb::make_tuple(result, current, error);
+}
+
+bool read_one_sealed(const char* path, std::span<char> out) {
+  Descriptor file;
+  uint64_t seal;
+  if (file.open(path) || read_at(file.get(), bytes_of(seal), out.size()) || read_at(file.get(), out, 0)) return false;
+  ::futimens(file.get(), nullptr);  // the cache evicts by this time
+  return seal == checksum(out, 0);
+}
+
+nb::list read_sealed(const Paths& paths, const std::vector<int64_t>& sizes) {
+  if (sizes.size() != paths.size()) throw nb::value_error("each path needs a size");
+  const auto names = c_strings(paths);
+  const std::vector<Blank> blanks(sizes.begin(), sizes.end());
+  std::vector<bool> sound(names.size());
+  {
+    nb::gil_scoped_release released;
+    for (size_t i = 0; i < names.size(); ++i) sound[i] = read_one_sealed(names[i], blanks[i].span());
+  }
+  nb::list result;
+  for (size_t i = 0; i < names.size(); ++i) result.append(sound[i] ? blanks[i].object() : nb::none());
+  return result;
+}
+
+uint64_t checksum_of(const nb::bytes& data, uint64_t seed) { return checksum({data.c_str(), data.size()}, seed); }
+
+class Mapping {
+ public:
+  Mapping(int fd, size_t size) : data_(::mmap(nullptr, size, PROT_READ, MAP_SHARED, fd, 0)), size_(size) {
+    if (data_ == MAP_FAILED) raise_os_error(errno);
+  }
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping() { ::munmap(data_, size_); }
+
+  const uint8_t* data() const { return static_cast<const uint8_t*>(data_); }
+
+ private:
+  void* data_;
+  size_t size_;
+};
+
+// Python's mmap keeps a descriptor for each mapping before 3.13, which thousands of shards would exhaust.
+nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>> map_file(int fd, size_t size) {
+  auto mapping = std::make_unique<Mapping>(fd, size);
+  nb::capsule owner(mapping.get(), [](void* pointer) noexcept { delete static_cast<Mapping*>(pointer); });
+  return {mapping.release()->data(), {size}, owner};
+}
+
+}  // namespace
+
+void bind_reading(nb::module_& module) {
+  module.attr("WRONG_SIZE") = kWrongSize;
+  module.def("read_files", &read_files);
+  module.def("read_spans", &read_spans);
+  module.def("read_sealed", &read_sealed);
+  module.def("checksum", &checksum_of);
+  module.def("map_file", &map_file);
+}
+
+}  // namespace feedline

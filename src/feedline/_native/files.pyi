@@ -1,0 +1,35 @@
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+WRONG_SIZE: int
+PACKED_TABLE_BYTES: int
+PACKED_RECORD_BYTES: int
+
+def read_files(paths: Sequence[bytes], sizes: NDArray[np.int64], limit: int, /) -> list[bytes | int]:
+    """Each file's contents, or an errno. A right guess in `sizes` saves a copy; a file above `limit` gives EFBIG."""
+
+def read_spans(
+    paths: Sequence[bytes],
+    sizes: NDArray[np.int64],
+    which: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    stops: NDArray[np.int64],
+    /,
+) -> tuple[list[bytes], int, int]:
+    """The spans, and the index of the last path tried with its errno: 0 if all went well."""
+
+def read_sealed(paths: Sequence[bytes], sizes: Sequence[int], /) -> list[bytes | None]:
+    """The contents of files that end with their `checksum`, which are marked as used; `None` if missing or damaged."""
+
+def checksum(data: bytes, seed: int, /) -> int: ...
+def map_file(fd: int, size: int, /) -> NDArray[np.uint8]:
+    """A read-only mapping that outlives `fd`."""
+
+def list_folder(path: bytes, /) -> tuple[bytes, bytes]:
+    """The sorted names that are not hidden, each ended by a null; and int64 size (-1: a folder), mtime and ctime."""
+
+def packed_get(fd: int, keys: NDArray[np.uint64], /) -> list[bytes | None]: ...
+def packed_put(fd: int, keys: NDArray[np.uint64], blobs: Sequence[bytes], /) -> None:
+    """Appends records. The caller holds the file's lock."""

@@ -1,0 +1,203 @@
+"""The files of a folder tree with their classes, as a few arrays in the cache."""
+
+import hashlib
+import numbers
+import os
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ConfigError, SourceError
+from feedline.plan._types import Ids
+from feedline.storage import _cache
+from feedline.storage._file import File
+from feedline.storage._paths import checked_options, locate
+from feedline.storage._progress import Progress
+from feedline.storage._read import read_all
+from feedline.storage._urls import child, is_url, plain_path, redact
+from feedline.storage._walk import walk
+
+_MAX_CLASS_MAP_BYTES = 64 << 20
+_MAX_LABEL = 10_000_000
+
+
+class Listing:
+    """The files with one of `suffixes` below `root`. Top-level folders are classes; with none, there are no labels."""
+
+    def __init__(
+        self,
+        root: Any,
+        suffixes: Sequence[str],
+        class_map: Any,
+        storage_options: Mapping[str, Any] | None,
+        *,
+        what: str = "images",
+    ) -> None:
+        self._root = plain_path(root, "root")
+        self._suffixes = tuple(suffix.lower() for suffix in suffixes)
+        self._options = checked_options(storage_options)
+        self._what = what
+        self.remote = is_url(self._root)
+        label_of = None if class_map is None else _read_class_map(class_map, self._options)
+        table = self._list()
+        self._contents, self._key = table["contents"], table["key"]
+        self._seekable = table["seekable"]
+        self._count = len(table["sizes"])
+        self.total_bytes = int(table["sizes"].sum())
+        self._firsts = np.cumsum([0, *table["counts"][:-1]])
+        self.classes, self._labels = self._classify(table["tops"], table["counts"], label_of)
+        self.fingerprint = _digest(self._contents.encode(), b"" if self._labels is None else self._labels.tobytes())
+        self._table: dict[str, Any] | None = _cache.arrays("listing1", [self._key], lambda: table, shared=False)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_table": None}
+
+    def names(self, ids: Ids) -> list[str]:
+        table = self._arrays()
+        text, edges = memoryview(table["text"]), table["edges"]
+        spans = zip(edges[ids].tolist(), edges[ids + 1].tolist(), strict=True)
+        return [os.fsdecode(bytes(text[start : stop - 1])) for start, stop in spans]
+
+    def urls(self, ids: Ids) -> list[str]:
+        return self.urls_of(self.names(ids))
+
+    def urls_of(self, names: Sequence[str]) -> list[str]:
+        if self.remote:
+            return [child(self._root, name) for name in names]
+        prefix = child(self._root, "")
+        return [prefix + name for name in names]
+
+    def sizes(self, ids: Ids) -> Ids:
+        sizes: Ids = self._arrays()["sizes"][ids]
+        return sizes
+
+    def labels(self, ids: Ids) -> Ids | None:
+        return None if self._labels is None else self._labels[np.searchsorted(self._firsts, ids, side="right") - 1]
+
+    def files(self, ids: Ids) -> list[File]:
+        names, stamps = self.names(ids), self._arrays()["stamps"][ids].tolist()
+        rows = zip(self.urls_of(names), names, self.sizes(ids).tolist(), stamps, strict=True)
+        return [File(url, name, size, stamp, self._options, self._seekable) for url, name, size, stamp in rows]
+
+    def describe(self, index: int) -> str:
+        return redact(self.urls(np.array([index]))[0])
+
+    def _arrays(self) -> dict[str, Any]:
+        if self._table is None:
+            self._table = _cache.arrays("listing1", [self._key], self._list_again, shared=False)
+        return self._table
+
+    def _list_again(self) -> dict[str, Any]:
+        """For a worker on another machine, or after an eviction."""
+        table = self._list()
+        if table["contents"] != self._contents:
+            raise SourceError(f"the files in {redact(self._root)} have changed since it was opened; open it again")
+        return table
+
+    def _list(self) -> dict[str, Any]:
+        if not self.remote and os.path.isfile(self._root):
+            raise SourceError(f"{self._root} is a file; give the folder that holds the {self._what}")
+        text, sizes, stamps = bytearray(), bytearray(), bytearray()
+        counts: dict[str, int] = {}
+        seekable = True
+        with Progress(f"listing {redact(self._root)}", None) as progress:
+            for folder in walk(self._root, self._options, lambda name: name.lower().endswith(self._suffixes)):
+                if folder.names:
+                    text += os.fsencode(folder.path + ("\0" + folder.path).join(folder.names) + "\0")
+                    sizes += folder.sizes.tobytes()
+                    stamps += folder.stamps.tobytes()
+                    top = folder.path.partition("/")[0]
+                    counts[top] = counts.get(top, 0) + len(folder.names)
+                    seekable &= folder.seekable
+                    progress.advance(len(folder.names))
+        if not counts:
+            raise SourceError(f"{redact(self._root)} holds no {self._what} ({', '.join(self._suffixes)})")
+        contents = _digest(text, sizes)
+        return {
+            "text": np.frombuffer(text, np.uint8),
+            "edges": np.concatenate([[0], *_ends(np.frombuffer(text, np.uint8))]),
+            "sizes": np.frombuffer(sizes, np.int64),
+            "stamps": np.frombuffer(stamps, np.int64),
+            "tops": list(counts),
+            "counts": list(counts.values()),
+            "seekable": seekable,
+            "contents": contents,
+            "key": _digest(contents.encode(), stamps),
+        }
+
+    def _classify(
+        self, tops: list[str], counts: list[int], label_of: dict[str, int] | None
+    ) -> tuple[list[str] | None, Ids | None]:
+        root = redact(self._root)
+        if tops == [""]:
+            if label_of is not None:
+                raise ConfigError(f"class_map was given, but {root} has no class folders, so it has no labels")
+            return None, None
+        if tops[0] == "":
+            raise SourceError(
+                f"{root} has {counts[0]:,} {self._what} outside its class folders ({_some(tops[1:])}), where they "
+                "have no label; move them into a class folder or out of the tree"
+            )
+        if label_of is None:
+            return tops, np.arange(len(tops))
+        if unknown := [top for top in tops if _canonical(top) not in label_of]:
+            raise ConfigError(f"class_map lacks the folders {_some(unknown)} of {root}; add them, or move them away")
+        classes = [""] * (max(label_of.values()) + 1)
+        for name, label in reversed(label_of.items()):
+            classes[label] = name
+        return classes, np.array([label_of[_canonical(top)] for top in tops], np.int64)
+
+
+def _ends(text: np.ndarray[Any, Any]) -> Iterator[Ids]:
+    step = 1 << 20
+    return (np.flatnonzero(text[at : at + step] == 0) + (at + 1) for at in range(0, len(text), step))
+
+
+def _digest(*parts: bytes | bytearray) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def _canonical(name: str) -> str:
+    """macOS stores an accented letter as two code points, where an editor writes one."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _read_class_map(class_map: Any, options: Mapping[str, Any]) -> dict[str, int]:
+    if isinstance(class_map, Mapping):
+        for name, label in class_map.items():
+            whole = isinstance(label, numbers.Integral) and not isinstance(label, bool)
+            if not isinstance(name, str) or not whole or not 0 <= int(label) < _MAX_LABEL:
+                raise ConfigError(
+                    f"class_map must map folder names to labels in range({_MAX_LABEL}); it has {name!r}: {label!r}"
+                )
+        return {_canonical(name): int(label) for name, label in class_map.items()}
+    if not isinstance(class_map, str | os.PathLike):
+        kind = type(class_map).__name__
+        raise ConfigError(f"class_map must be a dict from name to label or a text file of names, not {kind}")
+    file = locate(class_map, options)
+    if file.size > _MAX_CLASS_MAP_BYTES:
+        raise ConfigError(f"{file} is too large for a class_map, which lists one class name a line")
+    data = read_all(file)
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file} is not UTF-8 text; a class_map file lists one class name a line") from None
+    label_of: dict[str, int] = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        if (name := _canonical(line.strip())) in label_of:
+            raise ConfigError(f"{file}, line {number}: the class {name!r} is listed twice")
+        if name:
+            label_of[name] = len(label_of)
+    return label_of

@@ -1,0 +1,84 @@
+"""A folder of images."""
+
+import os
+from collections.abc import Container, Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline.dataset._columns import Columns
+from feedline.dataset._dataset import Dataset
+from feedline.dataset._protocols import BuiltinSource
+from feedline.plan._types import Ids
+from feedline.sources._folders import Listing
+from feedline.sources._read_file import MAX_FILE_BYTES, read_local, refuse_pointers
+from feedline.storage._file import File, Missing
+from feedline.storage._read import read_ahead, read_spans
+
+SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm",
+    ".pnm", ".jp2",
+)  # fmt: skip
+
+
+def read_images(
+    root: str | os.PathLike[str],
+    *,
+    class_map: Mapping[str, int] | str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """The images below a folder or URL, as `{"image": encoded bytes, "label": int, "path": str}`.
+
+    Each top-level folder is a class, numbered in sorted order (`ds.classes`) or by `class_map`: a dict from name to
+    label, or a text file with one name a line. A flat folder has no `"label"`. `"path"` is relative to `root`.
+    """
+    return Dataset(ImageFolder(Listing(root, SUFFIXES, class_map, storage_options)))
+
+
+class ImageFolder(BuiltinSource):
+    def __init__(self, listing: Listing) -> None:
+        self._listing = listing
+        self.classes = listing.classes
+        self.fingerprint = listing.fingerprint
+
+    def __len__(self) -> int:
+        return len(self._listing)
+
+    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Columns:
+        listing = self._listing
+        columns: dict[str, Any] = {}
+        names = listing.names(ids) if wanted is None or "image" in wanted or "path" in wanted else None
+        if names is not None and (wanted is None or "image" in wanted):
+            columns["image"] = (
+                _fetch(listing.files(ids)) if listing.remote else read_local(listing.urls_of(names), listing.sizes(ids))
+            )
+        if (labels := listing.labels(ids)) is not None:
+            columns["label"] = labels
+        if names is not None:
+            columns["path"] = names
+        return Columns(columns, len(ids))
+
+    def describe(self, index: int) -> str:
+        return self._listing.describe(index)
+
+    def is_remote(self) -> bool:
+        return self._listing.remote
+
+    def read_ahead(self, ids: Ids) -> None:
+        read_ahead(*_whole([file for file in self._listing.files(ids) if file.size <= MAX_FILE_BYTES]), exact=True)
+
+
+def _whole(files: list[File]) -> tuple[list[File], Ids, Ids, list[int]]:
+    return files, np.arange(len(files)), np.zeros(len(files), np.int64), [file.size for file in files]
+
+
+def _fetch(files: list[File]) -> list[bytes]:
+    for file in files:
+        if file.size > MAX_FILE_BYTES:
+            raise ValueError(f"{file} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
+    try:
+        contents = read_spans(*_whole(files), exact=True)
+    except Missing as error:
+        raise FileNotFoundError(str(error)) from None
+    refuse_pointers([file.url for file in files], contents)
+    return contents

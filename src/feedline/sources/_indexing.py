@@ -1,0 +1,132 @@
+"""Builds an index for each of many files, in parallel, and keeps the recently used ones open."""
+
+import collections
+import contextlib
+import contextvars
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeAlias
+
+from feedline.storage import _cache
+from feedline.storage._file import File
+from feedline.storage._progress import Progress
+from feedline.storage._store import SHARED_VARIABLE, shared_store
+from feedline.workers._cpus import usable_cpus
+from feedline.workers._open import open_pool
+
+Build: TypeAlias = Callable[..., Mapping[str, Any]]
+
+_MAX_OPEN = 4096
+_REMOTE_THREADS = 16
+_chosen: contextvars.ContextVar[tuple[Any, int | None]] = contextvars.ContextVar("backend", default=("thread", None))
+
+
+@contextlib.contextmanager
+def indexing_on(backend: str, workers: int | None = None) -> Iterator[None]:
+    """Runs all indexing inside the block on this backend of `open_pool`."""
+    token = _chosen.set((backend, workers))
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+class Indexes:
+    """`indexes[i]` is what `build(files[i], *settings)` returned. An evicted or damaged index is built again."""
+
+    def __init__(self, kind: str, build: Build, files: Sequence[File], settings: tuple[Any, ...]) -> None:
+        self._kind, self._build, self._files, self._settings = kind, build, files, settings
+        self._open: dict[int, dict[str, Any]] = {}
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        if (index := self._open.get(number)) is None:
+            file = self._files[number]
+            index = self.adopt(number, lambda: self._build(file, *self._settings))
+        return index
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Indexes, (self._kind, self._build, self._files, self._settings)
+
+    def adopt(self, number: int, build: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+        return self._keep(number, _cache.arrays(self._kind, (self._files[number], *self._settings), build))
+
+    def is_built(self, number: int) -> bool:
+        index = _cache.lookup(self._kind, (self._files[number], *self._settings))
+        return index is not None and self._keep(number, index) is index
+
+    def _keep(self, number: int, index: dict[str, Any]) -> dict[str, Any]:
+        if len(self._open) >= _MAX_OPEN:
+            self._open = dict(list(self._open.items())[_MAX_OPEN // 4 :])  # a new dict, so readers need no lock
+        self._open[number] = index
+        return index
+
+
+class _IndexJob:
+    """Indexes one file. The index also travels back, in case the worker's cache is on another machine."""
+
+    def __init__(self, kind: str, build: Build, settings: tuple[Any, ...]) -> None:
+        self._kind, self._build, self._settings = kind, build, settings
+
+    def __call__(self, file: File) -> dict[str, Any]:
+        return _cache.arrays(self._kind, (file, *self._settings), lambda: self._build(file, *self._settings))
+
+
+class _FileJob:
+    def __init__(self, work: Callable[[File], Any]) -> None:
+        self._work = work
+        common = shared_store()
+        self._common = common.folder if common else None
+
+    def __call__(self, file: File) -> Any:
+        if self._common and SHARED_VARIABLE not in os.environ:  # a cluster's workers do not inherit our variables
+            os.environ[SHARED_VARIABLE] = self._common
+        # Indexing that `work` starts stays in this worker.
+        with indexing_on("inline"):
+            return self._work(file)
+
+    def blame(self, task: File, stage: int, sample: int) -> str:
+        return f"the indexing of {task}"
+
+
+def index_files(kind: str, build: Build, files: Sequence[File], *settings: Any) -> Indexes:
+    """Builds the missing indexes. `build` returns what `storage._cache.arrays` takes, and `settings` join the key."""
+    indexes = Indexes(kind, build, files, settings)
+    missing = [number for number in range(len(files)) if not indexes.is_built(number)]
+    results = map_files(_IndexJob(kind, build, settings), [files[number] for number in missing])
+    for index, number in zip(results, missing, strict=True):
+        indexes.adopt(number, index.copy)
+    return indexes
+
+
+def map_files(work: Callable[[File], Any], files: Sequence[File], *, label: str = "indexing") -> Iterator[Any]:
+    """Yields `work(file)` for each file in order, computed in parallel and with progress."""
+    backend, workers = _chosen.get()
+    job = _FileJob(work)
+    if workers is None:
+        waits = backend == "thread" and any(file.remote for file in files)
+        workers = max(usable_cpus(), _REMOTE_THREADS if waits else 1)
+    with Progress(label, len(files)) as progress:
+        if backend == "inline" or not workers or not files or (backend == "thread" and len(files) == 1):
+            for file in files:
+                yield job(file)
+                progress.advance()
+            return
+        pool = open_pool(backend, job, workers=min(workers, len(files)), timeout=None)
+        try:
+            pending: collections.deque[Future[Any]] = collections.deque()
+            for file in files:
+                pending.append(pool.submit(file))
+                pending[-1].add_done_callback(lambda future: progress.advance(not future.cancelled()))
+                if len(pending) > 4 * workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.close()

@@ -1,0 +1,103 @@
+"""Whole files as samples' bytes."""
+
+import errno
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline._native import files as native
+from feedline.dataset._protocols import BuiltinTransform
+from feedline.errors import SourceError
+from feedline.plan._types import Ids, Keys
+from feedline.storage._file import LFS_MAGIC, Missing, lfs_message
+from feedline.storage._paths import checked_options
+from feedline.storage._read import LOCAL_RETRY_DELAYS, TRANSIENT, local_error
+from feedline.storage._urls import child, is_url, plain_path, redact
+
+MAX_FILE_BYTES = 2 << 30
+
+
+class ReadFile(BuiltinTransform):
+    """Turns a path or URL into the file's bytes. Relative paths start at `root`, a folder or URL.
+
+    A missing file is a bad sample; a server that cannot be reached is a `SourceError`.
+    """
+
+    def __init__(
+        self, root: str | os.PathLike[str] | None = None, *, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        self._root = plain_path("." if root is None else root, "root")
+        self._options = checked_options(storage_options)
+        if not is_url(self._root) and not os.path.isdir(self._root):
+            raise SourceError(f"ReadFile's root {self._root} is not a folder")
+
+    def __repr__(self) -> str:
+        return f"ReadFile({redact(self._root)!r})"
+
+    def apply(self, samples: Sequence[Any], keys: Keys) -> list[bytes]:
+        targets = [self._target(sample) for sample in samples]
+        remote = [is_url(target) for target in targets]
+        paths = [target for target, far in zip(targets, remote, strict=True) if not far]
+        local = read_local(paths, np.zeros(len(paths), np.int64))
+        if not any(remote):
+            return local
+        parts = iter(local), iter(self._fetch([target for target, far in zip(targets, remote, strict=True) if far]))
+        return [next(parts[far]) for far in remote]
+
+    def _target(self, sample: Any) -> str:
+        if not isinstance(sample, str | os.PathLike):
+            hint = "; name the path's field with map(..., field=...)" if isinstance(sample, Mapping) else ""
+            raise TypeError(f"ReadFile takes a path or URL, not {type(sample).__name__}{hint}")
+        path = os.fsdecode(sample)
+        if path.startswith(("file://", "~/")):
+            return plain_path(path)
+        return path if path.startswith("/") or is_url(path) else child(self._root, path.removeprefix("./"))
+
+    def _fetch(self, urls: list[str]) -> list[bytes]:
+        from feedline.storage import _remote
+
+        for url in urls:
+            _remote.connect(url, self._options)
+        try:
+            contents = _remote.run(
+                _remote.each(lambda url: _remote.fetch_url(url, self._options, MAX_FILE_BYTES), urls)
+            )
+        except Missing as error:
+            raise FileNotFoundError(str(error)) from None
+        refuse_pointers(urls, contents)
+        return contents
+
+
+def read_local(paths: Sequence[str], sizes: Ids) -> list[bytes]:
+    """Reads files in one call without the GIL. `sizes` are guesses. One file's own fault is not a `SourceError`."""
+    encoded = [os.fsencode(path) for path in paths]
+    contents: list[Any] = native.read_files(encoded, sizes, MAX_FILE_BYTES)
+    for row, found in enumerate(contents):
+        if type(found) is int:
+            contents[row] = _read_again(encoded[row], found)
+    refuse_pointers(paths, contents)
+    return contents
+
+
+def refuse_pointers(urls: Sequence[str], contents: Sequence[bytes]) -> None:
+    for url, data in zip(urls, contents, strict=True):
+        if data.startswith(LFS_MAGIC):
+            raise ValueError(lfs_message(redact(url)))
+
+
+def _read_again(path: bytes, code: int) -> bytes:
+    shown = os.fsdecode(path)
+    for delay in LOCAL_RETRY_DELAYS:
+        if code in TRANSIENT:
+            time.sleep(delay)
+            found = native.read_files([path], np.zeros(1, np.int64), MAX_FILE_BYTES)[0]
+            if isinstance(found, bytes):
+                return found
+            code = found
+    if code in TRANSIENT or code == native.WRONG_SIZE:
+        raise local_error(shown, code)
+    reasons = {errno.EFBIG: f"Larger than the limit of {MAX_FILE_BYTES >> 30} GiB", errno.ESPIPE: "Not a regular file"}
+    raise OSError(code, reasons.get(code) or os.strerror(code), shown)

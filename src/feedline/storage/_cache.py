@@ -1,0 +1,132 @@
+"""Values that are built once, under a lock, and then shared by a machine's processes or by a cluster."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, TypeAlias, cast
+
+from feedline.errors import SourceError
+from feedline.storage import _entry
+from feedline.storage._file import File
+from feedline.storage._store import Draft, NoRoom, Store, local_store, shared_store
+from feedline.storage._urls import is_url
+
+Key: TypeAlias = Sequence[Any]  # strings, numbers, files and other values with a stable `repr`
+
+_PROBES = 16
+_PROBE_BYTES = 4096
+
+
+def arrays(kind: str, key: Key, build: Callable[[], Mapping[str, Any]], *, shared: bool = True) -> dict[str, Any]:
+    """What `build()` returns, with its arrays mapped from the cache and read-only.
+
+    `kind` names the format and its version. `shared` entries are indexes, which go to the cluster's common folder where
+    there is one. If the cache has no room the values stay in memory; `build` may then run a second time.
+    """
+    places = _places(kind, key, shared)
+    if (found := _first(places)) is not None:
+        return found
+    values = None
+    for store, name in places:
+        try:
+            with _draft(store, name) as draft:
+                if (found := _entry.read(store.path(name))) is None:
+                    if values is None or any(isinstance(value, Iterator) for value in values.values()):
+                        values = build()
+                    _entry.write(draft, values)
+                    found = _entry.read(store.path(name))
+            if found is not None:
+                return found
+        except NoRoom as error:
+            warn_uncached(error)
+    if values is None or any(isinstance(value, Iterator) for value in values.values()):
+        values = build()
+    return _entry.in_memory(values)
+
+
+def lookup(kind: str, key: Key, *, shared: bool = True) -> dict[str, Any] | None:
+    """The entry that `arrays` made, if it is there and sound."""
+    return _first(_places(kind, key, shared))
+
+
+def discard(kind: str, key: Key, *, shared: bool = True) -> None:
+    for store, name in _places(kind, key, shared):
+        store.remove(name)
+
+
+def file_entry(kind: str, key: Key, write: Callable[[BinaryIO], None], *, size: int | None = None) -> str:
+    """The path of a local entry that `write` fills. It may be evicted, so ask again rather than keep the path.
+
+    An entry that is not `size` bytes long is written again. Raises `NoRoom` if the cache cannot take it.
+    """
+    store, name = local_store(), entry_name(kind, key)
+    path = store.path(name)
+    if not _use(path, size):
+        store.check_fits(size or 0)
+        with _draft(store, name) as draft:
+            if not _use(path, size):
+                write(cast(BinaryIO, draft))
+                draft.publish(durable=True)
+    return path
+
+
+def entry_name(kind: str, key: Key, *, portable: bool = False) -> str:
+    parts = [(_portable(part) if portable else part.identity) if isinstance(part, File) else part for part in key]
+    return f"{hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()}.{kind}"
+
+
+def warn_uncached(error: NoRoom) -> None:
+    _warn_once(f"feedline goes on without caching an entry, which is slower: {error}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _draft(store: Store, name: str) -> Draft:
+    draft = store.draft(name)
+    assert draft is not None
+    return draft
+
+
+def _use(path: str, size: int | None) -> bool:
+    try:
+        found = os.stat(path).st_size
+    except OSError:
+        return False
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return size in (None, found)
+
+
+def _places(kind: str, key: Key, shared: bool) -> list[tuple[Store, str]]:
+    """The local cache stands in for a common folder that this machine cannot write."""
+    local = local_store(), entry_name(kind, key)
+    common = shared_store() if shared else None
+    return [local] if common is None else [(common, entry_name(kind, key, portable=True)), local]
+
+
+def _first(places: list[tuple[Store, str]]) -> dict[str, Any] | None:
+    return next((found for store, name in places if (found := _entry.read(store.path(name))) is not None), None)
+
+
+def _portable(file: File) -> str:
+    """Names a file alike on machines that mount it at different paths, or hold copies that kept its time.
+
+    Samples of the contents tell apart files that agree in name, size and time.
+    """
+    if is_url(file.url):
+        return file.identity
+    try:
+        with open(file.url, "rb", buffering=0) as stream:
+            status = os.fstat(stream.fileno())
+            last = max(status.st_size - _PROBE_BYTES, 0)
+            probes = [os.pread(stream.fileno(), _PROBE_BYTES, last * i // (_PROBES - 1)) for i in range(_PROBES)]
+    except OSError as error:
+        raise SourceError(f"cannot read {file}: {error.strerror}") from None
+    digest = hashlib.blake2b(b"".join(probes), digest_size=16).hexdigest()
+    return f"{os.path.basename(file.url)}\0{file.size}\0{status.st_mtime_ns}\0{digest}\0{file.recipe is None}"

@@ -1,0 +1,62 @@
+"""One version of one file, local or remote."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO
+
+from feedline.errors import SourceError
+from feedline.storage._urls import is_url, redact, unsigned
+
+UNKNOWN = -1
+LFS_MAGIC = b"version https://git-lfs.github.com/spec/"
+LFS_MAX_BYTES = 1024
+
+
+class Missing(SourceError):
+    """There is no such file."""
+
+
+@dataclasses.dataclass(frozen=True, slots=True, repr=False)
+class File:
+    url: str  # an absolute path or a URL; it may hold credentials, so messages use `str(file)`
+    name: str  # relative to what the dataset's files have in common
+    size: int
+    stamp: int  # differs between versions of the file
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    seekable: bool = True  # false where the server sends only whole files
+    # Where set, the contents are what this writes (a decompressed copy of `url`), and are kept in the cache.
+    recipe: Callable[[BinaryIO], None] | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def remote(self) -> bool:
+        return self.recipe is None and is_url(self.url)
+
+    @property
+    def identity(self) -> str:
+        """Names these contents in cache keys, whatever credentials reach them."""
+        place = self.url
+        if is_url(place):
+            endpoint = self.options.get("endpoint_url") or (self.options.get("client_kwargs") or {}).get("endpoint_url")
+            place = f"{endpoint or ''} {unsigned(place)}"
+        return f"{place}\0{self.stamp}\0{self.size if self.recipe is None else 'made'}"
+
+    def __str__(self) -> str:
+        return redact(self.url)
+
+    def __repr__(self) -> str:
+        return f"File({str(self)!r}, {self.size} bytes)"
+
+
+def local_stamp(modified_ns: Any, changed_ns: Any) -> Any:
+    """For integers or int64 arrays. The second time reveals a rewrite that put the first one back."""
+    return (modified_ns ^ (changed_ns << 1)) & (2**63 - 1)
+
+
+def stamp_of(version: object) -> int:
+    """From an ETag, or whatever else a server says about a file's version."""
+    return int.from_bytes(hashlib.blake2b(str(version).encode(), digest_size=7).digest(), "little")
+
+
+def lfs_message(shown: object) -> str:
+    return f"{shown} is a Git LFS pointer, not the data itself; run `git lfs pull` in its repository"

@@ -1,0 +1,277 @@
+"""Reads of whole files and ranges, the same for local and remote files. Every failure is a `SourceError`."""
+
+import contextlib
+import errno
+import functools
+import io
+import os
+import time
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feedline._native import files as native
+from feedline.errors import FeedlineError, SourceError
+from feedline.plan._types import Ids
+from feedline.storage import _entry
+from feedline.storage._cache import file_entry
+from feedline.storage._file import File, Missing
+from feedline.storage._progress import Progress
+from feedline.storage._store import NoRoom
+
+BLOCK_BYTES = 1 << 20
+# What a network file system may answer now and not later.
+TRANSIENT = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+LOCAL_RETRY_DELAYS = (0.05, 0.25, 1.0)
+
+_MAX_BLOCKS_AT_ONCE = 128
+_MIN_SCAN_BYTES = 1 << 16
+_MAX_SCAN_BYTES = 32 << 20
+_SCAN_REQUEST_BYTES = 4 << 20
+
+
+def read_all(file: File) -> bytes:
+    return read_ranges(file, [0], [file.size], exact=True)[0]
+
+
+def read_range(file: File, start: int, stop: int) -> bytes:
+    return read_ranges(file, [start], [stop])[0]
+
+
+def read_ranges(file: File, starts: ArrayLike, stops: ArrayLike, *, exact: bool = False) -> list[bytes]:
+    return read_spans([file], np.zeros(np.shape(starts), np.int64), starts, stops, exact=exact)
+
+
+def read_spans(
+    files: Sequence[File], which: ArrayLike, starts: ArrayLike, stops: ArrayLike, *, exact: bool = False
+) -> list[bytes]:
+    """Bytes `starts[i]` to `stops[i]` of `files[which[i]]`.
+
+    Remote files are cached in aligned blocks or, if `exact`, in just these ranges.
+    """
+    used, index, first, last = _spans(files, which, starts, stops)
+    remote = np.array([file.remote and file.seekable for file in used], bool)[index]
+    if not remote.any():
+        return _read_local(used, index, first, last)
+    fetched = _read_remote(used, index[remote], first[remote], last[remote], exact)
+    if remote.all():
+        return fetched
+    others = iter(read_spans(used, index[~remote], first[~remote], last[~remote]))
+    parts = iter(fetched)
+    return [next(parts if is_remote else others) for is_remote in remote.tolist()]
+
+
+def read_ahead(
+    files: Sequence[File], which: ArrayLike, starts: ArrayLike, stops: ArrayLike, *, exact: bool = False
+) -> None:
+    """Starts to fetch what the same call of `read_spans` will need. Failures are left for that call to report."""
+    from feedline.storage import _pieces
+
+    with contextlib.suppress(FeedlineError):
+        used, index, first, last = _spans(files, which, starts, stops)
+        remote = np.array([file.remote and file.seekable for file in used], bool)[index] & (last > first)
+        index, first, last = index[remote], first[remote], last[remote]
+        if not exact:
+            index, first, last = _blocks(used, index, first, last)[0].T
+        spans = zip(index.tolist(), first.tolist(), last.tolist(), strict=True)
+        _pieces.prefetch([_pieces.Piece(used[i], start, stop) for i, start, stop in spans])
+
+
+def read_once(file: File, starts: Sequence[int], stops: Sequence[int]) -> list[bytes]:
+    """Ranges that will not be wanted again, so that remote ones stay out of the cache."""
+    if not (file.remote and file.seekable):
+        return read_ranges(file, starts, stops)
+    from feedline.storage import _remote
+
+    _spans([file], [0] * len(starts), starts, stops)
+    _remote.connect(file.url, file.options)
+    return _remote.run(_remote.each(lambda span: _remote.fetch(file, *span), list(zip(starts, stops, strict=True))))
+
+
+def local_path(file: File) -> str:
+    """A path with the file's contents. A copy in the cache may be evicted, so ask again rather than keep it."""
+    if file.recipe is None and not file.remote:
+        return file.url
+    try:
+        return file_entry("copy1", [file], file.recipe or functools.partial(_download, file), size=file.size)
+    except NoRoom as error:
+        raise NoRoom(f"{file} must be copied to the cache, but {error}") from None
+
+
+def open_file(file: File, *, cached: bool = True) -> BinaryIO:
+    """A seekable stream. `cached=False` suits a single scan of a remote file."""
+    if file.remote and file.seekable:
+        return io.BufferedReader(_RemoteStream(file, cached))
+    return _open_local(file)
+
+
+def _open_local(file: File) -> BinaryIO:
+    for _ in LOCAL_RETRY_DELAYS:
+        path = local_path(file)
+        try:
+            return open(path, "rb")
+        except OSError as error:
+            code = error.errno or errno.EIO
+        if code != errno.ENOENT or path == file.url:
+            break
+    raise local_error(file, code)
+
+
+def mapped(file: File) -> NDArray[np.uint8]:
+    """The whole file, read-only. The mapping holds no descriptor."""
+    if file.size == 0:
+        return np.frombuffer(b"", np.uint8)
+    with _open_local(file) as stream:
+        if os.fstat(stream.fileno()).st_size != file.size:
+            raise local_error(file, native.WRONG_SIZE)
+        try:
+            return (_entry.map_in_use if file.recipe or file.remote else native.map_file)(stream.fileno(), file.size)
+        except OSError as error:
+            raise local_error(file, error.errno or errno.EIO) from None
+
+
+def local_error(file: object, code: int) -> SourceError:
+    if code == native.WRONG_SIZE:
+        return SourceError(f"{file} has changed since it was opened; open the dataset again")
+    if code == errno.ENOENT:
+        return Missing(f"{file} does not exist")
+    return SourceError(f"cannot read {file}: {os.strerror(code)}")
+
+
+def _spans(
+    files: Sequence[File], which: ArrayLike, starts: ArrayLike, stops: ArrayLike
+) -> tuple[list[File], Ids, Ids, Ids]:
+    """The files in use, and checked arrays that refer to them."""
+    numbers, index = np.unique(np.asarray(which, np.int64), return_inverse=True)
+    used = [files[number] for number in numbers.tolist()]
+    first, last = np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(stops, np.int64)
+    outside = (first < 0) | (last < first) | (last > np.array([file.size for file in used], np.int64)[index])
+    if outside.any():
+        row = int(outside.argmax())
+        file = used[index[row]]
+        raise SourceError(
+            f"{file} is truncated or damaged: it has {file.size:,} bytes, not bytes {first[row]:,} to {last[row]:,}"
+        )
+    return used, index, first, last
+
+
+def _read_local(files: list[File], which: Ids, starts: Ids, stops: Ids) -> list[bytes]:
+    if len(files) > 1 and any(file.recipe or file.remote for file in files):
+        # One at a time, or in a small cache each copy could evict the one before it is read.
+        parts = [
+            iter(_read_local([f], which[which == i] * 0, starts[which == i], stops[which == i]))
+            for i, f in enumerate(files)
+        ]
+        return [next(parts[index]) for index in which.tolist()]
+    sizes = np.array([file.size for file in files], np.int64)
+    for delay in (*LOCAL_RETRY_DELAYS, None):
+        paths = [os.fsencode(local_path(file)) for file in files]
+        spans, index, code = native.read_spans(paths, sizes, which, starts, stops)
+        if not code:
+            return spans
+        evicted = code == errno.ENOENT and bool(files[index].recipe or files[index].remote)
+        if delay is None or not (evicted or code in TRANSIENT):
+            break
+        time.sleep(delay)
+    raise local_error(files[index], code)
+
+
+def _read_remote(files: list[File], which: Ids, starts: Ids, stops: Ids, exact: bool) -> list[bytes]:
+    from feedline.storage import _pieces
+
+    if exact:
+        spans = zip(which.tolist(), starts.tolist(), stops.tolist(), strict=True)
+        return _pieces.load([_pieces.Piece(files[index], start, stop) for index, start, stop in spans])
+    blocks, block_of, row_of = _blocks(files, which, starts, stops)
+    first = np.maximum(starts[row_of] - blocks[block_of, 1], 0)
+    last = np.minimum(stops[row_of], blocks[block_of, 2]) - blocks[block_of, 1]
+    parts: list[list[bytes]] = [[] for _ in range(len(which))]
+    for at in range(0, len(blocks), _MAX_BLOCKS_AT_ONCE):
+        pieces = [
+            _pieces.Piece(files[i], start, stop) for i, start, stop in blocks[at : at + _MAX_BLOCKS_AT_ONCE].tolist()
+        ]
+        here = (block_of >= at) & (block_of < at + len(pieces))
+        cuts = _pieces.cut(pieces, block_of[here] - at, first[here], last[here])
+        for row, part in zip(row_of[here].tolist(), cuts, strict=True):
+            parts[row].append(part)
+    return [b"".join(row) for row in parts]
+
+
+def _blocks(files: list[File], which: Ids, starts: Ids, stops: Ids) -> tuple[Ids, Ids, Ids]:
+    """The sorted blocks (file, start, stop) under some spans; and for each overlap, its block and its span."""
+    counts = np.where(stops > starts, (stops - 1) // BLOCK_BYTES - starts // BLOCK_BYTES + 1, 0)
+    row_of = np.repeat(np.arange(len(which)), counts)
+    numbers = np.repeat(starts // BLOCK_BYTES - (np.cumsum(counts) - counts), counts) + np.arange(len(row_of))
+    codes, block_of = np.unique(which[row_of] << 32 | numbers, return_inverse=True)
+    index, first = codes >> 32, (codes & 0xFFFFFFFF) * BLOCK_BYTES
+    last = np.minimum(first + BLOCK_BYTES, np.array([file.size for file in files], np.int64)[index])
+    return np.stack([index, first, last], axis=1), block_of, row_of
+
+
+def _download(file: File, out: BinaryIO) -> None:
+    from feedline.storage import _remote
+
+    with Progress(f"downloading {file}", file.size // 10**6, unit="MB") as progress:
+
+        def write(data: bytes) -> None:
+            before = out.tell()
+            out.write(data)
+            progress.advance(out.tell() // 10**6 - before // 10**6)
+
+        if file.seekable:
+            for start in range(0, file.size, _MAX_SCAN_BYTES):
+                write(read_through(file, start, min(start + _MAX_SCAN_BYTES, file.size)))
+        else:
+            _remote.connect(file.url, file.options)
+            _remote.run(_remote.stream(file, 0, file.size, write))
+
+
+class _RemoteStream(io.RawIOBase):
+    """Reads further ahead the longer the reader keeps going forward."""
+
+    def __init__(self, file: File, cached: bool) -> None:
+        self._file, self._cached = file, cached
+        self._position = 0
+        self._start, self._data = 0, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        if self._position >= self._file.size or not len(view):
+            return 0
+        if not self._start <= self._position < self._start + len(self._data):
+            onward = 0 <= self._position - self._start <= 2 * len(self._data)
+            self._fill(min(max(len(view), _MIN_SCAN_BYTES, 4 * len(self._data) * onward), _MAX_SCAN_BYTES))
+        part = memoryview(self._data)[self._position - self._start :][: len(view)]
+        view[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+    def _fill(self, size: int) -> None:
+        start, stop = self._position, min(self._position + size, self._file.size)
+        self._data = b""
+        self._start = start
+        self._data = read_range(self._file, start, stop) if self._cached else read_through(self._file, start, stop)
+
+
+def read_through(file: File, start: int, stop: int) -> bytes:
+    """A long range that will not be wanted again, fetched over several connections."""
+    edges = [*range(start, stop, _SCAN_REQUEST_BYTES), stop]
+    return b"".join(read_once(file, edges[:-1], edges[1:]))

@@ -1,0 +1,227 @@
+"""Remote operations with retries. The coroutines run on fsspec's event loop, through `start`."""
+
+import asyncio
+import concurrent.futures
+import itertools
+import os
+import random
+import ssl
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from feedline.errors import ConfigError, FeedlineError, SourceError
+from feedline.storage._file import UNKNOWN, File, Missing
+from feedline.storage._progress import Progress
+from feedline.storage._transports import Changed, Found, transport
+from feedline.storage._urls import child, is_http, is_junk, redact, scrub
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MAX_REQUESTS = 128
+_MAX_DEPTH = 32
+_FIRST_DELAY = 0.1
+_MAX_DELAY = 20.0
+_FINAL = (ValueError, TypeError, ImportError, NotImplementedError, IsADirectoryError, NotADirectoryError)
+# Its own generator: drawing from the global one would change what a user's seeded code gets.
+_jitter = random.SystemRandom()
+
+
+def start(work: Coroutine[Any, Any, R]) -> "concurrent.futures.Future[R]":
+    from fsspec.asyn import get_loop
+
+    return asyncio.run_coroutine_threadsafe(work, get_loop())
+
+
+def run(work: Coroutine[Any, Any, R]) -> R:
+    future = start(work)
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def connect(url: str, options: Mapping[str, Any]) -> None:
+    """Comes before any coroutine of this module that uses `url`."""
+    transport(url, options)
+
+
+async def each(work: Callable[[T], Awaitable[R]], items: Sequence[T], progress: Progress | None = None) -> list[R]:
+    """`work` on all items, many at a time. The first failure ends the rest."""
+    results: list[Any] = [None] * len(items)
+    queue = enumerate(items)
+
+    async def drain() -> None:
+        for index, item in queue:
+            results[index] = await work(item)
+            if progress:
+                progress.advance()
+
+    tasks = [asyncio.create_task(drain()) for _ in range(min(len(items), MAX_REQUESTS))]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+    return results
+
+
+async def fetch(file: File, start: int, stop: int) -> bytes:
+    parts: list[bytes] = []
+    await stream(file, start, stop, parts.append)
+    return b"".join(parts)
+
+
+async def stream(file: File, start: int, stop: int, sink: Callable[[bytes], object]) -> None:
+    """Hands exactly these bytes to `sink`, in order."""
+    reached = start
+
+    def take(data: bytes) -> None:
+        nonlocal reached
+        sink(data)
+        reached += len(data)
+
+    async def attempt(timeout: float) -> None:
+        if reached < stop:
+            await transport(file.url, file.options).read(file, reached, stop, take, timeout)
+        if reached > stop:
+            raise ValueError("the server sent more than the range asked for")
+        if reached < stop:
+            raise EOFError(f"the data ended at byte {reached:,} of {stop:,}")
+
+    await _retried(attempt, file.url, file.options, lambda: reached)
+
+
+async def fetch_url(url: str, options: Mapping[str, Any], limit: int) -> bytes:
+    """A whole file that was never listed. A retry starts over, as nothing says that it would get the same version."""
+
+    async def attempt(timeout: float) -> bytes:
+        data = bytearray()
+
+        def take(part: bytes) -> None:
+            data.extend(part)
+            if len(data) > limit:
+                raise ValueError(f"it is larger than the limit of {limit:,} bytes")
+
+        await transport(url, options).read(File(url, "", UNKNOWN, 0, options), 0, None, take, timeout)
+        return bytes(data)
+
+    return await _retried(attempt, url, options)
+
+
+async def stat(url: str, options: Mapping[str, Any]) -> Found | None:
+    """`None` for a folder."""
+    return await _retried(lambda timeout: transport(url, options).stat(url, timeout), url, options)
+
+
+async def walk(
+    url: str, options: Mapping[str, Any], wanted: Callable[[str], bool], depth: int | None = None
+) -> dict[str, Found]:
+    """The files below a folder whose relative names are `wanted`, junk aside."""
+
+    async def listed(folder: str) -> dict[str, Found]:
+        target = child(url, folder)
+        return await _retried(lambda timeout: transport(url, options).walk(target, depth, timeout), target, options)
+
+    names: dict[str, Found] = {}
+    folders = [""]
+    for _ in range(depth or _MAX_DEPTH):
+        pages = zip(folders, await each(listed, folders), strict=True)
+        level = {folder + name: found for folder, page in pages for name, found in page.items()}
+        level = {name: found for name, found in level.items() if not any(map(is_junk, name.split("/")))}
+        names |= {name: found for name, found in level.items() if not name.endswith("/") and wanted(name)}
+        if not (folders := [name for name in level if name.endswith("/") and is_http(url)]):
+            break
+    if folders and depth is None:
+        raise SourceError(f"{redact(url)} has folders more than {_MAX_DEPTH} deep; do its links run in a circle?")
+    unknown = [name for name, found in names.items() if found.size == UNKNOWN]
+    with Progress(f"listing {redact(url)}", len(unknown)) as progress:
+        sized = await each(lambda name: stat(child(url, name), options), unknown, progress)
+    return {name: found for name, found in (names | dict(zip(unknown, sized, strict=True))).items() if found}
+
+
+async def _retried(
+    attempt: Callable[[float], Awaitable[R]],
+    url: str,
+    options: Mapping[str, Any],
+    reached: Callable[[], int] | None = None,
+) -> R:
+    """Only attempts that get no further count against the limit. `reached` is `None` for a look-up."""
+    timeout, retries = _setting("FEEDLINE_READ_TIMEOUT", 30), _setting("FEEDLINE_READ_RETRIES", 8)
+    failures, best = 0, reached() if reached else 0
+    for attempts in itertools.count(1):
+        try:
+            return await attempt(timeout)
+        except FeedlineError:
+            raise
+        except Exception as caught:
+            error = caught  # raised outside this block, since its text may hold credentials
+        if reached and reached() > best:
+            failures, best = 0, reached()
+        failures += 1
+        if failure := _final(error, url, options):
+            raise failure
+        # Nobody listening at the first contact is nearly always a mistyped address.
+        mistyped = reached is None and failures > 2 and "Connect" in type(error).__name__
+        if failures > retries or mistyped:
+            raise SourceError(
+                f"cannot read {redact(url)} after {attempts} attempts: {_cause(error, url, options)}; "
+                "check the address, the network and the server"
+            )
+        asked = str(getattr(error, "retry_after", ""))
+        delay = max(_FIRST_DELAY * 2 ** min(failures - 1, 10), int(asked) if asked.isdecimal() else 0)
+        await asyncio.sleep(min(delay, _MAX_DELAY) * _jitter.uniform(1, 1.5))
+    raise AssertionError
+
+
+def _final(error: Exception, url: str, options: Mapping[str, Any]) -> SourceError | None:
+    """The error to raise, if another attempt would fail alike."""
+    status = next(filter(None, map(_status, _chain(error))), None)
+    if isinstance(error, Changed):
+        return SourceError(f"{redact(url)} has changed since it was opened; open the dataset again")
+    if status in (404, 410) or isinstance(error, FileNotFoundError):
+        return Missing(f"{redact(url)} does not exist")
+    cause = _cause(error, url, options)
+    if status in (401, 403) or isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+        return SourceError(f"access to {redact(url)} was refused ({cause}); check the credentials in storage_options")
+    if status is None:
+        final = isinstance(error, _FINAL) or any(isinstance(e, ssl.SSLCertVerificationError) for e in _chain(error))
+    else:
+        final = status < 500 and status not in (408, 425, 429)
+    return SourceError(f"cannot read {redact(url)}: {cause}") if final else None
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(8):
+        if error is not None:
+            yield error
+            error = error.__cause__
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status, wherever aiohttp, gcsfs, the Hub's client or botocore keep it."""
+    response = getattr(error, "response", None)
+    candidates: Iterable[Any] = (
+        getattr(error, "status", None),
+        getattr(error, "code", None),
+        getattr(response, "status_code", None),
+        response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None,
+    )
+    return next((status for status in candidates if isinstance(status, int) and 300 <= status < 600), None)
+
+
+def _cause(error: Exception, url: str, options: Mapping[str, Any]) -> str:
+    if isinstance(error, TimeoutError):
+        return "the server stopped answering"
+    return scrub(str(error), url, options)[:300] or type(error).__name__
+
+
+def _setting(name: str, default: float) -> float:
+    text = os.environ.get(name)
+    try:
+        value = float(text) if text else default
+    except ValueError:
+        value = -1
+    if not 0 <= value < 1e9:
+        raise ConfigError(f"{name}={text!r} must be a number, 0 or more")
+    return value

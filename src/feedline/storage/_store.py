@@ -1,0 +1,302 @@
+"""The cache's folder: entries that appear whole or not at all, within a size limit.
+
+An entry is written as a draft, whose file is also its lock, and renamed into place. The system drops the lock of a
+killed process, and the next writer takes over or sweeps the draft. Only files with our own names are ever deleted.
+"""
+
+import contextlib
+import errno
+import fcntl
+import functools
+import io
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline._native import files as native
+from feedline.errors import ConfigError, SourceError
+
+SHARED_VARIABLE = "FEEDLINE_SHARED_INDEXES"
+
+_LAYOUT = "feedline-v1"
+_NAME = re.compile(r"[0-9a-f]{32}\.[a-z0-9_-]+")
+_SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?")
+_DEFAULT_LIMIT = 200 * 10**9
+_DISK_BLOCK = 4096
+# Eviction lists every entry, so it frees a tenth of the limit at a time.
+_LOW_WATER = 0.9
+
+
+class NoRoom(SourceError):
+    """The cache cannot take an entry."""
+
+
+def local_store() -> "Store":
+    folder = os.environ.get("FEEDLINE_CACHE") or os.path.join(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "feedline"
+    )
+    return _store(folder, os.environ.get("FEEDLINE_CACHE_SIZE", ""))
+
+
+def shared_store() -> "Store | None":
+    """The folder of indexes common to a cluster. Nothing is evicted from it, since another machine may be reading."""
+    folder = os.environ.get(SHARED_VARIABLE)
+    return _store(folder, None) if folder else None
+
+
+@functools.lru_cache(maxsize=8)
+def _store(folder: str, limit: str | None) -> "Store":
+    folder = os.path.abspath(os.path.expanduser(folder))
+    if limit is None:
+        return Store(folder, 2**62, SHARED_VARIABLE)
+    return Store(folder, _parse_size(limit) if limit else _default_limit(folder), "FEEDLINE_CACHE")
+
+
+def _parse_size(text: str) -> int:
+    if not (match := _SIZE.fullmatch(text.strip().lower())):
+        raise ConfigError(f"FEEDLINE_CACHE_SIZE={text!r} is not a size; write it like 500MB, 20GB or 1TiB")
+    power: int = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _default_limit(folder: str) -> int:
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return min(_DEFAULT_LIMIT, shutil.disk_usage(folder).total // 4 or _DEFAULT_LIMIT)
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def _on_disk(size: Any) -> Any:
+    return (size // _DISK_BLOCK + 1) * _DISK_BLOCK
+
+
+class Store:
+    def __init__(self, folder: str, limit: int, variable: str) -> None:
+        self.folder = folder
+        self.limit = limit
+        self._variable = variable
+        self._root = os.path.join(folder, _LAYOUT)
+        self._drafts = os.path.join(self._root, "drafts")
+        self._swept = False
+
+    def path(self, name: str) -> str:
+        return f"{self._root}/{name[:2]}/{name}"
+
+    def draft(self, name: str, *, wait: bool = True) -> "Draft | None":
+        """Takes the right to write an entry; `None` if another has it and `wait` is false."""
+        if not _NAME.fullmatch(name):
+            raise ValueError(f"{name!r} is not the name of a cache entry")
+        path = f"{self._drafts}/{name}"
+        try:
+            if not self._swept:
+                self._swept = True
+                self._sweep()
+            fd = _lock(path, wait=wait)
+        except OSError as error:
+            raise self.refusal(error) from None
+        return None if fd is None else Draft(self, name, path, fd)
+
+    def refusal(self, error: OSError) -> NoRoom:
+        return NoRoom(
+            f"the cache in {self.folder} cannot be written ({error.strerror}); "
+            f"free some space, or set {self._variable} to another folder"
+        )
+
+    def check_fits(self, size: int) -> None:
+        if _on_disk(size) > self.limit:
+            raise NoRoom(f"it is larger than the cache's limit of {size_text(self.limit)}; raise FEEDLINE_CACHE_SIZE")
+
+    @contextlib.contextmanager
+    def adding(self, size: int) -> Iterator[None]:
+        """Makes room for `size` more bytes. They are counted first, so that a crash can only overstate the total."""
+        path = f"{self._root}/usage"
+        fd = _lock(path, wait=True)
+        assert fd is not None
+        try:
+            text = os.pread(fd, 20, 0)
+            used = int(text) if len(text) == 20 and text.isdigit() else self.evict(self.limit)
+            if used + _on_disk(size) > self.limit:
+                used = self.evict(int(self.limit * _LOW_WATER) - _on_disk(size))
+            os.pwrite(fd, b"%020d" % (used + _on_disk(size)), 0)
+            yield
+        finally:
+            _unlock(fd)
+
+    def evict(self, target: int) -> int:
+        """Deletes the least recently used entries down to `target` bytes, and returns what is left."""
+        self._sweep()
+        names, sizes, times = self.entries()
+        used = int(sizes.sum())
+        mapped = []
+        for index in np.argsort(times, kind="stable").tolist():
+            if used <= target:
+                break
+            if _is_locked(self.path(names[index])):
+                mapped.append(index)
+            else:
+                used -= self.remove(names[index]) * int(sizes[index])
+        # These go last. Their readers lose nothing, as a deleted file lives on until it is unmapped.
+        for index in mapped:
+            if used > target:
+                used -= self.remove(names[index]) * int(sizes[index])
+        return used
+
+    def give_way(self) -> bool:
+        """On a full disk, gives up half of the cache. Returns whether that freed anything."""
+        if self._variable == SHARED_VARIABLE:
+            return False
+        used = int(self.entries()[1].sum())
+        return self.evict(used // 2) < used
+
+    def clear(self) -> None:
+        self.evict(0)
+        with contextlib.suppress(OSError):
+            os.unlink(f"{self._root}/usage")
+
+    def remove(self, name: str) -> bool:
+        try:
+            os.unlink(self.path(name))
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return True
+
+    def entries(self) -> tuple[list[str], np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+        """Each entry's name, bytes on disk and time of last use."""
+        names, tables = [], [np.empty((0, 3), np.int64)]
+        for prefix in _listdir(self._root):
+            try:
+                text, numbers = native.list_folder(os.fsencode(f"{self._root}/{prefix}"))
+            except OSError:
+                continue
+            found, table = os.fsdecode(text).split("\0"), np.frombuffer(numbers, np.int64).reshape(-1, 3)
+            ours = [i for i in np.flatnonzero(table[:, 0] >= 0) if found[i][:2] == prefix and _NAME.fullmatch(found[i])]
+            names += [found[i] for i in ours]
+            tables.append(table[ours])
+        table = np.concatenate(tables)
+        return names, _on_disk(table[:, 0]), table[:, 1]
+
+    def _sweep(self) -> None:
+        """Deletes the drafts of writers that died."""
+        for name in filter(_NAME.fullmatch, _listdir(self._drafts)):
+            with contextlib.suppress(OSError):
+                if (fd := _lock(f"{self._drafts}/{name}", wait=False)) is not None:
+                    Draft(self, name, f"{self._drafts}/{name}", fd).close()
+
+
+class Draft(io.RawIOBase):
+    """An entry being written. Closing it before `publish` leaves nothing behind."""
+
+    def __init__(self, store: Store, name: str, path: str, fd: int) -> None:
+        self._store, self._name, self._fd = store, name, fd
+        self._path: str | None = path
+        self._size = 0
+        self._owner = os.getpid()
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def tell(self) -> int:
+        return self._size
+
+    def write(self, data: Any) -> int:
+        whole = rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        self._store.check_fits(self._size + len(whole))
+        while rest:
+            try:
+                done = os.pwrite(self._fd, rest, self._size)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT) and self._store.give_way():
+                    continue
+                raise self._store.refusal(error) from None
+            self._size += done
+            rest = rest[done:]
+        return len(whole)
+
+    def publish(self, *, durable: bool = False) -> None:
+        """`durable` is for entries with no checksum, which a power cut must not leave half written."""
+        assert self._path is not None
+        target = self._store.path(self._name)
+        try:
+            if durable:
+                os.fsync(self._fd)
+            with self._store.adding(self._size):
+                try:
+                    os.rename(self._path, target)
+                except FileNotFoundError:
+                    os.makedirs(os.path.dirname(target), exist_ok=True)
+                    os.rename(self._path, target)
+        except OSError as error:
+            raise self._store.refusal(error) from None
+        self._path = None
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        if not self.closed and self._owner == os.getpid():  # a forked child must not end its parent's draft
+            if self._path is not None:
+                with contextlib.suppress(OSError):
+                    os.unlink(self._path)
+            _unlock(self._fd)
+        super().close()
+
+
+def _lock(path: str, *, wait: bool) -> int | None:
+    """Opens the file that is at `path` once the lock is won: the last holder may have renamed or deleted its own."""
+    while True:
+        try:
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            status = os.fstat(fd)
+            if os.path.samestat(status, os.stat(path)):
+                if status.st_size and _NAME.fullmatch(os.path.basename(path)):
+                    os.ftruncate(fd, 0)
+                return fd
+        except FileNotFoundError:
+            pass
+        except BlockingIOError:
+            os.close(fd)
+            return None
+        except BaseException:
+            os.close(fd)
+            raise
+        _unlock(fd)
+
+
+def _unlock(fd: int) -> None:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
+    finally:
+        os.close(fd)
+
+
+def _is_locked(path: str) -> bool:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _listdir(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []

@@ -1,0 +1,264 @@
+"""Single attempts at remote operations, through fsspec's file systems and on its event loop."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import html
+import os
+import re
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+from urllib.parse import unquote, urljoin, urlsplit
+
+from feedline._optional import require
+from feedline.errors import ConfigError
+from feedline.storage._file import UNKNOWN, File, stamp_of
+from feedline.storage._urls import is_http, redact, scrub, split_query
+
+_EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "hf")}
+_VERSION_FIELDS = ("ETag", "generation", "etag", "blob_id", "mtime", "last_modified", "LastModified", "created")
+_LINK = re.compile(r"""<a\s[^>]*?href=(?:"([^"]*)"|'([^']*)')""", re.IGNORECASE)
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+_CHUNK = 8 << 20
+_CONNECTIONS = 256
+
+
+Sink: TypeAlias = Callable[[bytes], object]
+
+
+class Changed(Exception):
+    """The file is no longer the version that was listed."""
+
+
+class HttpStatus(Exception):
+    def __init__(self, status: int, reason: str | None, retry_after: str | None = None) -> None:
+        super().__init__(f"HTTP {status} {reason or ''}".strip())
+        self.status = status
+        self.retry_after = retry_after
+
+
+class Found(NamedTuple):
+    """A file's size and version. A web page's links give only names."""
+
+    size: int = UNKNOWN
+    stamp: int = 0
+    seekable: bool = True
+
+
+class Transport:
+    """Any fsspec file system. A failed read goes on from the last whole chunk."""
+
+    def __init__(self, fs: Any) -> None:
+        self.fs = fs
+
+    async def stat(self, url: str, timeout: float) -> Found | None:
+        """`None` for a folder."""
+        path = self.fs._strip_protocol(url)
+        self.fs.invalidate_cache(path)
+        async with asyncio.timeout(timeout):
+            info = await self._call("info", path)
+        return None if info["type"] == "directory" else _found(info)
+
+    async def walk(self, url: str, depth: int | None, timeout: float) -> dict[str, Found]:
+        """The files below a folder, by relative name. Listing may take long, so the client's own timeouts apply."""
+        root = self.fs._strip_protocol(url).rstrip("/")
+        self.fs.invalidate_cache()
+        listed = await self._call("find", root, maxdepth=depth, detail=True)
+        self.fs.invalidate_cache()  # or it keeps a dict for every file
+        return {
+            path[len(root) :].lstrip("/"): _found(info)
+            for path, info in listed.items()
+            if info["type"] != "directory" and not path.endswith("/") and path != root
+        }
+
+    async def read(self, file: File, start: int, stop: int | None, sink: Sink, timeout: float) -> None:
+        """Hands bytes to `sink` as they arrive. `stop` is `None` for a whole file of unknown size."""
+        path = self.fs._strip_protocol(file.url)
+        if stop is None:
+            async with asyncio.timeout(timeout * 4):
+                sink(await self._call("cat_file", path))
+            return
+        # The Hub's files would otherwise read several megabytes past each range.
+        extra = {"cache_type": "none"} if file.url.startswith("hf://") else {}
+        for offset in range(start, stop, _CHUNK):
+            end = min(offset + _CHUNK, stop)
+            async with asyncio.timeout(timeout * 4):
+                data = await self._call("cat_file", path, start=offset, end=end, **extra)
+            if len(data) != end - offset:
+                raise EOFError(f"got {len(data)} bytes in place of {end - offset}")
+            sink(bytes(data))
+
+    async def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        if self.fs.async_impl:
+            return await getattr(self.fs, f"_{method}")(*args, **kwargs)
+        return await _in_thread(lambda: getattr(self.fs, method)(*args, **kwargs))
+
+
+class S3(Transport):
+    """Streams bodies, to go on from the byte reached and to notice an object that was replaced."""
+
+    async def read(self, file: File, start: int, stop: int | None, sink: Sink, timeout: float) -> None:
+        bucket, key, version = self.fs.split_path(file.url)
+        request = {"VersionId": version} if version else {}
+        if start or stop is not None:
+            request["Range"] = _range(start, stop)
+        async with asyncio.timeout(timeout):
+            response = await self.fs._call_s3("get_object", Bucket=bucket, Key=key, **request)
+        with contextlib.closing(response["Body"]) as body:
+            if file.size != UNKNOWN and "ETag" in response and _found(response).stamp != file.stamp:
+                raise Changed
+            while True:
+                async with asyncio.timeout(timeout):
+                    if not (data := await body.read(_CHUNK)):
+                        return
+                sink(data)
+
+
+class Http(Transport):
+    """fsspec's session and options with our own requests: its reads check neither the range nor the length."""
+
+    async def stat(self, url: str, timeout: float) -> Found | None:
+        if split_query(url)[0].endswith("/") or not urlsplit(url).path:
+            return None
+        # Not HEAD: a presigned URL refuses it, and only a real range shows whether ranges work.
+        async with await self._get(url, _range(0, 1), timeout) as response:
+            if response.history and response.url.path.endswith("/") and response.content_type == "text/html":
+                return None
+            size = _extent(response)[1]
+            if response.status == 206:
+                await response.read()  # keeps the connection usable
+            elif response.status == 416:
+                size = 0
+            elif size is None:
+                size = sum([len(data) async for data in response.content.iter_any()])
+            if size is None:
+                raise ValueError("the server does not tell the file's size")
+            return Found(size, _http_stamp(response), response.status != 200)
+
+    async def walk(self, url: str, depth: int | None, timeout: float) -> dict[str, Found]:
+        """One level: the links of a folder's index page. Folders end with a slash."""
+        base, query = split_query(url)
+        base = base.rstrip("/") + "/"
+        async with await self._get(base + query, None, timeout) as response:
+            page = await response.text(errors="replace") if response.content_type == "text/html" else ""
+        here = urlsplit(redact(base))
+        names = {}
+        for quoted in _LINK.findall(page):
+            link = urlsplit(urljoin(here.geturl(), html.unescape("".join(quoted))))
+            parent, _, name = unquote(link.path).rstrip("/").rpartition("/")
+            if link.netloc == here.netloc and parent + "/" == unquote(here.path) and name:
+                names[name + "/" * link.path.endswith("/")] = Found()
+        return names
+
+    async def read(self, file: File, start: int, stop: int | None, sink: Sink, timeout: float) -> None:
+        whole = start == 0 and stop in (None, file.size)
+        async with await self._get(file.url, None if whole else _range(start, stop), timeout) as response:
+            offset, size = _extent(response)
+            if file.size != UNKNOWN and (size not in (None, file.size) or response.status == 416):
+                raise Changed
+            if file.size != UNKNOWN and _http_stamp(response) != file.stamp:
+                raise Changed
+            if offset > start:
+                raise EOFError(f"the server sent bytes from {offset} on, not from {start}")
+            while (stop is None or offset < stop) and (data := await response.content.readany()):
+                sink(data[max(start - offset, 0) : None if stop is None else stop - offset])
+                offset += len(data)
+
+    async def _get(self, url: str, byte_range: str | None, timeout: float) -> Any:
+        import aiohttp
+
+        options = {"timeout": aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout), **self.fs.kwargs}
+        options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
+        if byte_range:
+            options["headers"]["Range"] = byte_range
+        session = await self.fs.set_session()
+        response = await session.get(self.fs.encode_url(url), **options)
+        if response.status not in (200, 206, 416):
+            response.release()
+            raise HttpStatus(response.status, response.reason, response.headers.get("Retry-After"))
+        return response
+
+
+def _range(start: int, stop: int | None) -> str:
+    return f"bytes={start}-{'' if stop is None else stop - 1}"
+
+
+def _extent(response: Any) -> tuple[int, int | None]:
+    """Where a response's body starts in its file, and the file's size."""
+    if response.status == 200:
+        return 0, response.content_length
+    match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+    if match is None and response.status == 206:
+        raise ValueError("the server sent part of the file without saying which")
+    return (int(match[1] or 0), None if match[2] == "*" else int(match[2])) if match else (0, None)
+
+
+def _http_stamp(response: Any) -> int:
+    return stamp_of(response.headers.get("ETag", "").removeprefix("W/") or response.headers.get("Last-Modified"))
+
+
+def _found(info: Mapping[str, Any]) -> Found:
+    version = next((info[field] for field in _VERSION_FIELDS if info.get(field) is not None), None)
+    size = info.get("size")
+    return Found(UNKNOWN if size is None else int(size), stamp_of(str(version).strip('"')))
+
+
+async def _in_thread(call: Callable[[], Any]) -> Any:
+    """Not an executor, whose threads are joined at exit: one stalled read would keep the process alive."""
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="feedline-read", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+async def _http_session(**options: Any) -> Any:
+    import aiohttp
+
+    connector = options.pop("connector", None) or aiohttp.TCPConnector(limit=0)  # our callers bound the requests
+    return aiohttp.ClientSession(connector=connector, **{"auto_decompress": False, "trust_env": _proxied(), **options})
+
+
+def _proxied() -> bool:
+    """aiohttp looks for proxies at every request, on a thread, so it is asked to only if one is set."""
+    return any(name.lower() in ("http_proxy", "https_proxy") for name in os.environ)
+
+
+# A forked child keeps its parent's transports, unused: closing them would tear down the parent's connections.
+_transports: dict[tuple[int, str, str], Transport] = {}
+
+
+def transport(url: str, options: Mapping[str, Any]) -> Transport:
+    """Call it outside the event loop the first time: some file systems wait for that loop as they start."""
+    scheme = url.partition("://")[0]
+    plain = is_http(url) or scheme in _EXTRAS
+    key = (os.getpid(), scheme if plain else "/".join(url.split("/", 3)[:3]), repr(options))
+    if key not in _transports:
+        _transports.setdefault(key, _connect(url, scheme, dict(options)))
+    return _transports[key]
+
+
+def _connect(url: str, scheme: str, options: dict[str, Any]) -> Transport:
+    import fsspec
+
+    if "::" in scheme:
+        raise ConfigError(f"{redact(url)} chains file systems; give the plain URL, as feedline has a cache of its own")
+    if scheme in _EXTRAS:
+        require(_EXTRAS[scheme][0], f"reading {scheme}:// URLs", extra=_EXTRAS[scheme][1])
+    kind = Http if is_http(url) else S3 if scheme in ("s3", "s3a") else Transport
+    if kind is Http:
+        options = {"get_client": _http_session, "skip_instance_cache": True, **options}
+    elif kind is S3:
+        options["config_kwargs"] = {"max_pool_connections": _CONNECTIONS, **(options.get("config_kwargs") or {})}
+    try:
+        return kind(fsspec.core.url_to_fs(url, **options)[0])
+    except Exception as error:
+        cause = scrub(str(error), url, options)
+    raise ConfigError(f"cannot open {redact(url)}: {cause}; check the URL and storage_options")

@@ -1,0 +1,123 @@
+"""The text of paths and URLs: brace patterns, and the removal of credentials."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
+from urllib.parse import quote, unquote
+
+from feedline.errors import ConfigError
+
+MAX_EXPANSION = 1_000_000
+
+_SCHEME = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
+_USER = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?<=http://)[^/\s]*@|(?<=https://)[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^?\s]*)\?[^\s'\"]*")
+_SIGNATURE = re.compile(
+    r"x-amz-.*|x-goog-.*|.*(token|signature|secret|accesskeyid)|expires|policy|key-pair-id|s[et]|sig"
+)
+_SECRET_OPTION = re.compile(r"key|secret|token|passw|auth|cookie|credential", re.IGNORECASE)
+_JUNK = {
+    "$recycle.bin", "@eadir", "__macosx", "__pycache__", "_common_metadata", "_delta_log", "_metadata", "_success",
+    "_temporary", "desktop.ini", "lost+found", "system volume information", "thumbs.db",
+}  # fmt: skip
+_BRACES = re.compile(r"\{(\d+\.\.\d+|[^{}]*,[^{}]*)\}")
+
+
+def is_url(path: str) -> bool:
+    return "://" in path and _SCHEME.match(path) is not None
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def plain_path(path: Any, argument: str = "paths") -> str:
+    """`path` as an absolute local path, or as a remote URL."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise ConfigError(f"{argument} must be a path or URL, not {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise ConfigError(f"{argument} holds {redact(text)!r}, which is not a path or URL")
+    if text.startswith("file://"):
+        text = text.removeprefix("file://")
+        text = text if os.path.lexists(text) else unquote(text)
+    if is_url(text):
+        return text
+    text = os.path.expanduser(text)
+    # `abspath` drops "link/.." as text, where the system would follow the link first.
+    return os.path.join(os.getcwd(), text) if ".." in text.split("/") else os.path.abspath(text)
+
+
+def split_query(url: str) -> tuple[str, str]:
+    """The URL up to its query, and the rest. Only HTTP has queries: elsewhere `?` is a wildcard."""
+    base = url.partition("?")[0] if is_http(url) else url
+    return base, url[len(base) :]
+
+
+def child(folder: str, name: str) -> str:
+    """The path or URL of `name` inside `folder`."""
+    base, query = split_query(folder)
+    return f"{base.removesuffix('/')}/{quote(name, errors='surrogateescape') if is_http(base) else name}{query}"
+
+
+def is_junk(name: str) -> bool:
+    """Whether a file or folder is hidden, or is what a desktop, archiver or job leaves beside the data."""
+    return name.startswith(".") or name.lower() in _JUNK
+
+
+def redact(url: str) -> str:
+    """`url` without its password and query, for messages."""
+    return _USER.sub("", split_query(url)[0]) if is_url(url) else url
+
+
+def unsigned(url: str) -> str:
+    """`url` without credentials but with the rest of its query, which may say what file is meant."""
+    parts = split_query(url)[1][1:].split("&")
+    return "?".join([redact(url), *(part for part in parts if not _SIGNATURE.fullmatch(part.split("=")[0].lower()))])
+
+
+def scrub(text: str, url: str, options: Mapping[str, Any]) -> str:
+    """Another library's message, without any credential of `url` or `options` that it may quote."""
+    secrets = [*_secrets(options, False), *(part.partition("=")[2] for part in split_query(url)[1].split("&"))]
+    secrets += [user[:-1].rpartition(":")[2] for user in _USER.findall(url)]
+    text = _QUERY.sub(r"\1", _USER.sub("", text))
+    for secret in sorted({form for s in secrets for form in (s, unquote(s)) if len(form) > 3}, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
+
+
+def _secrets(value: Any, is_secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _secrets(inner, is_secret or _SECRET_OPTION.search(str(name)) is not None)
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _secrets(inner, is_secret)
+    elif is_secret and isinstance(value, str):
+        yield from (value, value.rpartition(" ")[2])
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """`a-{08..10}.tar` and `{train,val}.tar` as a shell would spell them out."""
+    pieces = _BRACES.split(pattern)
+    counts = [abs(ends[1] - ends[0]) + 1 if (ends := _ends(body)) else body.count(",") + 1 for body in pieces[1::2]]
+    if math.prod(counts) > MAX_EXPANSION:
+        raise ConfigError(f"{redact(pattern)} names more than {MAX_EXPANSION:,} files; check the numbers in its braces")
+    choices = [_choices(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    return ["".join(parts) for parts in product(*choices)]
+
+
+def _ends(body: str) -> tuple[int, int] | None:
+    first, _, last = body.partition("..")
+    return None if "," in body else (int(first), int(last))
+
+
+def _choices(body: str) -> list[str]:
+    if (ends := _ends(body)) is None:
+        return body.split(",")
+    width = max((len(end) for end in body.split("..") if end.startswith("0") and len(end) > 1), default=0)
+    step = 1 if ends[0] <= ends[1] else -1
+    return [str(number).zfill(width) for number in range(ends[0], ends[1] + step, step)]

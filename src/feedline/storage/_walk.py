@@ -1,0 +1,98 @@
+"""Walks a folder tree, local or remote, leaving out junk."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline._native import files as native
+from feedline.errors import SourceError
+from feedline.plan._types import Ids
+from feedline.storage._file import local_stamp
+from feedline.storage._read import local_error
+from feedline.storage._urls import is_junk, is_url
+
+_THREADS = 8
+
+
+class Folder(NamedTuple):
+    """The wanted files directly inside one folder, sorted by name."""
+
+    path: str  # relative to the root, and ending with a slash unless it is the root
+    names: list[str]
+    sizes: Ids
+    stamps: Ids
+    seekable: bool = True
+
+
+def walk(
+    root: str, options: Mapping[str, Any], wanted: Callable[[str], bool], depth: int | None = None
+) -> Iterator[Folder]:
+    """Folders in the order of their paths within each top-level folder, as torchvision's `ImageFolder` has them.
+
+    `wanted` is asked about base names. Only a local walk yields folders that hold no wanted file.
+    """
+    return _walk_remote(root, options, wanted, depth) if is_url(root) else _walk_local(root, wanted, depth)
+
+
+def _order(path: str) -> tuple[str, str]:
+    top, _, rest = path.removesuffix("/").partition("/")
+    return top, rest
+
+
+def _walk_remote(
+    root: str, options: Mapping[str, Any], wanted: Callable[[str], bool], depth: int | None
+) -> Iterator[Folder]:
+    from feedline.storage import _remote
+
+    _remote.connect(root, options)
+    found = _remote.run(_remote.walk(root, options, lambda path: wanted(path.rpartition("/")[2]), depth))
+    folders: dict[str, list[str]] = {}
+    for path in found:
+        folder, slash, name = path.rpartition("/")
+        folders.setdefault(folder + slash, []).append(name)
+    for folder in sorted(folders, key=_order):
+        names = sorted(folders[folder], key=os.fsencode)
+        table = np.array([found[folder + name] for name in names], np.int64)
+        yield Folder(folder, names, table[:, 0], table[:, 1], bool(table[:, 2].all()))
+
+
+def _walk_local(root: str, wanted: Callable[[str], bool], depth: int | None) -> Iterator[Folder]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    def listed(path: str) -> tuple[Folder, list[str]]:
+        try:
+            text, numbers = native.list_folder(os.fsencode(f"{root}/{path}"))
+        except OSError as error:
+            raise local_error(f"{root}/{path}", error.errno or 0) from None
+        names, table = os.fsdecode(text).split("\0"), np.frombuffer(numbers, np.int64).reshape(-1, 3)
+        keep = [i for i in np.flatnonzero(table[:, 0] >= 0).tolist() if wanted(names[i]) and not is_junk(names[i])]
+        inner = [f"{path}{names[i]}/" for i in np.flatnonzero(table[:, 0] < 0).tolist() if not is_junk(names[i])]
+        table = table[keep]
+        folder = Folder(path, [names[i] for i in keep], table[:, 0].copy(), local_stamp(table[:, 1], table[:, 2]))
+        return folder, inner if depth is None or path.count("/") + 1 < depth else []
+
+    def tree(path: str, above: frozenset[tuple[int, int]]) -> list[Folder]:
+        if (place := _place(f"{root}/{path}")) in above:
+            return []  # a link back up: its files are listed already
+        folder, inner = listed(path)
+        return [folder, *(found for name in inner for found in tree(name, above | {place}))]
+
+    top, subfolders = listed("")
+    yield top
+    subfolders.sort(key=_order)
+    start = frozenset([_place(root)])
+    # A network file system answers each question slowly, but many at once. Small groups bound the names in memory.
+    with ThreadPoolExecutor(_THREADS, "feedline-list") as pool:
+        for at in range(0, len(subfolders), 2 * _THREADS):
+            for folders in pool.map(lambda path: tree(path, start), subfolders[at : at + 2 * _THREADS]):
+                yield from sorted(folders, key=lambda folder: _order(folder.path))
+
+
+def _place(path: str) -> tuple[int, int]:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise SourceError(f"cannot read {path}: {error.strerror}") from None
+    return status.st_dev, status.st_ino

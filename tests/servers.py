@@ -1,0 +1,179 @@
+"""Loopback servers for tests: HTTP with faults, and S3."""
+
+import collections
+import contextlib
+import html
+import http.server
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+
+
+class Request(NamedTuple):
+    path: str
+    start: int
+    stop: int
+    fault: object
+
+
+class HttpServer(http.server.ThreadingHTTPServer):
+    """Serves a folder with ranges and index pages.
+
+    Each item of `faults` spoils one request for a file: an HTTP status, "cut" (the body ends at 60%), "stall" (it stops
+    there until the server closes), "drop" (no answer), or `None`. `always` spoils every such request.
+    """
+
+    request_queue_size = 512
+
+    def __init__(self, folder, *, delay=0.0, ranges=True, authorization=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.delay, self.ranges, self.authorization = Path(folder), delay, ranges, authorization
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.faults = collections.deque()
+        self.always = None
+        self.requests = []
+        self.closing = threading.Event()
+
+    @property
+    def bytes_sent(self):
+        return sum(request.stop - request.start for request in self.requests)
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        server, address = self.server, urlsplit(self.path)
+        name = unquote(address.path)
+        target = server.folder / name.lstrip("/")
+        time.sleep(server.delay)
+        if server.authorization and self.headers["Authorization"] != server.authorization:
+            server.requests.append(Request(name, 0, 0, 401))
+            self._answer(401)
+        elif target.is_file():
+            self._send_file(name, target)
+        elif not target.is_dir():
+            server.requests.append(Request(name, 0, 0, 404))
+            self._answer(404)
+        elif not name.endswith("/"):
+            self._answer(301, {"Location": address._replace(path=address.path + "/").geturl()})
+        else:
+            names = [entry.name + "/" * entry.is_dir() for entry in target.iterdir()]
+            links = [f'<a href="{quote(name)}">{html.escape(name)}</a>' for name in ["../", *names]]
+            self._answer(200, {"Content-Type": "text/html; charset=utf-8"}, "\n".join(links).encode())
+
+    do_HEAD = do_GET
+
+    def _send_file(self, name, target):
+        server, status = self.server, target.stat()
+        try:
+            fault = server.faults.popleft()
+        except IndexError:
+            fault = server.always
+        if isinstance(fault, int) or fault == "drop":
+            server.requests.append(Request(name, 0, 0, fault))
+            self.close_connection = fault == "drop"
+            return None if fault == "drop" else self._answer(fault)
+        start, stop = 0, status.st_size
+        headers = {"ETag": f'"{status.st_mtime_ns:x}-{status.st_size:x}"'}
+        if asked := server.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or ""):
+            start, stop = int(asked[1]), min(stop, int(asked[2] or stop) + 1)
+            if start >= stop:
+                return self._answer(416, {"Content-Range": f"bytes */{status.st_size}"})
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{status.st_size}"
+        sent = 0 if self.command == "HEAD" else (stop - start) * 6 // 10 if fault else stop - start
+        server.requests.append(Request(name, start, start + sent, fault))
+        with open(target, "rb") as file:
+            body = os.pread(file.fileno(), sent, start)
+        self._answer(206 if asked else 200, headers | {"Content-Length": stop - start}, body)
+        if fault == "stall":
+            server.closing.wait()
+        self.close_connection |= fault is not None
+
+    def _answer(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+
+@contextlib.contextmanager
+def running(server):
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+@contextlib.contextmanager
+def serve_http(folder, **options):
+    """Yields a running `HttpServer`; its `url` is the folder's."""
+    with running(HttpServer(folder, **options)) as server:
+        try:
+            yield server
+        finally:
+            server.closing.set()
+
+
+class S3Server:
+    def __init__(self, port):
+        import s3fs
+
+        self.options = {
+            "key": "dummy-access-key",
+            "secret": "dummy-secret-key",
+            "endpoint_url": f"http://127.0.0.1:{port}",
+            "client_kwargs": {"region_name": "eu-west-1"},
+        }
+        self.fs = s3fs.S3FileSystem(**self.options)
+        self._buckets = 0
+
+    def upload(self, folder):
+        """Copies a folder's files to a new bucket, and returns its URL."""
+        self._buckets += 1
+        bucket = f"bucket-{self._buckets}"
+        self.fs.mkdir(bucket)
+        files = [path for path in Path(folder).rglob("*") if path.is_file()]
+        for path in files:
+            self.fs.pipe_file(f"{bucket}/{path.relative_to(folder)}", path.read_bytes())
+        return f"s3://{bucket}"
+
+
+_MOTO = """
+import sys, threading
+from werkzeug.serving import make_server
+from moto.server import create_backend_app
+server = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+print(server.server_port, flush=True)
+sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def serve_s3():
+    """Yields an `S3Server` on moto, in a process that ends with this one. Pass `.options` as `storage_options`."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", _MOTO], **pipes) as process:
+        try:
+            yield S3Server(int(process.stdout.readline()))
+        finally:
+            process.kill()
