@@ -1,0 +1,1 @@
+feedline_module(pack pack.cpp)

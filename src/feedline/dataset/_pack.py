@@ -1,0 +1,223 @@
+"""`pack`: rows of a fixed length, made of pieces of documents."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from feedline._checks import one_of, whole
+from feedline.dataset._columns import Columns
+from feedline.dataset._content import Content, Layout, Request, Wanted, digest
+from feedline.dataset._dataset import Dataset
+from feedline.dataset._index import Index
+from feedline.dataset._lengths import holders, lengths_digest, resolved
+from feedline.dataset._read import ReadBuiltin
+from feedline.dataset._run import Run
+from feedline.dataset._token_fields import ADDED, TokenField, token_fields
+from feedline.dataset._tree import field_of
+from feedline.errors import ConfigError, SampleError
+from feedline.plan import _packing
+from feedline.plan._keys import fold, fold_each
+from feedline.plan._packing import Spans
+from feedline.plan._types import Ids
+from feedline.workers._context import NO_SAMPLE, current
+
+_KIND = "pack1"
+_LONGEST_ROW = 1 << 31
+_PROBED_DOCUMENTS = 7
+_SCAN = 1 << 16
+
+
+@runtime_checkable
+class SpanSource(Protocol):
+    """A source whose only field is "tokens", and which can read part of a document. One may be a whole file."""
+
+    def read_spans(self, ids: Ids, starts: Ids, counts: Ids) -> Ids:
+        """`counts[i]` tokens from `starts[i]` of each document, end to end."""
+
+    def read_spans_ahead(self, ids: Ids, starts: Ids, counts: Ids) -> None: ...
+
+
+def packed(
+    ds: Dataset,
+    length: int,
+    *,
+    field: str,
+    mode: str,
+    overlong: str,
+    pad: Mapping[str, float] | None,
+    first: Mapping[str, float | None] | None,
+) -> Dataset:
+    length = whole("length", length)
+    if length > _LONGEST_ROW:
+        raise ConfigError(f"length={length} is more than the {_LONGEST_ROW} tokens that a row can hold")
+    one_of("mode", mode, ("concat", "best_fit"))
+    one_of("overlong", overlong, ("split", "truncate", "error"))
+    for option, values in (("pad", pad), ("first", first)):
+        if values is not None and not isinstance(values, Mapping):
+            raise ConfigError(f"{option} maps fields to values, as in {option}={{{field!r}: {values!r}}}")
+    content = ds._stored("pack")
+    lengths = _lengths_of(content, field)
+    if overlong == "error" and len(lengths) and lengths.max() > length:
+        longest = int(lengths.argmax())
+        raise ConfigError(
+            f"{content.describe(longest)} has {lengths[longest]:,} tokens, more than length={length}; "
+            'raise length, filter such documents out, or use overlong="split" or "truncate"'
+        )
+    spanned = all(isinstance(node, ReadBuiltin) and isinstance(node.source, SpanSource) for node in holders(content))
+    probes = [{"tokens": [0]}] if spanned else _probes(ds, lengths)
+    fields = token_fields(probes, field, pad, first) if probes else {}
+    # The plan depends on the lengths alone, so under this key it can never be stale.
+    key = (lengths_digest(lengths), length, mode, overlong == "truncate")
+    plan = Index(_KIND, key, functools.partial(_plan, content, field, *key[1:]))
+    return Dataset._of(Packed(content, plan, key, fields, spanned))
+
+
+def _lengths_of(content: Content, field: str) -> Ids:
+    lengths = content.lengths(field)
+    if lengths is None:
+        lengths = content.lengths(None) if content.size else np.empty(0, np.int64)
+    if lengths is None:
+        raise ConfigError(
+            f"pack needs each sample's length in {field!r}, which this source does not record; "
+            f'write ds.measure(lambda sample: len(sample[{field!r}]), cache_key="...").pack(...)'
+        )
+    return lengths
+
+
+def _probes(ds: Dataset, lengths: Ids) -> list[Any]:
+    """The first few documents that are not empty. Those that fail are left for the loader to report or replace."""
+    ids: list[int] = []
+    for start in range(0, len(lengths), _SCAN):
+        ids += (start + np.flatnonzero(lengths[start : start + _SCAN])[: _PROBED_DOCUMENTS - len(ids)]).tolist()
+        if len(ids) == _PROBED_DOCUMENTS:
+            break
+    samples = []
+    for index in ids:
+        with contextlib.suppress(SampleError):
+            samples.append(ds[index])
+    return samples or [ds[index] for index in ids[:1]]
+
+
+def _plan(content: Content, field: str, length: int, mode: str, truncate: bool) -> dict[str, Any]:
+    planner = _packing.best_fit_plan if mode == "best_fit" else _packing.concat_plan
+    firsts: list[Ids] = []
+
+    def pieces() -> Iterator[Ids]:
+        count = 0
+        yield np.empty((0, 3), np.int64)
+        for part in planner(_lengths_of(content, field), length, truncate=truncate):
+            firsts.append(part.firsts + count)
+            count += len(part.pieces)
+            yield part.pieces
+        firsts.append(np.array([count]))
+
+    # The cache drains the iterators in turn, so `firsts` is complete when its own starts.
+    return {"pieces": pieces(), "firsts": iter(firsts)}
+
+
+class Packed(Content):
+    label = "packing"
+
+    def __init__(
+        self, child: Content, plan: Index, key: tuple[str, int, str, bool], fields: dict[str, TokenField], spanned: bool
+    ) -> None:
+        super().__init__(len(plan["firsts"]) - 1, child)
+        self._plan, self._key, self._fields, self._spanned = plan, key, fields, spanned
+        _, self._length, self._mode, self._truncate = key
+
+    def _spans(self, rows: Ids) -> Spans:
+        return _packing.spans(self._plan["pieces"], self._plan["firsts"], rows, self._length, truncate=self._truncate)
+
+    def _sources(self, spans: Spans) -> Iterator[tuple[SpanSource, Ids, Ids]]:
+        for node, ids, pieces in resolved(self.children[0], spans.documents, np.arange(len(spans.rows))):
+            assert isinstance(node, ReadBuiltin)
+            yield node.source, ids, pieces  # type: ignore[misc]
+
+    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
+        spans, count = self._spans(request.ids), len(request.ids)
+        names = [name for name in (*self._fields, *ADDED) if request.wanted is None or name in request.wanted]
+        arrays = {name: self._blank(name, count) for name in names}
+        flat = {name: array.reshape(-1, *array.shape[2:]) for name, array in arrays.items()}
+        if fields := {name: flat[name] for name in names if name not in ADDED}:
+            if self._spanned:
+                self._copy_spans(fields["tokens"], spans, run)
+            else:
+                self._copy_documents(fields, spans, request, run)
+        for name, values in fields.items():
+            if (first := self._fields[name].first) is not None:
+                values[spans.places] = first
+        if "positions" in flat or "segment_ids" in flat:
+            _packing.number_tokens(spans, *(flat.get(name, np.empty(count * self._length, np.int64)) for name in ADDED))
+        return Columns(arrays, count)
+
+    def _blank(self, name: str, count: int) -> np.ndarray[Any, Any]:
+        if name in ADDED:
+            return current().empty((count, self._length), np.int64)
+        field = self._fields[name]
+        array = current().empty((count, self._length, *field.shape), field.dtype)
+        array.fill(field.pad)
+        return array
+
+    def _copy_spans(self, out: Ids, spans: Spans, run: Run) -> None:
+        run.context.mark(self.number, NO_SAMPLE)
+        start = time.perf_counter()
+        for source, ids, pieces in self._sources(spans):
+            counts = spans.counts[pieces]
+            tokens = source.read_spans(ids, spans.starts[pieces], counts)
+            _packing.place_tokens(tokens, spans.places[pieces], counts, out)
+        run._record(self.number, time.perf_counter() - start, 0.0, NO_SAMPLE)
+
+    def _copy_documents(self, fields: dict[str, Any], spans: Spans, request: Request, run: Run) -> None:
+        child, pieces = self.children[0], request.take(spans.rows)
+        keys = fold_each(fold("document"), pieces.keys ^ fold_each(0, spans.documents))
+        samples = child.fetch(Request(spans.documents, keys, pieces.origin, Wanted(fields)), run)
+
+        def copy(piece: tuple[Any, ...]) -> None:
+            sample, document, start, count, length, place = piece
+            for name, out in fields.items():
+                values = field_of(sample, name)
+                if len(values) != length:
+                    raise SampleError(
+                        f"{child.describe(document)} has {len(values)} values in {name!r}, but its recorded length is "
+                        f"{length}; measure after every map that changes lengths, with a new cache_key, and give "
+                        "each per-token field one value for each token"
+                    )
+                np.copyto(out[place : place + count], np.asarray(values[start : start + count]))
+
+        columns = (column.tolist() for column in spans[1:])
+        for _ in run.each(self, pieces, copy, zip(samples, *columns, strict=True), user=False):
+            pass
+
+    def fingerprint(self) -> str:
+        return digest(self.children[0].fingerprint(), *self._key)
+
+    def describe(self, sample: int) -> str:
+        documents = self._spans(np.array([sample])).documents
+        others = f" and {len(documents) - 1} more" if len(documents) > 1 else ""
+        return f"sample {sample} (a packed row of {self.children[0].describe(int(documents[0]))}{others})"
+
+    def layout(self) -> Layout | None:
+        layout = self.children[0].layout()
+        if layout is None or not self.size:
+            return None
+        pieces, firsts = self._plan["pieces"], self._plan["firsts"]
+        sizes = _packing.row_blocks(pieces, firsts, layout.block_sizes, best_fit=self._mode == "best_fit")
+        return layout._replace(block_sizes=sizes)
+
+    def lengths(self, field: str | None) -> Ids:
+        return np.broadcast_to(np.int64(self._length), self.size)
+
+    def classes(self) -> None:
+        return None
+
+    def read_ahead(self, ids: Ids) -> None:
+        spans = self._spans(ids)
+        if not self._spanned:
+            self.children[0].read_ahead(spans.documents)
+            return
+        for source, documents, pieces in self._sources(spans):
+            source.read_spans_ahead(documents, spans.starts[pieces], spans.counts[pieces])

@@ -1,0 +1,127 @@
+"""Lays documents out in rows of a fixed length, from their lengths alone.
+
+A plan is a table of pieces, `(document, start, document's length)`, and the first piece of each row. A piece runs to
+the end of its document or of its row, whichever comes first. Empty documents have no piece.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline._native import pack as native
+from feedline.plan._types import Ids
+
+# Best-fit mixes only the documents of one window, which keeps reads local. A window wastes about half a row.
+WINDOW_ROWS = 1024
+WINDOW_DOCUMENTS = 1 << 20
+_SCAN = 1 << 16
+
+
+class Part(NamedTuple):
+    """A stretch of a plan. `firsts` counts from the stretch's own first piece."""
+
+    pieces: Ids
+    firsts: Ids
+
+
+class Spans(NamedTuple):
+    """The pieces of some rows, in order. `rows` counts from 0 in the order that the rows were asked for."""
+
+    rows: Ids
+    documents: Ids
+    starts: Ids
+    counts: Ids
+    lengths: Ids  # of the whole documents
+    places: Ids  # where the pieces go, in the rows laid end to end
+
+
+def ramps(counts: Ids) -> Ids:
+    """`arange(count)` for each count, end to end."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def concat_plan(lengths: Ids, length: int, *, truncate: bool) -> Iterator[Part]:
+    """Documents end to end, cut every `length` tokens."""
+    used = 0
+    for first in range(0, len(lengths), _SCAN):
+        whole = np.asarray(lengths[first : first + _SCAN], np.int64)
+        kept = np.minimum(whole, length) if truncate else whole
+        begins = used + np.cumsum(kept) - kept
+        cuts = np.where(kept > 0, (begins + kept - 1) // length - begins // length + 1, 0)
+        documents = np.repeat(np.arange(len(whole)), cuts)
+        begins = begins[documents]
+        places = np.maximum(begins, (begins // length + ramps(cuts)) * length)
+        pieces = np.column_stack([first + documents, places - begins, whole[documents]])
+        yield Part(pieces, np.flatnonzero(places % length == 0))
+        used += int(kept.sum())
+
+
+def best_fit_plan(lengths: Ids, length: int, *, truncate: bool) -> Iterator[Part]:
+    """Best-fit decreasing in each window. An overlong document gives full rows, and a rest like any other item."""
+    for first, stop in _windows(lengths, length, truncate):
+        whole = np.asarray(lengths[first:stop], np.int64)
+        kept = np.minimum(whole, length) if truncate else whole
+        cuts = -(-kept // length)
+        documents = np.repeat(np.arange(len(whole)), cuts)
+        starts = ramps(cuts) * length
+        rows = np.empty(len(documents), np.int64)
+        native.best_fit(np.minimum(kept[documents] - starts, length), length, rows)
+        pieces = np.column_stack([first + documents, starts, whole[documents]])
+        sizes = np.bincount(rows)
+        yield Part(pieces[np.argsort(rows, kind="stable")], np.cumsum(sizes) - sizes)
+
+
+def _windows(lengths: Ids, length: int, truncate: bool) -> Iterator[tuple[int, int]]:
+    """Runs of documents that just reach `WINDOW_ROWS` rows' worth of tokens."""
+    first = 0
+    while first < len(lengths):
+        stop, missing = first, WINDOW_ROWS * length
+        limit = min(first + WINDOW_DOCUMENTS, len(lengths))
+        while missing > 0 and stop < limit:
+            run = lengths[stop : min(stop + 4096, limit)]
+            sums = np.cumsum(np.minimum(run, length) if truncate else run, dtype=np.int64)
+            taken = min(int(np.searchsorted(sums, missing)) + 1, len(run))
+            stop, missing = stop + taken, missing - int(sums[taken - 1])
+        yield first, stop
+        first = stop
+
+
+def spans(pieces: Ids, firsts: Ids, rows: Ids, length: int, *, truncate: bool) -> Spans:
+    """Looks `rows` up in a whole plan, whose `firsts` ends with the number of pieces."""
+    sizes = firsts[rows + 1] - firsts[rows]
+    documents, starts, lengths = pieces[np.repeat(firsts[rows], sizes) + ramps(sizes)].T.copy()
+    rests = (np.minimum(lengths, length) if truncate else lengths) - starts
+    before = np.cumsum(rests) - rests
+    offsets = before - np.repeat(before[np.cumsum(sizes) - sizes], sizes)
+    owners = np.repeat(np.arange(len(rows)), sizes)
+    return Spans(owners, documents, starts, np.minimum(rests, length - offsets), lengths, owners * length + offsets)
+
+
+def place_tokens(tokens: Ids, places: Ids, counts: Ids, out: Ids) -> None:
+    """Copies pieces that lie end to end in `tokens` to their places."""
+    native.place_tokens(tokens, places, counts, out)
+
+
+def number_tokens(pieces: Spans, positions: Ids, segment_ids: Ids) -> None:
+    """Numbers the tokens of each piece from 0, and the pieces of each row from 1. Padding gets 0 in both."""
+    segments = ramps(np.bincount(pieces.rows)) + 1
+    native.number_tokens(pieces.places, pieces.counts, segments, positions, segment_ids)
+
+
+def row_blocks(pieces: Ids, firsts: Ids, document_blocks: Ids, *, best_fit: bool) -> Ids:
+    """The sizes of runs of rows that are cheap to read together, given the same for documents.
+
+    Rows are in the order of their first documents, so a block starts at the first row that starts in it. Best-fit
+    rows reach across their window, so their blocks are joined to about a window each.
+    """
+    count = len(firsts) - 1
+    wanted = np.cumsum(document_blocks)[:-1]
+    low, high = np.zeros(len(wanted), np.int64), np.full(len(wanted), count)
+    while (unsettled := low < high).any():
+        middle = (low + high) // 2
+        below = pieces[firsts[np.minimum(middle, count - 1)], 0] < wanted
+        low, high = np.where(unsettled & below, middle + 1, low), np.where(below, high, middle)
+    if best_fit:
+        low = low[np.diff(low // WINDOW_ROWS, prepend=0) > 0]
+    return np.diff(np.unique(np.concatenate([[0], low, [count]])))

@@ -1,0 +1,153 @@
+"""Finds the documents in one token file: Megatron, llm.c, NumPy or bare."""
+
+import io
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import ConfigError, SourceError
+from feedline.plan._types import Ids
+from feedline.storage._file import File
+from feedline.storage._read import mapped, read_once, read_through
+
+_MEGATRON = struct.Struct("<9sQBQ")  # magic, version, dtype code, sequences
+_MEGATRON_MAGIC = b"MMIDIDX\0\0"
+_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_LLM_C_MAGICS = (struct.pack("<i", 20240520), struct.pack("<i", 20240801))
+_LLM_C_HEADER = 1024
+_COMPRESSED_MAGICS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+_HEAD_BYTES = 1 << 16
+_SCAN_BYTES = 1 << 24
+_LARGEST_ID = 1 << 24
+_IGNORED_LABEL = -100
+
+
+def index_flat(file: File, dtype: str | None, eos: int | None) -> dict[str, Any]:
+    """The file's `dtype`, the `offset` of its first token, and the `lengths` of its documents, which lie end to end."""
+    (head,) = read_once(file, [0], [min(file.size, _HEAD_BYTES)])
+    shape: tuple[int, ...] = ()
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        kind, offset, shape = _npy(file, head)
+    elif head.startswith(_LLM_C_MAGICS):
+        kind, offset = _llm_c(file, head), _LLM_C_HEADER
+    else:
+        kind, offset = _bare(file, head, dtype), 0
+    check_declared(file, kind, dtype)
+    count = (file.size - offset) // kind.itemsize
+    found: Ids | Iterator[Ids]
+    if len(shape) == 2:
+        found = np.full(shape[0], shape[1], np.int64)
+    elif eos is None:
+        found = np.full(min(count, 1), count, np.int64)
+    elif not np.iinfo(kind).min <= eos <= np.iinfo(kind).max:
+        raise ConfigError(f"eos={eos} cannot occur in {file}, whose tokens are {kind.name}; check eos and dtype")
+    else:
+        found = _cut_after(file, offset, kind, eos)
+    return {"dtype": kind.str, "offset": offset, "lengths": found, "cut": isinstance(found, Iterator)}
+
+
+def check_declared(file: File, kind: np.dtype[Any], dtype: str | None) -> None:
+    if dtype is not None and np.dtype(dtype).name != kind.name:
+        raise ConfigError(f"dtype={np.dtype(dtype).name!r}, but {file} says {kind.name}; leave dtype out")
+
+
+def index_megatron(index: File) -> dict[str, Any]:
+    """The same from a `.idx`, with the `size` that its `.bin` must have."""
+    data = read_through(index, 0, index.size) if index.remote else mapped(index).data
+    magic = bytes(data[: len(_MEGATRON_MAGIC)])
+    if magic.startswith(b"TNTIDX"):
+        raise SourceError(f"{index} is in Megatron's old 'lazy' format; write it again with --dataset-impl mmap")
+    if not _MEGATRON_MAGIC.startswith(magic):
+        raise SourceError(f"{index} is not a Megatron index; if its .bin is a flat file of tokens, move the .idx away")
+    truncated = f"{index} is truncated or damaged: its {len(data):,} bytes do not match its header; copy it again"
+    if len(data) < _MEGATRON.size:
+        raise SourceError(truncated)
+    _, version, code, count = _MEGATRON.unpack_from(data)
+    if version != 1:
+        raise SourceError(f"{index} is a Megatron index of version {version}; only version 1 can be read")
+    if code not in _MEGATRON_DTYPES:
+        raise SourceError(f"{index} has dtype code {code}, which is not an integer type, so it holds no tokens")
+    kind = np.dtype(_MEGATRON_DTYPES[code])
+    # fairseq has no table of documents, nor its length. Multimodal data ends with one more byte for each sequence.
+    at, marks = _MEGATRON.size, 0
+    if len(data) != at + 12 * count:
+        at, marks = at + 8, int.from_bytes(data[at : at + 8], "little")
+        if len(data) - at - 8 * marks not in (12 * count, 13 * count):
+            raise SourceError(truncated)
+    sizes = np.frombuffer(data, "<i4", count, at)
+    edges = np.zeros(count + 1, np.int64)
+    np.cumsum(sizes, out=edges[1:])
+    if (sizes < 0).any() or (np.frombuffer(data, "<i8", count, at + 4 * count) != edges[:-1] * kind.itemsize).any():
+        raise SourceError(f"{index} is truncated or damaged: its offsets do not follow from its sizes; copy it again")
+    if marks > 1:
+        firsts = np.frombuffer(data, "<i8", marks, at + 12 * count)
+        if firsts[0] != 0 or firsts[-1] > count or (firsts[1:] < firsts[:-1]).any():
+            raise SourceError(f"{index} is damaged: its table of documents is out of order; copy it again")
+        edges = edges[firsts if firsts[-1] == count else np.append(firsts, count)]
+    size = int(edges[-1]) * kind.itemsize
+    return {"dtype": kind.str, "offset": 0, "lengths": np.diff(edges), "cut": False, "size": size}
+
+
+def _npy(file: File, head: bytes) -> tuple[np.dtype[Any], int, tuple[int, ...]]:
+    stream = io.BytesIO(head)
+    try:
+        old = np.lib.format.read_magic(stream) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, by_column, kind = read_header(stream)
+    except Exception as error:  # NumPy's parser raises the errors of Python's tokenizer too
+        raise SourceError(f"{file} has a damaged .npy header ({error}); save it again") from None
+    if kind.kind not in "iu" or len(shape) not in (1, 2) or (by_column and len(shape) == 2):
+        raise SourceError(
+            f"{file} holds {kind} of shape {shape}{' in Fortran order' * by_column}; "
+            "save integers, flat or with one document in each row, in C order"
+        )
+    expected = stream.tell() + int(np.prod(shape, dtype=object)) * kind.itemsize
+    if expected != file.size:
+        raise SourceError(
+            f"{file} has {file.size:,} bytes, but its header says {expected:,}; it is truncated or was appended to"
+        )
+    return kind, stream.tell(), shape
+
+
+def _llm_c(file: File, head: bytes) -> np.dtype[Any]:
+    count = int.from_bytes(head[8:12], "little")
+    for kind in (np.dtype("<u2"), np.dtype("<u4")):
+        if file.size == _LLM_C_HEADER + count * kind.itemsize:
+            return kind
+    raise SourceError(f"{file} is truncated: its llm.c header says {count:,} tokens, but it has {file.size:,} bytes")
+
+
+def _bare(file: File, head: bytes, dtype: str | None) -> np.dtype[Any]:
+    if head.startswith(_COMPRESSED_MAGICS):
+        raise SourceError(f"{file} is compressed or an archive, so it cannot be read in place; unpack it first")
+    if dtype is None:
+        raise ConfigError(f'{file} has no header and no .idx beside it; give its type, such as dtype="uint16"')
+    kind = np.dtype(dtype)
+    wrong = f"dtype={kind.name!r} does not fit {file}"
+    if file.size % kind.itemsize:
+        raise ConfigError(f"{wrong}: its {file.size:,} bytes are not a whole number of tokens, or it is truncated")
+    remedy = "give the type that it was written in, or save it with numpy.save, which records the type"
+    tokens = np.frombuffer(head, kind)
+    if len(tokens):
+        for extreme in (int(tokens.min()), int(tokens.max())):
+            if not _IGNORED_LABEL <= extreme < _LARGEST_ID:
+                raise ConfigError(f"{wrong}: it gives the token id {extreme:,}; {remedy}")
+    # Read too narrow, every other value is the upper half of an id, which is zero or nearly so.
+    lower, upper = tokens[::2], tokens[1::2]
+    if len(np.unique(lower)) > 16 and upper.max() <= (3 if kind.itemsize == 2 else 0):
+        raise ConfigError(f"{wrong}: every other token is almost 0, so its tokens are wider; {remedy}")
+    return kind
+
+
+def _cut_after(file: File, offset: int, kind: np.dtype[Any], eos: int) -> Iterator[Ids]:
+    """Tokens after the last `eos` are one more document."""
+    seen = last = 0
+    for start in range(offset, file.size, _SCAN_BYTES):
+        tokens = np.frombuffer(read_through(file, start, min(start + _SCAN_BYTES, file.size)), kind)
+        ends = np.flatnonzero(tokens == eos) + seen + 1
+        yield np.diff(ends, prepend=last)
+        seen, last = seen + len(tokens), int(ends[-1]) if len(ends) else last
+    if seen > last:
+        yield np.array([seen - last], np.int64)
