@@ -1,0 +1,1 @@
+feedline_module(tables tables.cpp)

@@ -1,0 +1,25 @@
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Buffer: TypeAlias = NDArray[np.uint8]
+_Leaf: TypeAlias = tuple[_Buffer, int, _Buffer | None, int, _Buffer | None]
+
+NUMBERS: int
+VECTORS: int
+TEXT: int
+BYTES: int
+
+def make_block(starts: Sequence[int], pieces: Sequence[Sequence[_Leaf]], /) -> object:
+    """Piece p holds the ids from `starts[p]` to `starts[p + 1]`.
+
+    A leaf is its data, the bytes in an item, its offsets, the bytes in an offset, and a flag for each missing row.
+    """
+
+def gather(blocks: Sequence[object], ids: NDArray[np.int64], modes: Sequence[int], /) -> list[Any]:
+    """Reads row `ids[i]` of `blocks[i]`, and returns one result for each leaf.
+
+    `NUMBERS` gives the joined bytes, `VECTORS` those and each row's size in bytes, and `TEXT` and `BYTES` a list.
+    """

@@ -1,0 +1,151 @@
+"""CSV and TSV files."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from itertools import dropwhile, groupby
+from typing import Any
+
+from feedline.dataset._dataset import Dataset
+from feedline.errors import ConfigError
+from feedline.sources._tables._cells import TEXT, Survey, convert, merge_cells
+from feedline.sources._tables._dialect import BadQuote, Dialect, Header, find_header, records, split
+from feedline.sources._tables._source import column_names
+from feedline.sources._tables._text import BadRow, RowIndex, Text, TextSource, at_end, check_text
+from feedline.sources._tables._types import Type
+from feedline.storage._file import File
+from feedline.storage._paths import resolve
+
+SUFFIXES = (".csv", ".tsv")
+
+_TOTALS = ("total", "totals", "grand total", "sum")
+
+
+def read_csv(
+    paths: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    delimiter: str | None = None,
+    names: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """The rows of CSV files, each a dict of `columns` (default: all).
+
+    The `delimiter` is found in each file unless it is given. `names` names the columns of files without a header.
+    """
+    files = resolve(paths, SUFFIXES, storage_options, compressed=True)
+    return Dataset(CsvSource(files, columns, delimiter=delimiter, names=names))
+
+
+class CsvSource(TextSource):
+    """An index also has the file's `dialect`."""
+
+    index_kind = "csv1"
+
+    def __init__(self, files: Sequence[File], columns: Any, *, delimiter: Any = None, names: Any = None) -> None:
+        if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
+            raise ConfigError(f'delimiter={delimiter!r} must be one character, such as ";" or "\\t"')
+        super().__init__(files, _index, columns, delimiter=delimiter, names=column_names(names, "names"))
+        self.types = {name: TEXT if column.kind == "null" else column for name, column in self.types.items()}
+
+    def _merge(self, a: Type, b: Type) -> Type:
+        return merge_cells(a, b)
+
+    def _parse(self, texts: list[str], indexes: list[Mapping[str, Any]], names: tuple[str, ...]) -> dict[str, Any]:
+        shapes = {id(index): (Dialect(*index["dialect"]), tuple(index["names"])) for index in indexes}
+        columns: dict[str, list[str]] = {name: [] for name in names}
+        # Files nearly always share one shape, and then a batch is one run.
+        for (dialect, header), run in groupby(zip(texts, indexes, strict=True), lambda row: shapes[id(row[1])]):
+            cells = dict(zip(header, zip(*dialect.reader(text for text, _ in run), strict=False), strict=False))
+            for name, column in columns.items():
+                column += cells[name]
+        return {name: convert(column, self.types[name]) for name, column in columns.items()}
+
+    def _check(self, text: str, index: Mapping[str, Any]) -> None:
+        _check_row(split(text, Dialect(*index["dialect"])), text, len(index["names"]), index["encoding"])
+
+
+def _check_row(cells: list[str] | BadQuote, text: str, width: int, encoding: str) -> None:
+    check_text(text, encoding)
+    if isinstance(cells, BadQuote):
+        raise cells
+    if len(cells) < width:
+        raise BadRow(f"has {len(cells)} of the {width} fields that a row needs")
+    if len(cells) > width and any(map(str.strip, cells[width:])):
+        raise BadRow(f"has {len(cells)} fields, not {width}; put a field that holds the delimiter in quotes")
+
+
+def _index(stored: File, settings: str) -> dict[str, Any]:
+    options = json.loads(settings)
+    text = Text(stored, "csv")
+    header = find_header(text, options["delimiter"], options["names"])
+    if header is None:
+        with RowIndex(text, lambda rows, lines: None) as rows:
+            return rows.finish() | {"names": [], "types": {}}
+    # Many TSV files know no quoting, and a quote in them is a character like any other.
+    if header.dialect.delimiter == "\t":
+        with contextlib.suppress(_StrayQuote):
+            return _scan(text, header, options["columns"], probing=True)
+        if _fits_unquoted(text, header):
+            header.dialect = header.dialect._replace(quoted=False)
+    return _scan(text, header, options["columns"], probing=False)
+
+
+class _StrayQuote(Exception):
+    pass
+
+
+def _fits_unquoted(text: Text, header: Header) -> bool:
+    """Whether fewer rows are bad without quoting than with it."""
+
+    def count_bad(dialect: Dialect) -> int:
+        rows = (row for row in records(text, text.lines(), dialect) if row.start >= header.body and not row.is_blank)
+        return sum(isinstance(row.cells, BadQuote) or len(row.cells) != len(header.cells) for row in rows)
+
+    return count_bad(header.dialect._replace(quoted=False)) < count_bad(header.dialect)
+
+
+def _scan(text: Text, header: Header, columns: list[str] | None, *, probing: bool) -> dict[str, Any]:
+    width, notes = len(header.names), list(header.notes)
+    surveys = {
+        place: Survey(name, header.dialect.delimiter)
+        for place, name in enumerate(header.names)
+        if columns is None or name in columns
+    }
+
+    def examine(rows: list[list[str]], lines: list[int]) -> None:
+        for place, survey in surveys.items():
+            survey.examine([row[place] for row in rows], lines)
+
+    last = None
+    with RowIndex(text, examine) as rows:
+        for record in records(text, dropwhile(lambda line: line[1] < header.body, text.lines()), header.dialect):
+            cells, row, start, stop, line = record
+            if record.is_blank or (width > 1 and _repeats_header(cells, header)):
+                continue
+            try:
+                _check_row(cells, row, width, text.encoding)
+            except BadRow as error:
+                if probing and isinstance(error, BadQuote) and row.endswith(("\n", "\r")):
+                    raise _StrayQuote from None
+                rows.add_bad(at_end(error, row) if stop == text.file.size else error, start, stop, line)
+            else:
+                rows.add(cells, start, stop, line)
+                last = record
+        index = rows.finish()
+
+    if width > 1 and last and isinstance(last.cells, list) and last.cells[0].strip().lower() in _TOTALS:
+        notes.append(f"line {last.line} looks like a row of totals, and is read as a sample; delete it if it is one")
+    types = {}
+    for place, survey in surveys.items():
+        column, note = survey.result()
+        types[header.names[place]] = column.dump()
+        notes += [note] if note else []
+    return index | {"names": header.names, "types": types, "dialect": list(header.dialect), "notes": notes}
+
+
+def _repeats_header(cells: list[str] | BadQuote, header: Header) -> bool:
+    """Where files were joined, the header comes again, perhaps after a byte-order mark."""
+    if not isinstance(cells, list) or cells[1:] != header.cells[1:]:
+        return False
+    return cells[0].lstrip("\ufeff").strip('"') == header.cells[0]

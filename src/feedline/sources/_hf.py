@@ -1,0 +1,160 @@
+"""Hugging Face datasets, on the Hub or in a folder, read in place by the reader of their format."""
+
+import json
+import os
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.dataset._columns import Columns, by_column
+from feedline.dataset._dataset import Dataset
+from feedline.dataset._protocols import BuiltinSource
+from feedline.errors import ConfigError, SourceError
+from feedline.plan._types import Ids
+from feedline.sources._arrow import ArrowSource
+from feedline.sources._csv import CsvSource
+from feedline.sources._jsonl import JsonlSource
+from feedline.sources._parquet import ParquetSource
+from feedline.sources._tables._columnar import ColumnarSource
+from feedline.sources._tables._hf_images import HfImages
+from feedline.sources._tables._hub import Split, find_split
+from feedline.sources._tables._source import TableSource, column_names, listed
+from feedline.sources._tar import TarShards
+from feedline.storage._paths import checked_options, fingerprint, resolve
+
+# Arguments in a card that would change the rows, and that our readers do not follow.
+_UNSUPPORTED = ("filters", "field", "skiprows", "nrows", "usecols", "escapechar", "comment")
+_STREAM = "stream it with fl.from_iterable(datasets.load_dataset(..., streaming=True))"
+
+
+def read_hf(
+    name: str | os.PathLike[str],
+    *,
+    split: str = "train",
+    config: str | None = None,
+    revision: str | None = None,
+    columns: Sequence[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """One split of a Hub dataset or a local dataset folder. `ds.classes` has the names of its labels.
+
+    `revision` is a branch, tag or commit. The token is the one that you logged in with, or `storage_options["token"]`.
+    """
+    found = find_split(name, split, config, revision, checked_options(storage_options))
+    return Dataset(HfSource(found, columns))
+
+
+class HfSource(BuiltinSource):
+    """`names` are the columns, and `class_names` the classes of each column that is a `ClassLabel`."""
+
+    def __init__(self, split: Split, columns: Any = None) -> None:
+        if used := [name for name in _UNSUPPORTED if split.settings.get(name) is not None]:
+            raise SourceError(f"the dataset's card sets {listed(used)}, which read_hf does not follow; {_STREAM}")
+        asked = column_names(columns) or split.settings.get("columns")
+        self._inner, available = _open(split, asked)
+        if absent := [name for name in asked or () if name not in available]:
+            raise ConfigError(f"the dataset has no column {listed(absent)}; its columns are {listed(available)}")
+        self.names: list[str] = asked or available
+        self._asked = asked
+
+        features = split.features or _stored_features(self._inner)
+        self.class_names: dict[str, list[str]] = {
+            name: list(feature["names"])
+            for name in self.names
+            if isinstance(feature := features.get(name), dict) and feature.get("_type") == "ClassLabel"
+        }
+        if self._inner.classes is not None and "label" in self.names:
+            self.class_names["label"] = self._inner.classes
+        self.classes = self.class_names.get("label") or next(iter(self.class_names.values()), None)
+        table = self._inner.table if isinstance(self._inner, HfImages) else self._inner
+        # Text files may spell a label out, and `datasets` numbers it.
+        self._numbers = {
+            name: {label: number for number, label in enumerate(classes)}
+            for name, classes in self.class_names.items()
+            if isinstance(table, TableSource) and table.types[name].kind == "text"
+        }
+        self.fingerprint = fingerprint([], self._inner.fingerprint, asked, self.class_names)
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Sequence[Any]:
+        if self._asked is None:
+            rows = self._inner.read_fields(ids, wanted)
+        else:
+            names = [name for name in self._asked if wanted is None or name in wanted]
+            rows = self._inner.read_fields(ids, names)
+            if (table := by_column(rows)) is None:
+                return [{name: row[name] for name in names if name in row} for row in rows]
+            rows = Columns({name: table.columns[name] for name in names if name in table.columns}, len(ids))
+        if isinstance(rows, Columns):
+            for name in self._numbers.keys() & rows.columns:
+                rows.columns[name] = self._numbered(name, rows.columns[name])
+        return rows
+
+    def _numbered(self, name: str, labels: list[str | None]) -> Ids:
+        """A missing label is -1, as in Hugging Face's unlabelled test splits."""
+        numbers = self._numbers[name]
+        if unknown := [label for label in labels if label and label not in numbers]:
+            raise ValueError(f"{name!r} is {unknown[0]!r}, which is not among the card's classes, {listed(numbers)}")
+        return np.array([numbers.get(label or "", -1) for label in labels], np.int64)
+
+    def describe(self, index: int) -> str | None:
+        return self._inner.describe(index)
+
+    def layout(self) -> tuple[Ids, int] | None:
+        return self._inner.layout()
+
+    def wants_lanes(self) -> bool:
+        return self._inner.wants_lanes()
+
+    @property
+    def list_fields(self) -> tuple[str, ...]:
+        return getattr(self._inner, "list_fields", ())
+
+    def field_lengths(self, field: str | None) -> Ids | None:
+        return self._inner.field_lengths(field)
+
+    def is_remote(self) -> bool:
+        return self._inner.is_remote()
+
+    def read_ahead(self, ids: Ids) -> None:
+        self._inner.read_ahead(ids)
+
+
+def _open(split: Split, columns: list[str] | None) -> tuple[BuiltinSource, list[str]]:
+    """The reader of the split's format, and its columns."""
+    if split.format == "imagefolder":
+        images = HfImages(split, lambda paths: _table(paths[0].rpartition(".")[2], paths, None, split))
+        return images, images.names
+    if split.format == "webdataset":
+        tars = TarShards(resolve(split.paths, (), split.storage_options))
+        first = tars.read(np.arange(min(len(tars), 8)))
+        return tars, list(dict.fromkeys(name for sample in first for name in sample))
+    table = _table(split.format, split.paths, columns, split)
+    return table, list(table.types)
+
+
+def _table(kind: str, paths: list[str], columns: list[str] | None, split: Split) -> TableSource:
+    if kind not in ("parquet", "arrow", "json", "jsonl", "csv"):
+        raise SourceError(
+            f"the dataset's format is {kind!r}, and read_hf reads Parquet, Arrow, WebDataset, JSON Lines, CSV and "
+            f"image folders; {_STREAM}"
+        )
+    files = resolve(paths, (), split.storage_options)
+    if kind != "csv":
+        return {"parquet": ParquetSource, "arrow": ArrowSource}.get(kind, JsonlSource)(files, columns)
+    delimiter = split.settings.get("sep")
+    return CsvSource(
+        files, columns, delimiter=None if delimiter == "," else delimiter, names=split.settings.get("names")
+    )
+
+
+def _stored_features(source: BuiltinSource) -> dict[str, Any]:
+    """Without a card, the features may still be in the schema of the files."""
+    try:
+        notes = source.features() if isinstance(source, ColumnarSource) else None
+        return dict(json.loads(notes or "")["info"]["features"])
+    except (ValueError, LookupError, TypeError):
+        return {}

@@ -1,0 +1,192 @@
+"""Parquet files."""
+
+import dataclasses
+import functools
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from feedline.dataset._dataset import Dataset
+from feedline.errors import SourceError
+from feedline.sources._tables._columnar import ColumnarSource, blaming, schema_notes, schema_types
+from feedline.sources._tables._leaves import depends_on_values, is_huge, observed_type, plain_type
+from feedline.sources._tables._ranges import arrow_file, joined
+from feedline.sources._tables._sniff import checked_head
+from feedline.sources._tables._source import block_bounds
+from feedline.sources._tables._types import Type
+from feedline.storage._compression import decompressed
+from feedline.storage._file import File
+from feedline.storage._paths import resolve
+from feedline.storage._read import read_range
+from feedline.storage._store import size_text
+
+SUFFIXES = (".parquet", ".parq", ".pq")
+MAX_ROW_GROUP_BYTES = 16 << 30
+
+_MAGIC = b"PAR1"
+_TAIL_BYTES = 1 << 16
+_VALUE_BYTES = {"INT64": 8, "DOUBLE": 8, "INT96": 8, "BOOLEAN": 1}
+
+
+def read_parquet(
+    paths: Any, *, columns: Sequence[str] | None = None, storage_options: Mapping[str, Any] | None = None
+) -> Dataset:
+    """The rows of Parquet files, each a dict of `columns` (default: all). No other column is read."""
+    return Dataset(ParquetSource(resolve(paths, SUFFIXES, storage_options, compressed=True), columns))
+
+
+class ParquetSource(ColumnarSource):
+    index_kind = "parquet1"
+
+    def __init__(self, files: Sequence[File], columns: Any) -> None:
+        super().__init__(files, _index, columns)
+
+    def _decode(self, number: int, block: int, names: Sequence[str]) -> Any:
+        index = self._indexes[number]
+        file = decompressed(self._files[number]) if index["compressed"] else self._files[number]
+        groups = range(*index["bounds"][block : block + 2])
+        return _read_groups(file, self._metadata(number), groups, names, self._ranges(number, block, names))
+
+    def _ranges(self, number: int, block: int, names: Sequence[str]) -> list[tuple[int, int]]:
+        index = self._indexes[number]
+        if not self._files[number].remote or index["compressed"]:
+            return []
+        chunks = [chunk for name in names for chunk in range(*index["chunks"][name])]
+        return _chunk_ranges(self._metadata(number), range(*index["bounds"][block : block + 2]), chunks)
+
+    def _metadata(self, number: int) -> Any:
+        return _parsed(_Footer(self._files[number].identity, self._indexes[number]["footer"]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Footer:
+    identity: str
+    data: Any = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(footer: _Footer) -> Any:
+    return pq.read_metadata(pa.BufferReader(_MAGIC + bytes(footer.data)))
+
+
+def _read_groups(
+    file: File, metadata: Any, groups: Sequence[int], names: Sequence[str], ranges: Sequence[tuple[int, int]]
+) -> Any:
+    with arrow_file(file, ranges) as stream:
+        reader = pq.ParquetFile(stream, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
+        return reader.read_row_groups(list(groups), columns=list(names), use_threads=False).select(names)
+
+
+def _chunk_ranges(metadata: Any, groups: Iterable[int], chunks: Sequence[int]) -> list[tuple[int, int]]:
+    ranges = []
+    for group in map(metadata.row_group, groups):
+        for chunk in map(group.column, chunks):
+            start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+            ranges.append((start, start + chunk.total_compressed_size))
+    return joined(ranges)
+
+
+def _index(stored: File, settings: str) -> dict[str, Any]:
+    file = decompressed(stored)
+    footer = _footer(file)
+    with blaming(file, "is a damaged Parquet file"):
+        metadata = _parsed(_Footer(stored.identity, footer))
+        schema = metadata.schema.to_arrow_schema()
+        types = schema_types(file, schema, json.loads(settings)["columns"])
+        firsts = list(itertools.accumulate((_chunk_count(part.type) for part in schema), initial=0))
+        chunks = {name: firsts[place : place + 2] for place, name in enumerate(schema.names) if name in types}
+
+        rows, sizes, asked_sizes = [], [], []
+        for number in range(metadata.num_row_groups):
+            group = metadata.row_group(number)
+            parts = [group.column(chunk) for chunk in range(group.num_columns)]
+            decoded = [_decoded_bytes(part) for part in parts]
+            rows.append(group.num_rows)
+            sizes.append(sum(decoded))
+            asked_sizes.append(sum(sum(decoded[slice(*span)]) for span in chunks.values()))
+            if asked_sizes[-1] > MAX_ROW_GROUP_BYTES:
+                raise SourceError(
+                    f"row group {number} of {file} decodes to {size_text(asked_sizes[-1])}, past the limit of 16 GiB; "
+                    "read fewer columns, or write the file with smaller row groups"
+                )
+            for name, column in types.items():
+                if group.num_rows and depends_on_values(column):
+                    own = parts[slice(*chunks[name])]
+                    types[name] = _from_statistics(column, schema.field(name).type, iter(own)) or _from_values(
+                        column, file, metadata, number, name, range(*chunks[name])
+                    )
+    bounds = block_bounds(sizes)
+    return {
+        "names": schema.names,
+        "types": {name: column.dump() for name, column in types.items()},
+        "block_rows": [sum(rows[start:stop]) for start, stop in itertools.pairwise(bounds)],
+        "block_bytes": [sum(asked_sizes[start:stop]) for start, stop in itertools.pairwise(bounds)],
+        "bytes": sum(sizes),
+        "bounds": bounds,
+        "chunks": chunks,
+        "compressed": file is not stored,
+        "features": schema_notes(schema),
+        "footer": np.frombuffer(footer, np.uint8),
+    }
+
+
+def _footer(file: File) -> bytes:
+    tail = read_range(file, max(file.size - _TAIL_BYTES, 0), file.size) if file.size else b""
+    size = int.from_bytes(tail[-8:-4], "little") + 8
+    if not tail.endswith(_MAGIC) or size + len(_MAGIC) > file.size:
+        head = checked_head(file, "parquet")
+        if head and not head.startswith(_MAGIC):
+            raise SourceError(f"{file} is not a Parquet file: it starts with {head[:24]!r}")
+        raise SourceError(
+            f"{file} is truncated: its {file.size:,} bytes end without a Parquet footer; copy or download it again"
+        )
+    return tail[-size:] if size <= len(tail) else read_range(file, file.size - size, file.size)
+
+
+def _chunk_count(arrow: Any) -> int:
+    """How many of Parquet's own columns store one Arrow column."""
+    arrow = plain_type(arrow)
+    return sum(_chunk_count(arrow.field(part).type) for part in range(arrow.num_fields)) or 1
+
+
+def _decoded_bytes(chunk: Any) -> int:
+    size: int = max(chunk.total_uncompressed_size, chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, 4))
+    return size
+
+
+def _from_statistics(column: Type, arrow: Any, chunks: Iterator[Any]) -> Type | None:
+    """`column`, with what a row group's statistics say about missing and huge values; `None` if they leave it open."""
+    arrow = plain_type(arrow)
+    if not depends_on_values(column):
+        list(itertools.islice(chunks, _chunk_count(arrow)))
+        return column
+    if column.kind == "record":
+        fields = {}
+        for name, part in column.fields.items():
+            if (known := _from_statistics(part, arrow.field(name).type, chunks)) is None:
+                return None
+            fields[name] = known
+        return Type("record", fields=fields)
+
+    number, statistics = column.item or column, next(chunks).statistics
+    # A list's count of nulls takes in empty lists, so it proves something only if it is zero.
+    if statistics is None or not statistics.has_null_count or (column.item and statistics.null_count):
+        return None
+    huge = number.huge
+    if number.name in ("int64", "uint64") and statistics.num_values:
+        if not statistics.has_min_max:
+            return None
+        huge = huge or is_huge(statistics.min, statistics.max)
+    number = Type(number.kind, number.name, number.missing or statistics.null_count > 0, huge)
+    return Type("list", item=number) if column.item else number
+
+
+def _from_values(column: Type, file: File, metadata: Any, group: int, name: str, chunks: Sequence[int]) -> Type:
+    for array in _read_groups(file, metadata, [group], [name], _chunk_ranges(metadata, [group], chunks))[0].chunks:
+        column = observed_type(array, column)
+    return column

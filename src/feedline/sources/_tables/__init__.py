@@ -1,0 +1,1 @@
+"""What the Parquet, Arrow, JSON Lines and CSV readers share."""

@@ -1,0 +1,71 @@
+"""Decoded blocks of rows, and their form in the cache."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline._native import tables as native
+from feedline.plan._types import Ids
+from feedline.sources._tables._leaves import OBJECTS
+
+
+class Block:
+    """The rows from `starts[0]` to `starts[-1]`, in pieces that each have all the leaves."""
+
+    def __init__(self, starts: list[int], pieces: Sequence[Sequence[Any]]) -> None:
+        self.starts = starts
+        self.objects = [[leaf for leaf in piece if not isinstance(leaf, dict)] for piece in pieces]
+        self.handle = native.make_block(
+            starts, [[_buffers(leaf) for leaf in piece if isinstance(leaf, dict)] for piece in pieces]
+        )
+
+
+def _buffers(leaf: Mapping[str, Any]) -> Any:
+    data, offsets, missing = (leaf.get(name) for name in ("data", "offsets", "missing"))
+    raw = [None if array is None else array.view(np.uint8) for array in (data, offsets, missing)]
+    return raw[0], leaf["data"].itemsize, raw[1], 0 if offsets is None else offsets.itemsize, raw[2]
+
+
+def gather(blocks: Sequence[Block], ids: Ids, modes: Sequence[int]) -> list[Any]:
+    """Reads row `ids[i]` of `blocks[i]`, and returns one result for each leaf."""
+    fast = iter(native.gather([block.handle for block in blocks], ids, [mode for mode in modes if mode != OBJECTS]))
+    if OBJECTS not in modes:
+        return list(fast)
+    places = []
+    for block, index in zip(blocks, ids.tolist(), strict=True):
+        piece = bisect_right(block.starts, index) - 1
+        places.append((block.objects[piece], index - block.starts[piece]))
+    slow = ([arrays[leaf][row].as_py() for arrays, row in places] for leaf in range(len(modes)))
+    return [next(slow if mode == OBJECTS else fast) for mode in modes]
+
+
+def to_entry(sizes: list[int], pieces: Sequence[Sequence[Any]]) -> dict[str, Any]:
+    """Pieces of these sizes as the values of a cache entry."""
+    entry: dict[str, Any] = {"sizes": sizes}
+    for number, piece in enumerate(pieces):
+        for place, leaf in enumerate(piece):
+            for part, array in (leaf if isinstance(leaf, dict) else {"arrow": _serialized(leaf)}).items():
+                entry[f"{number} {place} {part}"] = array
+    return entry
+
+
+def from_entry(entry: Mapping[str, Any]) -> tuple[list[int], list[list[Any]]]:
+    pieces: list[dict[str, Any]] = [{} for _ in entry["sizes"]]
+    for name, array in entry.items():
+        if name != "sizes":
+            number, place, part = name.split()
+            if part == "arrow":
+                pieces[int(number)][place] = pa.ipc.open_stream(pa.py_buffer(array)).read_next_batch().column(0)
+            else:
+                pieces[int(number)].setdefault(place, {})[part] = array
+    return entry["sizes"], [list(piece.values()) for piece in pieces]
+
+
+def _serialized(array: Any) -> Any:
+    batch, sink = pa.RecordBatch.from_arrays([array], ["values"]), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return np.frombuffer(sink.getvalue(), np.uint8)

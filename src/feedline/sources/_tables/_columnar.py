@@ -1,0 +1,216 @@
+"""Random access to columnar files: a block is decoded once, kept in the cache, and mapped from there."""
+
+import contextlib
+import itertools
+from abc import abstractmethod
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.errors import FeedlineError, SourceError
+from feedline.plan._types import Ids
+from feedline.sources._tables import _kept
+from feedline.sources._tables._blocks import Block, from_entry, gather, to_entry
+from feedline.sources._tables._kept import Kept, Part, thrashing_message
+from feedline.sources._tables._leaves import assemble, declared_type, leaves, list_lengths, modes
+from feedline.sources._tables._source import TableSource, listed
+from feedline.sources._tables._types import Type
+from feedline.storage import _cache
+from feedline.storage._file import File
+from feedline.storage._progress import Progress
+from feedline.storage._read import read_ahead
+from feedline.workers._context import current
+from feedline.workers._cpus import usable_cpus
+
+_REMOTE_THREADS = 16
+_MAX_PIECES = 16
+_REMEMBERED_AHEAD = 4096
+
+
+@contextlib.contextmanager
+def blaming(file: File, what: str) -> Iterator[None]:
+    """Turns what pyarrow raises on a bad file into an error that names it."""
+    try:
+        yield
+    except (FeedlineError, MemoryError):
+        raise
+    except (pa.ArrowException, OSError, ValueError, IndexError, StopIteration) as error:
+        cause = " ".join(str(error).split())
+        raise SourceError(f"{file} {what} ({cause}); copy or download it again") from error
+
+
+def schema_types(file: File, schema: Any, columns: list[str] | None) -> dict[str, Type]:
+    """The declared types of those of `columns` that the file has."""
+    parts = [part for part in schema if columns is None or part.name in columns]
+    if twice := [name for name, count in Counter(part.name for part in parts).items() if count > 1]:
+        raise SourceError(f"{file} has several columns named {listed(twice)}; leave them out with `columns=`")
+    try:
+        return {part.name: declared_type(part.type) for part in parts}
+    except ValueError as error:
+        raise SourceError(f"in {file}, {error}; leave it out with `columns=`") from None
+
+
+def schema_notes(schema: Any) -> str | None:
+    """The features, as JSON, that Hugging Face writes into a schema."""
+    notes: bytes | None = (schema.metadata or {}).get(b"huggingface")
+    return None if notes is None else notes.decode(errors="replace")
+
+
+class ColumnarSource(TableSource):
+    """An index also has `block_bytes`, an estimate of each block's size once the columns asked for are decoded."""
+
+    def __init__(self, files: Sequence[File], build: Callable[..., Mapping[str, Any]], columns: Any) -> None:
+        self._block_bytes: list[int] = []
+        super().__init__(files, build, columns)
+        self._modes = {name: modes(column) for name, column in self.types.items()}
+        self._kept: Kept[Block] = Kept()
+        self._asked_ahead: set[int] = set()
+
+    def _add_file(self, number: int, index: Mapping[str, Any]) -> None:
+        super()._add_file(number, index)
+        self._block_bytes += index["block_bytes"]
+
+    @abstractmethod
+    def _decode(self, number: int, block: int, names: Sequence[str]) -> Any:
+        """These columns of one of a file's blocks, as an Arrow table."""
+
+    @abstractmethod
+    def _ranges(self, number: int, block: int, names: Sequence[str]) -> list[tuple[int, int]]:
+        """The ranges of a remote file that `_decode` reads."""
+
+    def _in_place(self, number: int) -> bool:
+        """Whether `_decode` only maps the file, so that a copy in the cache would gain nothing."""
+        return False
+
+    def describe(self, index: int) -> str:
+        number, row = self.row_in_file(index)
+        return f"{self._files[number]}, row {row}"
+
+    def features(self) -> str | None:
+        notes: str | None = self._indexes[self._first or 0]["features"]
+        return notes
+
+    def _read(self, ids: Ids, names: tuple[str, ...]) -> dict[str, Any]:
+        places = self._places(self._block_starts, ids)
+        counts = Counter(places)
+        blocks = self._kept.take(counts, names)
+        if absent := {block: count for block, count in counts.items() if block not in blocks}:
+            if len(absent) > 1 and sum(self._block_bytes[block] for block in absent) > _kept.MEMORY_BYTES:
+                return self._read_in_halves(ids, names)
+            blocks |= self._open_blocks(absent, dict(zip(places, ids.tolist(), strict=True)), names)
+        batch_modes = [mode for name in names for mode in self._modes[name]]
+        gathered = iter(gather([blocks[place] for place in places], ids, batch_modes))
+        return {name: assemble(gathered, self.types[name]) for name in names}
+
+    def _read_in_halves(self, ids: Ids, names: tuple[str, ...]) -> dict[str, Any]:
+        """Bounds how many blocks one call holds open."""
+        order = np.argsort(ids, kind="stable")
+        low, high = (self._read(ids[half], names) for half in np.array_split(order, 2))
+        back = np.argsort(order)
+        columns = {}
+        for name in names:
+            if isinstance(low[name], np.ndarray):
+                columns[name] = np.concatenate([low[name], high[name]])[back]
+            else:
+                columns[name] = list(map((low[name] + high[name]).__getitem__, back.tolist()))
+        return columns
+
+    def _threads(self) -> int:
+        return max(usable_cpus(), _REMOTE_THREADS if self.is_remote() else 1)
+
+    def _open_blocks(self, counts: dict[int, int], rows: dict[int, int], names: tuple[str, ...]) -> dict[int, Block]:
+        """The first batch of a full shuffle needs nearly every block, so they are decoded in parallel."""
+        pass_number = current().pass_number
+
+        def opened(block: int) -> Block:
+            return self._kept.open(
+                block, names, counts[block], lambda: self._part(block, names, pass_number, rows[block])
+            )
+
+        if len(counts) == 1:
+            return {block: opened(block) for block in counts}
+        pool = ThreadPoolExecutor(min(len(counts), self._threads()), "feedline-blocks")
+        try:
+            return dict(zip(counts, pool.map(opened, counts), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _block_in_file(self, block: int) -> tuple[int, int]:
+        number = bisect_right(self._file_blocks, block) - 1
+        return number, block - self._file_blocks[number]
+
+    def _part(self, block: int, names: tuple[str, ...], pass_number: int, row: int) -> Part[Block]:
+        number, local = self._block_in_file(block)
+        built: dict[str, Any] = {}
+
+        def build() -> dict[str, Any]:
+            if self._kept.is_thrashing(block, names, pass_number, row):
+                raise SourceError(thrashing_message(self._files[number], sum(self._block_bytes)))
+            built.update(to_entry(*self._pieces(block, names)))
+            return built
+
+        if self._in_place(number):
+            sizes, pieces = self._pieces(block, names)
+            arrays = (array for piece in pieces for leaf in piece if isinstance(leaf, dict) for array in leaf.values())
+            cached, held = 0, sum(array.nbytes for array in arrays if array.flags.writeable)
+        else:
+            key = (self.index_kind, self._files[number], local, [(name, self.types[name].dump()) for name in names])
+            entry = _cache.arrays("rows1", key, build, shared=False)
+            sizes, pieces = from_entry(entry)
+            stored = {name: array for name, array in entry.items() if name != "sizes"}
+            held = sum(array.nbytes for name, array in stored.items() if array is built.get(name))
+            cached = sum(array.nbytes for array in stored.values()) - held
+        starts = list(itertools.accumulate(sizes, initial=self._block_starts[block]))
+        return Part(Block(starts, pieces), sum(sizes), cached, held)
+
+    def _table(self, block: int, names: Sequence[str]) -> Any:
+        number, local = self._block_in_file(block)
+        with blaming(self._files[number], f"is damaged near row {self._first_row(block)}"):
+            table = self._decode(number, local, names)
+            if table.num_rows != self._block_starts[block + 1] - self._block_starts[block]:
+                raise ValueError("a block does not have the rows that the file declares")
+            return table
+
+    def _first_row(self, block: int) -> int:
+        return self._block_starts[block] - self._file_starts[self._block_in_file(block)[0]]
+
+    def _pieces(self, block: int, names: Sequence[str]) -> tuple[list[int], list[list[Any]]]:
+        table = self._table(block, names)
+        number = self._block_in_file(block)[0]
+        with blaming(self._files[number], f"is damaged near row {self._first_row(block)}"):
+            if table.column(0).num_chunks > _MAX_PIECES and not self._in_place(number):
+                table = table.combine_chunks()
+            batches = [batch for batch in table.to_batches() if batch.num_rows]
+            pieces = [[leaf for name in names for leaf in leaves(rows[name], self.types[name])] for rows in batches]
+        return [batch.num_rows for batch in batches], pieces
+
+    def _lengths(self, name: str) -> Iterator[Ids]:
+        def lengths(block: int) -> list[Ids]:
+            return [list_lengths(chunk) for chunk in self._table(block, [name]).column(0).chunks]
+
+        blocks, threads = range(len(self._block_bytes)), self._threads()
+        with ThreadPoolExecutor(threads) as pool, Progress(f"Measuring {name}", len(blocks), unit="blocks") as bar:
+            for start in blocks[:: 4 * threads]:
+                for parts in pool.map(lengths, blocks[start : start + 4 * threads]):
+                    yield from parts
+                    bar.advance(1)
+
+    def read_ahead(self, ids: Ids) -> None:
+        names = tuple(self.types)
+        if len(self._asked_ahead) > _REMEMBERED_AHEAD:
+            self._asked_ahead = set()
+        spans = []
+        with contextlib.suppress(FeedlineError, OSError):  # the read itself will report it
+            for block in dict.fromkeys(self._places(self._block_starts, ids)):
+                number, local = self._block_in_file(block)
+                if self._files[number].remote and block not in self._asked_ahead and not self._kept.has(block, names):
+                    self._asked_ahead.add(block)
+                    spans += [(number, *span) for span in self._ranges(number, local, names)]
+        if spans:
+            which, starts, stops = np.array(spans, np.int64).T
+            read_ahead(self._files, which, starts, stops, exact=True)

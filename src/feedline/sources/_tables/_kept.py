@@ -1,0 +1,117 @@
+"""The decoded parts of a source that a process keeps open, within the limits of the disk cache and of memory."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from feedline.storage._store import local_store, size_text
+
+# What one source may hold in a process, beyond what the disk cache can take.
+MEMORY_BYTES = 2 << 30
+# A process may have only some 65,000 mappings.
+_MAX_OPEN = 16_384
+# To decode a part again this often in one pass, each time for a small share of its rows, is to thrash.
+_MAX_DECODES = 4
+_SMALL_SHARE = 1 / 16
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Part(Generic[T]):
+    value: T
+    rows: int
+    cache_bytes: int = 0
+    memory_bytes: int = 0
+    served: int = 0
+
+
+class Kept(Generic[T]):
+    """Parts by number and by `variant`, such as their columns. The least recently used are closed first."""
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._parts: OrderedDict[Hashable, Part[T]] = OrderedDict()
+        self._claims: dict[Hashable, threading.Lock] = {}
+        self._cache_bytes = self._memory_bytes = 0
+        # For each part closed after little use: the pass, and the rows for which it was then decoded again.
+        self._wasted: dict[Hashable, tuple[int, set[int]]] = {}
+        self._pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kept, ()
+
+    def take(self, rows: Mapping[int, int], variant: Hashable) -> dict[int, T]:
+        """Those of the parts that are open. `rows` says how many each will now serve."""
+        if self._pid != os.getpid():  # a thread that the fork left behind may hold a lock
+            self._reset()
+        found = {}
+        with self._lock:
+            for number, count in rows.items():
+                if (part := self._parts.get(key := (number, variant))) is not None:
+                    self._parts.move_to_end(key)
+                    part.served += count
+                    found[number] = part.value
+        return found
+
+    def has(self, number: int, variant: Hashable) -> bool:
+        return (number, variant) in self._parts
+
+    def open(self, number: int, variant: Hashable, rows: int, make: Callable[[], Part[T]]) -> T:
+        """Calls `make` in one thread only. A thread opens one part at a time, so threads cannot deadlock."""
+        key = number, variant
+        with self._claims.setdefault(key, threading.Lock()):
+            if found := self.take({number: rows}, variant):
+                return found[number]
+            part = make()
+            part.served = rows
+            self._add(key, part)
+            return part.value
+
+    def _add(self, key: Hashable, part: Part[T]) -> None:
+        cache_limit = local_store().limit
+        with self._lock:
+            self._claims.pop(key, None)
+            if self._parts.setdefault(key, part) is not part:
+                return
+            self._cache_bytes += part.cache_bytes
+            self._memory_bytes += part.memory_bytes
+            # A mapping outlives its entry's eviction, so what the cache cannot keep counts as memory.
+            while len(self._parts) > _MAX_OPEN or (
+                len(self._parts) > 1 and self._memory_bytes + max(self._cache_bytes - cache_limit, 0) > MEMORY_BYTES
+            ):
+                self._close_oldest()
+
+    def _close_oldest(self) -> None:
+        key, part = self._parts.popitem(last=False)
+        self._cache_bytes -= part.cache_bytes
+        self._memory_bytes -= part.memory_bytes
+        if part.served < part.rows * _SMALL_SHARE:
+            self._wasted.setdefault(key, (-1, set()))
+        else:
+            self._wasted.pop(key, None)
+
+    def is_thrashing(self, number: int, variant: Hashable, pass_number: int, row: int) -> bool:
+        """Notes that a part is decoded for `row`. A repeated pass over a few rows asks for the same one each time."""
+        key = number, variant
+        with self._lock:
+            if key not in self._wasted:
+                return False
+            if self._wasted[key][0] != pass_number:
+                self._wasted[key] = pass_number, set()
+            self._wasted[key][1].add(row)
+            return len(self._wasted[key][1]) >= _MAX_DECODES
+
+
+def thrashing_message(file: object, size: int) -> str:
+    return (
+        f"the cache is too small for this order: {file} is decoded again and again for a few rows each time. "
+        f"The data takes about {size_text(size)} and the cache's limit is {size_text(local_store().limit)}; "
+        "raise FEEDLINE_CACHE_SIZE, or keep reads together with `shuffle(lanes=8, window=1)`"
+    )

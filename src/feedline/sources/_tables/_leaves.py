@@ -1,0 +1,191 @@
+"""Arrow arrays as flat buffers ("leaves") that one native call gathers rows from.
+
+This module keeps to buffers where it can: many of pyarrow's conversions import pandas, which takes half a second.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from feedline._native import tables as native
+from feedline.plan._types import Ids
+from feedline.sources._tables._types import EXACT_IN_FLOAT, Type, as_column, merge, records
+
+# The mode of a leaf that stays an Arrow array, and is converted a value at a time.
+OBJECTS = -1
+MAX_NESTING = 64
+
+Leaf = dict[str, NDArray[Any]]  # "data", and where needed "offsets" and "missing"
+
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+
+
+def plain_type(arrow: Any) -> Any:
+    while isinstance(arrow, pa.BaseExtensionType | pa.DictionaryType):
+        arrow = arrow.value_type if isinstance(arrow, pa.DictionaryType) else arrow.storage_type
+    return arrow
+
+
+def plain(array: Any) -> Any:
+    """Without extension types, which depend on what a process has imported, and without dictionaries."""
+    while isinstance(array.type, pa.BaseExtensionType | pa.DictionaryType):
+        array = array.dictionary_decode() if isinstance(array.type, pa.DictionaryType) else array.storage
+    return array
+
+
+def is_list(arrow: Any) -> bool:
+    return isinstance(arrow, _LISTS) and not isinstance(arrow, pa.MapType)
+
+
+def declared_type(arrow: Any, depth: int = 0) -> Type:
+    """The type as a schema gives it, which leaves open whether values are missing."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"a column is nested deeper than the limit of {MAX_NESTING} levels")
+    arrow = plain_type(arrow)
+    if pa.types.is_null(arrow):
+        return Type("null", missing=True)
+    if pa.types.is_boolean(arrow):
+        return Type("bool", "bool")
+    if pa.types.is_integer(arrow):
+        return Type("int", str(arrow))
+    if pa.types.is_floating(arrow):
+        return Type("float", f"float{arrow.bit_width}")
+    if arrow in _TEXT:
+        return Type("text")
+    if arrow in _BYTES or pa.types.is_fixed_size_binary(arrow):
+        return Type("bytes")
+    if is_list(arrow):
+        return Type("list", item=declared_type(arrow.value_type, depth + 1))
+    if pa.types.is_struct(arrow) and len({part.name for part in arrow}) == arrow.num_fields:
+        return Type("record", fields={part.name: declared_type(part.type, depth + 1) for part in arrow})
+    if pa.types.is_map(arrow):
+        key, value = (declared_type(part, depth + 1) for part in (arrow.key_type, arrow.item_type))
+        return Type("other", f"map of {key} to {value}")
+    return Type("other", str(arrow))
+
+
+def depends_on_values(column: Type) -> bool:
+    """Whether the column has integers or booleans whose dtype would change if one were missing."""
+    if column.item is not None:
+        return column.item.kind in ("bool", "int")
+    return column.kind in ("bool", "int") or any(map(depends_on_values, column.fields.values()))
+
+
+def observed_type(array: Any, column: Type) -> Type:
+    """`column`, with what `array` shows about missing and huge values."""
+    if not depends_on_values(column):
+        return column
+    array = plain(array)
+    if column.kind == "record":
+        parts = zip(column.fields.items(), array.flatten(), strict=True)
+        return Type("record", fields={name: observed_type(values, part) for (name, part), values in parts})
+    if column.item is not None:
+        return merge(column, Type("list", item=observed_type(array.flatten(), column.item)), declared=True)
+    huge = column.huge
+    if not huge and column.name in ("int64", "uint64") and len(array):
+        values = _values(array)[~_missing(array)] if array.null_count else _values(array)
+        huge = is_huge(int(values.min(initial=0)), int(values.max(initial=0)))
+    return Type(column.kind, column.name, column.missing or array.null_count > 0, huge)
+
+
+def is_huge(least: int, greatest: int) -> bool:
+    return least < -EXACT_IN_FLOAT or greatest > EXACT_IN_FLOAT
+
+
+def modes(column: Type) -> list[int]:
+    """How each of the column's leaves is gathered."""
+    if column.form == "record":
+        return [mode for part in column.fields.values() for mode in modes(part)]
+    by_name = {"number": native.NUMBERS, "vector": native.VECTORS, "text": native.TEXT, "bytes": native.BYTES}
+    return [by_name.get(column.kind if column.form == "plain" else column.form, OBJECTS)]
+
+
+def leaves(array: Any, column: Type) -> Iterator[Any]:
+    """A `Leaf`, or for `OBJECTS` an array, for each of `modes(column)`. They share its memory if they can."""
+    array = plain(array)
+    absent = pa.types.is_null(array.type)
+    if column.form == "record":
+        parts = {} if absent else dict(zip((part.name for part in array.type), array.flatten(), strict=True))
+        for name, part in column.fields.items():
+            yield from leaves(parts.get(name, array), part)
+    elif column.form == "number":
+        yield {"data": _numbers(array, column.dtype)}
+    elif column.form == "vector":
+        offsets = np.concatenate([[0], np.cumsum(list_lengths(array))]).astype(np.int64, copy=False)
+        yield {"data": _numbers(pa.nulls(0) if absent else plain(array.flatten()), column.dtype), "offsets": offsets}
+    elif column.kind in ("text", "bytes"):
+        yield _strings(array)
+    else:
+        yield array
+
+
+def assemble(gathered: Iterator[Any], column: Type) -> Any:
+    """Makes a batch's column from what was gathered for its leaves."""
+    if column.form == "record":
+        return records({name: assemble(gathered, part) for name, part in column.fields.items()})
+    result = next(gathered)
+    if column.form == "number":
+        return result.view(column.dtype)
+    if column.form == "vector":
+        values, width, start = result[0].view(column.dtype), column.dtype.itemsize, 0
+        return [values[start : (start := start + size // width)] for size in result[1]]
+    return as_column(result, column) if column.form == "opaque" else result
+
+
+def list_lengths(array: Any) -> Ids:
+    array = plain(array)
+    if not len(array) or pa.types.is_null(array.type):
+        return np.zeros(len(array), np.int64)
+    lengths = array.value_lengths()
+    return np.where(_missing(lengths), 0, _values(lengths)).astype(np.int64)
+
+
+def _bits(array: Any, buffer: int) -> NDArray[np.bool_]:
+    first, skipped = divmod(array.offset, 8)
+    packed = np.frombuffer(array.buffers()[buffer], np.uint8)[first:]
+    return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(np.bool_)
+
+
+def _missing(array: Any) -> NDArray[np.bool_]:
+    return ~_bits(array, 0) if array.null_count else np.zeros(len(array), np.bool_)
+
+
+def _values(array: Any) -> NDArray[Any]:
+    if pa.types.is_boolean(array.type):
+        return _bits(array, 1)
+    dtype = np.dtype(declared_type(array.type).name)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def _numbers(array: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    if not len(array):
+        return np.empty(0, dtype)
+    if array.null_count and dtype.kind != "f":
+        raise ValueError("a column has missing values, though the file's statistics say that it has none")
+    if pa.types.is_null(array.type):
+        return np.full(len(array), np.nan, dtype)
+    values = _values(array).astype(dtype, copy=array.null_count > 0)
+    if array.null_count:
+        values[_missing(array)] = np.nan
+    return values
+
+
+def _strings(array: Any) -> Leaf:
+    if array.type not in _TEXT[:2] + _BYTES[:2]:
+        array = array.cast(pa.large_string() if array.type in _TEXT else pa.large_binary())
+    if not len(array):
+        return {"data": np.empty(0, np.uint8), "offsets": np.zeros(1, np.int64)}
+    dtype = np.dtype(np.int32 if array.type in (pa.string(), pa.binary()) else np.int64)
+    _, starts, data = array.buffers()
+    offsets = np.frombuffer(starts, dtype, len(array) + 1, array.offset * dtype.itemsize)
+    first = offsets[0]
+    leaf = {"data": np.frombuffer(data or b"", np.uint8)[first : offsets[-1]]}
+    leaf["offsets"] = offsets - first if first else offsets
+    if array.null_count:
+        leaf["missing"] = _missing(array)
+    return leaf

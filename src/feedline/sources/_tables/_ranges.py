@@ -1,0 +1,63 @@
+"""Lets pyarrow read a file: through a mapping if it is local, and by ranges if it is remote."""
+
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.storage._file import File
+from feedline.storage._read import mapped, open_file, read_ranges
+
+# Fetching a gap of this size is cheaper than making another request.
+_GAP = 1 << 14
+
+
+def joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    result: list[tuple[int, int]] = []
+    for start, stop in sorted(ranges):
+        if result and start <= result[-1][1] + _GAP:
+            result[-1] = result[-1][0], max(result[-1][1], stop)
+        elif stop > start:
+            result.append((start, stop))
+    return result
+
+
+def arrow_file(file: File, ranges: Sequence[tuple[int, int]] = ()) -> Any:
+    """The `ranges` of a remote file are fetched together, and whatever else is read when it is asked for."""
+    if not file.remote:
+        return pa.BufferReader(pa.py_buffer(mapped(file)))
+    return pa.PythonFile(_Fetched(file, ranges), mode="r")
+
+
+class _Fetched(io.RawIOBase):
+    def __init__(self, file: File, ranges: Sequence[tuple[int, int]]) -> None:
+        starts, stops = np.array(ranges, np.int64).reshape(-1, 2).T
+        fetched = read_ranges(file, starts, stops, exact=True) if ranges else []
+        self._parts = list(zip(starts.tolist(), fetched, strict=True))
+        self._file, self._position = file, 0
+        self._rest = open_file(file, cached=False)
+
+    def close(self) -> None:
+        self._parts = []
+        super().close()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> Any:
+        start = self._position
+        stop = self._position = max(start, self._file.size if size < 0 else min(start + size, self._file.size))
+        for first, data in self._parts:
+            if first <= start and stop <= first + len(data):
+                return memoryview(data)[start - first : stop - first]
+        self._rest.seek(start)
+        return self._rest.read(stop - start)
