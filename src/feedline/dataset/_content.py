@@ -63,6 +63,7 @@ class Content(ABC):
     """A node of the recipe. The defaults suit one that passes its only child's ids straight through."""
 
     label = "reading"
+    prefers_processes = False
 
     def __init__(self, size: int, *children: "Content") -> None:
         self.size, self.children = size, children

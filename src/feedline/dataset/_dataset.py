@@ -193,7 +193,7 @@ class Dataset:
         mode: str = "concat",
         overlong: str = "split",
         pad: Mapping[str, float] | None = None,
-        first: Mapping[str, float] | None = None,
+        first: Mapping[str, float | None] | None = None,
     ) -> "Dataset":
         """Rows of `length` tokens, with `positions` and `segment_ids`."""
         from feedline.dataset._pack import packed

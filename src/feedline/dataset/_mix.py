@@ -54,6 +54,13 @@ class Mixed(Order):
             part = self._parts[name := self._names[index]]
             yield from descend(part.order, items[rows] + part.base, _branch(at, name), rows, part.first_id)
 
+    def even_spans(self) -> list[range]:
+        return [
+            range(span.start + part.first_id, span.stop + part.first_id)
+            for part in self._parts.values()
+            for span in part.order.even_spans()
+        ]
+
     def recipe(self) -> str:
         return "mix"
 

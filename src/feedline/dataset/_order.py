@@ -46,6 +46,7 @@ class Order(ABC):
     size: int | None  # positions in a pass; `None` if endless
     shuffled = False
     lanes = 0  # the most of any part
+    once = False  # whether a pass holds each sample exactly once
 
     @abstractmethod
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]: ...
@@ -61,6 +62,10 @@ class Order(ABC):
     def lane_run(self, start: int, stop: int) -> int | None:
         """Where the positions `start` to `stop` begin in a shuffle with `self.lanes`, if they lie in one pass of it."""
         return None
+
+    def even_spans(self) -> list[range]:
+        """Runs of ids whose samples have all come equally often, give or take one, after a pass or an endless run."""
+        return [range(self.size or 0)] if self.once else []
 
     def check_reach(self, position: int) -> None:  # noqa: B027
         """Refuses a position that this order no longer describes."""
@@ -116,6 +121,8 @@ class Leaf(Order):
 
 
 class Stored(Leaf):
+    once = True
+
     def __init__(self, content: Content) -> None:
         self.size, self._content = content.size, content
 

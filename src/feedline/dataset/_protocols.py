@@ -81,6 +81,8 @@ class BuiltinSource(ABC):
 class BuiltinTransform(ABC):
     """A transform that runs no user code. `apply` may return one array whose first axis is the rows."""
 
+    _prefers_processes = False  # for one that takes the GIL so often that threads would wait on the trainer
+
     @property
     def is_random(self) -> bool:
         """Whether the results depend on the keys."""

@@ -38,6 +38,9 @@ class Repeated(Order):
         for number, rows in groups(passes):
             yield from descend(self._inner, positions[rows], Pass(at.stream, at.number * self._passes + number), rows)
 
+    def even_spans(self) -> list[range]:
+        return self._inner.even_spans() if self._inner.once else []
+
     def lane_run(self, start: int, stop: int) -> int | None:
         first = start % self._period
         return self._inner.lane_run(first, first + stop - start) if first + stop - start <= self._period else None
@@ -60,7 +63,7 @@ class Chained(Order):
     def __init__(self, parts: Sequence[Order], first_ids: Sequence[int]) -> None:
         self._parts, self._first_ids = parts, first_ids
         self._starts = np.cumsum([0, *(part.size or 0 for part in parts)])
-        self.size = int(self._starts[-1])
+        self.size, self.once = int(self._starts[-1]), all(part.once for part in parts)
         self.shuffled, self.lanes = any(part.shuffled for part in parts), max(part.lanes for part in parts)
 
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:

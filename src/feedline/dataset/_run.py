@@ -14,6 +14,7 @@ from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
 from feedline.plan._keys import fold, fold_each
 from feedline.workers._context import NO_SAMPLE, current
 
+RETRY_WAITS = (0.1, 0.4, 1.6)  # seconds before each new try after a transient error
 _PASSING = frozenset(
     getattr(errno, name)
     for name in (
@@ -29,10 +30,10 @@ class TransientError(SourceError):
     """The machine or the network failed, not the sample, so another try may work and a stand-in would be wrong."""
 
 
-def _is_transient(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _PASSING):
         return True
-    if isinstance(reason := getattr(error, "reason", None), OSError) and _is_transient(reason):  # urllib wraps them
+    if isinstance(reason := getattr(error, "reason", None), OSError) and is_transient(reason):  # urllib wraps them
         return True
     return any(kind.__name__ in _PASSING_NAMES for kind in type(error).__mro__)
 
@@ -44,7 +45,7 @@ def failure(stage: Content, sample: int, origin: int, error: Exception) -> Feedl
     if not f"{name} ".startswith(f"sample {origin} "):
         name += f", id {origin} in this dataset,"
     message = f"{name} failed in {stage.label}: {cause}"
-    if _is_transient(error):
+    if is_transient(error):
         return TransientError(message)
     if isinstance(error, ConfigError | SourceError):
         return (ConfigError if isinstance(error, ConfigError) else SourceError)(message)

@@ -31,7 +31,7 @@ class Shuffled(Leaf):
     size: int
 
     def __init__(self, inner: Order, size: int, lanes: int | None, window: int | None) -> None:
-        self._inner, self.size = inner, size
+        self._inner, self.size, self.once = inner, size, inner.once
         self._passes = PassCache()
         lanes, window = checked_lanes(lanes), optional_whole("window", window)
         layout = None if lanes == 0 else inner.layout()
@@ -56,6 +56,9 @@ class Shuffled(Leaf):
         if isinstance(self._inner, Leaf) and not self._inner.shuffled:
             return self._inner.ids(positions, at)
         return self._inner.draw(positions, Pass(fold(at.stream, "inner"), at.number)).ids
+
+    def even_spans(self) -> list[range]:
+        return self._inner.even_spans()
 
     def lane_run(self, start: int, stop: int) -> int | None:
         return start if self.lanes else None

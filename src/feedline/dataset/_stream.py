@@ -45,6 +45,9 @@ class Stream(Order):
     size: None = None
     shuffled: bool = False
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "once", self.times == 1)
+
     @staticmethod
     def of(make: Callable[..., Iterable[Any]], shards: tuple[Any, ...] | None) -> "Stream":
         if shards is None:
@@ -72,6 +75,9 @@ class Stream(Order):
 
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
         raise ConfigError("a stream has no random access")
+
+    def even_spans(self) -> list[range]:
+        return [range(2**63 - 1)] if self.once else []
 
     def lane_run(self, start: int, stop: int) -> int | None:
         return start

@@ -58,11 +58,13 @@ def rebuilt(node: Any, children: dict[Any, Any]) -> Any:
 
 
 def _is_plain(values: list[Any]) -> bool:
-    return len(values) > 16 and type(values[0]) in _ATOMS and type(values[-1]) in _ATOMS
+    """Whether a list holds only text, numbers and lists of those. A long one is judged by its ends."""
+    sample = values if len(values) <= 16 else (values[0], values[-1])
+    return all(type(value) in _ATOMS or (type(value) is list and _is_plain(value)) for value in sample)
 
 
 def map_leaves(fn: Callable[[Any], Any], node: Any, *, lists: bool = True) -> Any:
-    """`node` with `fn` applied to each leaf. With `lists`, lists are walked too, except long ones of text or numbers."""
+    """`node` with `fn` applied to each leaf. With `lists`, a list that is not plain text or numbers is walked too."""
     if lists and type(node) is list and not _is_plain(node):
         return [map_leaves(fn, child) for child in node]
     children = branches(node)
@@ -76,6 +78,8 @@ def _copied(leaf: Any) -> Any:
         return leaf
     if isinstance(leaf, np.ndarray):
         return np.array(leaf) if isinstance(leaf, np.memmap) else leaf.copy()
+    if type(leaf) is list and leaf and list in (type(leaf[0]), type(leaf[-1])):
+        return [_copied(value) for value in leaf]
     if isinstance(leaf, list | bytearray | set):
         return leaf.copy()
     return leaf.clone() if is_tensor(leaf) else leaf

@@ -1,7 +1,7 @@
 """Lanes: a shuffle that keeps each rank's reads within a few blocks, without knowing the ranks.
 
 The blocks are permuted, that sequence is cut by sample count into a power of two of lanes, and each lane is shuffled
-over `window` blocks at a time. Positions visit the lanes in bit-reversed turn, so that any run of them is spread evenly.
+over `window` blocks at a time. Positions visit the lanes in bit-reversed turn, so that any run of them spreads evenly.
 A global batch is sorted by lane before it is sliced, so a rank meets the same lanes at every step.
 """
 

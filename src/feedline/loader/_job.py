@@ -1,0 +1,191 @@
+"""What a worker does with a task: fetch the rows, stand in for those that fail, and collate."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.dataset._columns import Columns, gathered
+from feedline.dataset._content import Content, Request, Wanted
+from feedline.dataset._globals import globals_kept, seed_globals, torch_generator
+from feedline.dataset._run import RETRY_WAITS, Run, TransientError
+from feedline.errors import FeedlineError, SampleError, SourceError
+from feedline.loader._by_field import collate_by_field, load_by_field
+from feedline.loader._collate import emptied, placed, stacked
+from feedline.loader._pad import PadCollate
+from feedline.loader._schedule import Rows
+from feedline.loader._share import FieldRows
+from feedline.loader._trace import COLLATE, Trace
+from feedline.plan._keys import fold
+from feedline.plan._types import Ids
+from feedline.workers._context import NO_SAMPLE, current
+
+
+class Part(NamedTuple):
+    """The rows of a task that make one yield."""
+
+    start: int
+    stop: int
+    empty: bool  # the one row is only a model for a batch of none
+    fields: FieldRows | None
+
+
+class Task(NamedTuple):
+    rows: Rows
+    parts: list[Part]
+
+
+class Replaced(NamedTuple):
+    row: int  # in the task
+    stand_in: int
+    message: str
+    stage: str | None
+
+
+class Done(NamedTuple):
+    batches: list[Any]
+    replaced: list[Replaced]
+    trace: Trace
+
+
+def _listed(ids: Ids) -> str:
+    return "samples " + ", ".join(map(str, ids[:8].tolist())) + (f" and {len(ids) - 8} more" if len(ids) > 8 else "")
+
+
+@dataclasses.dataclass
+class LoadJob:
+    content: Content
+    collate: Callable[[list[Any]], Any] | None
+    seeded: bool
+    inline: bool
+    replace: bool
+    revisits: bool  # whether a worker's machine meets most samples again in the next pass
+
+    def __call__(self, task: Task) -> Done:
+        context = current()
+        context.pass_number, context.revisits = task.rows.pass_number, self.revisits
+        trace, cpu = Trace(context.worker, len(task.rows.ids), time.time()), time.thread_time()
+        with globals_kept() if self.seeded and self.inline else contextlib.nullcontext():
+            had_torch = torch_generator() is not None
+            loading = self._load(task)
+            if self.seeded and not had_torch and torch_generator() is not None:
+                loading = self._load(task)  # user code imported torch on the way, and may have drawn from it unseeded
+        trace.ended, trace.cpu = time.time(), time.thread_time() - cpu
+        times = loading.run.times
+        trace.stages = times | {COLLATE: max(0.0, loading.seconds - sum(times.values()))}
+        trace.slowest = list(loading.run.slowest.values())
+        return Done(loading.batches, loading.replaced, trace)
+
+    def _load(self, task: Task) -> "_Loading":
+        for wait in RETRY_WAITS:
+            try:
+                return _Loading(self, task)
+            except TransientError:
+                time.sleep(wait)
+        try:
+            return _Loading(self, task)
+        except TransientError as error:
+            raise SourceError(f"{error} (tried {len(RETRY_WAITS) + 1} times)") from error.__cause__
+
+    def blame(self, task: Task, stage: int, sample: int) -> str:
+        found = next((node for node in self.content.walk() if node.number == stage), None)
+        who = _listed(task.rows.ids) if found is None or sample == NO_SAMPLE else found.describe(sample)
+        return f"{who} in {found.label}" if found else f"{who} in collation" if stage == COLLATE else who
+
+
+class _Loading:
+    """One try at a task."""
+
+    def __init__(self, job: LoadJob, task: Task) -> None:
+        self._job, self._rows = job, task.rows
+        self._request = Request(task.rows.ids, task.rows.keys, task.rows.ids)
+        self.run = Run(seeded=job.seeded, items=task.rows.items)
+        self.replaced: list[Replaced] = []
+        start = time.perf_counter()
+        if len(task.parts) == 1 and task.parts[0].fields is not None and not task.parts[0].empty:
+            self.batches = [self._by_field(task.parts[0].fields)]
+        else:
+            samples = self._samples(place=len(task.parts) == 1 and job.collate is None)
+            self.batches = [self._collated(samples[part.start : part.stop], part) for part in task.parts]
+        self.seconds = time.perf_counter() - start
+
+    def _fetch(self, request: Request) -> Iterable[Any]:
+        return self._job.content.fetch(request, self.run)
+
+    def _samples(self, *, place: bool) -> Any:
+        count = len(self._request.ids)
+        try:
+            samples = self._fetch(self._request)
+            return (
+                placed(samples, count) if place and not isinstance(samples, Columns | np.ndarray) else gathered(samples)
+            )
+        except SampleError:
+            if not self._job.replace:
+                raise
+        return [self._sample_or_stand_in(row) for row in range(count)]
+
+    def _sample_or_stand_in(self, row: int) -> Any:
+        request = self._request.take(slice(row, row + 1))
+        try:
+            return gathered(self._fetch(request))[0]
+        except SampleError as error:
+            key, given = int(request.keys[0]), self._rows.stand_ins
+            others = self._job.content.stand_ins(int(request.ids[0]), key).tolist() if given is None else given[key]
+            for other in others:
+                with contextlib.suppress(SampleError):
+                    ids = np.array([other])
+                    sample = gathered(self._fetch(Request(ids, request.keys, ids)))[0]
+                    self.replaced.append(Replaced(row, other, str(error), error.stage))
+                    return sample
+            error.args = (f"{error}; the {len(others)} samples tried in its place failed too",)
+            raise
+
+    def _by_field(self, split: FieldRows) -> Any:
+        count = len(self._request.ids)
+        # Whether a row is replaced must not depend on the fields that a rank keeps, so "replace" loads them all.
+        if self._job.collate is None and not self._job.replace:
+
+            def load(rows: Ids, wanted: Wanted | None) -> Any:
+                return gathered(self._fetch(self._request.take(rows)._replace(wanted=wanted)))
+
+            return self._guarded(functools.partial(load_by_field, split, count, load), slice(None))
+        samples = list(self._samples(place=False))
+
+        def collate_rows(rows: Ids, chosen: list[Any]) -> Any:
+            first = int(rows[0]) if chosen else 0
+            return self._collated(chosen or samples[:1], Part(first, count, not chosen, None))
+
+        return collate_by_field(split, samples, collate_rows)
+
+    def _collated(self, samples: Any, part: Part) -> Any:
+        return self._guarded(lambda: self._collate(samples, part), slice(part.start, part.stop))
+
+    def _guarded(self, work: Callable[[], Any], rows: slice) -> Any:
+        self.run.context.mark(COLLATE, NO_SAMPLE)
+        try:
+            return work()
+        except FeedlineError:
+            raise
+        except Exception as error:
+            failure = SampleError(
+                f"{_listed(self._rows.ids[rows])} failed in collation: {type(error).__name__}: {error}"
+            )
+            failure.stage = "collation"
+            raise failure from error
+
+    def _collate(self, samples: Any, part: Part) -> Any:
+        fn = self._job.collate
+        if fn is None:
+            batch = stacked(samples)
+        else:
+            if self._job.seeded:
+                seed_globals(fold(int(self._rows.keys[part.start]), "collate"))
+            if part.empty and not isinstance(fn, PadCollate):
+                with contextlib.suppress(Exception):  # most collate functions cannot take an empty list
+                    return fn([])
+            batch = fn(list(samples))
+        return emptied(batch) if part.empty else batch

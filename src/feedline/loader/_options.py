@@ -1,0 +1,171 @@
+"""A loader's arguments, checked and with their defaults settled, and the schedule that they give on a topology."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from feedline._checks import amount, function, one_of, optional_whole, whole
+from feedline.dataset._dataset import Dataset
+from feedline.dataset._stream import Stream
+from feedline.errors import ConfigError
+from feedline.loader._delivery import make_delivery
+from feedline.loader._pad import PadCollate
+from feedline.loader._schedule import FixedSchedule, Schedule
+from feedline.loader._share import Share, find_share
+from feedline.loader._stream_schedule import StreamSchedule
+from feedline.loader._topology import cpu_share
+from feedline.plan._mesh import Mesh
+
+_SIZES = ("batch_size", "global_batch_size", "global_batch_tokens")
+
+
+@dataclasses.dataclass
+class Options:
+    dataset: Dataset
+    batch_size: int | None
+    global_batch_size: int | None
+    global_batch_tokens: int | None
+    accumulate: int
+    seed: int
+    tail: str
+    steps_per_epoch: int | None
+    collate: Callable[[list[Any]], Any] | None
+    with_info: bool
+    rank: int | None
+    world_size: int | None
+    mesh: Any
+    split_by: Any
+    workers: int | None
+    backend: str
+    prefetch: int | None
+    timeout: float | None
+    worker_init: Callable[[int], object] | None
+    seed_globals: Any
+    on_error: str
+    max_errors: int
+    output: str
+    device: Any
+
+    def __post_init__(self) -> None:
+        self._check_values()
+        self._settle_backend()
+        delivery = make_delivery(self.output, self.device)
+        delivery.close()
+        self._sharded_device = delivery.ranks is not None
+        given = (self.rank, self.world_size, self.mesh, self.split_by)
+        if self._sharded_device and any(value is not None for value in given):
+            raise ConfigError(
+                "a JAX sharding already says how rows are split; drop rank, world_size, mesh and split_by"
+            )
+        # A topology that is given is checked now; one that is detected waits for its launcher.
+        if self.mesh is not None:
+            if not isinstance(self.mesh, Mesh) or self.mesh._rank is not None or self.rank is not None:
+                self._global_batch(self.share())
+        elif self.rank is not None or self.world_size is not None or self._sharded_device:
+            self._global_batch(self.share())
+
+    def _check_values(self) -> None:
+        given = [name for name in _SIZES if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise ConfigError(f"give exactly one of {', '.join(_SIZES)}; got {' and '.join(given) or 'none'}")
+        for name in (*_SIZES, "steps_per_epoch"):
+            setattr(self, name, optional_whole(name, getattr(self, name)))
+        self.accumulate = whole("accumulate", self.accumulate)
+        self.seed = whole("seed", self.seed, least=0)
+        if self.seed >= 2**64:
+            raise ConfigError(f"seed={self.seed} must be below 2**64")
+        self.workers = optional_whole("workers", self.workers, least=0)
+        self.prefetch = optional_whole("prefetch", self.prefetch, least=0)
+        self.max_errors = whole("max_errors", self.max_errors, least=0)
+        self.timeout = None if self.timeout is None else amount("timeout", self.timeout) or None
+        one_of("tail", self.tail, ("keep", "drop", "pad"))
+        one_of("on_error", self.on_error, ("raise", "replace"))
+        one_of("backend", self.backend, ("auto", "thread", "process", "ray"))
+        if self.tail == "pad" and not self.with_info:
+            raise ConfigError('tail="pad" adds copies of rows; pass with_info=True, so that info.valid marks them')
+        for name in ("collate", "worker_init"):
+            if getattr(self, name) is not None:
+                function(name, getattr(self, name))
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.dataset._content.runs_user_code or not isinstance(self.collate, PadCollate | None)
+
+    def _settle_backend(self) -> None:
+        if self.workers == 0:
+            self.backend = "inline"
+        elif self.backend == "auto":
+            heavy = any(node.prefers_processes for node in self.dataset._content.walk())
+            self.backend = "process" if self.runs_user_code or heavy else "thread"
+        elif self.backend == "thread" and self.seed_globals:
+            raise ConfigError(
+                "seed_globals=True cannot work on threads, which share the global generators; "
+                'use backend="process", or draw from the rng that random_map passes'
+            )
+        self.seed_globals = self.seed_globals in (None, True) and self.runs_user_code and self.backend != "thread"
+
+    def worker_count(self) -> int:
+        return cpu_share() if self.workers is None else self.workers
+
+    def share(self) -> Share:
+        """This process's part of each step, on the topology as it is now."""
+        if not self._sharded_device:
+            return find_share(self.rank, self.world_size, self.mesh, self.split_by, self.accumulate)
+        delivery = make_delivery(self.output, self.device)
+        return Share(0, delivery.ranks or 1, self.accumulate, addressed=delivery.addressed)
+
+    def _global_batch(self, share: Share) -> int:
+        """0 under a token budget."""
+        shares = share.ranks * share.accumulate
+        if self.global_batch_size is None:
+            return (self.batch_size or 0) * shares
+        described = f"{share.ranks} data ranks" + (f" x accumulate={share.accumulate}" if share.accumulate > 1 else "")
+        if self.global_batch_size < shares:
+            raise ConfigError(
+                f"global_batch_size={self.global_batch_size} is smaller than the {described}; use at least {shares}"
+            )
+        if self._sharded_device and self.global_batch_size % shares:
+            raise ConfigError(
+                f"a JAX sharding needs equal shares, and global_batch_size={self.global_batch_size} does not divide "
+                f"among its {described}; use a multiple of {shares}"
+            )
+        return self.global_batch_size
+
+    def schedule(self, share: Share) -> Schedule:
+        data = self.dataset if self.steps_per_epoch is None else self.dataset.repeat()
+        common = (data._content.fingerprint(), self.seed, self.steps_per_epoch)
+        if self.global_batch_tokens is not None:
+            from feedline.loader._budget import TokenSchedule
+
+            return TokenSchedule(data, *common, self.global_batch_tokens, self.tail)
+        batch = self._global_batch(share)
+        if isinstance(data._order, Stream):
+            return StreamSchedule(data._order, *common, batch, self.tail, stand_ins=self.on_error == "replace")
+        return FixedSchedule(data._order, *common, batch, self.tail)
+
+
+def warn_of_surprises(schedule: Schedule, share: Share) -> None:
+    """Says up front what this topology does to the steps."""
+    shares, size, messages = share.ranks * share.accumulate, schedule.order.size, []
+    if schedule.is_empty():
+        messages.append(f"the dataset's {size} samples make no step, so the loader yields nothing")
+    elif isinstance(schedule, FixedSchedule):
+        if schedule.batch % shares:
+            messages.append(
+                f"global_batch_size={schedule.batch} does not divide into {shares} shares, so batches differ by a row; "
+                "scale the loss by info.global_rows"
+            )
+        left = 0 if size is None else (size - schedule.anchor.position) % schedule.batch or size % schedule.batch
+        if schedule.tail == "keep" and 0 < left < shares:
+            messages.append(
+                f"an epoch's last step has {left} rows for {shares} shares, so some batches will have zero rows; "
+                'use tail="pad" or tail="drop" if the training step cannot take them'
+            )
+    if 0 < schedule.order.lanes < share.ranks:
+        messages.append(
+            f"{share.ranks} data ranks share {schedule.order.lanes} lanes, so together they read the data about "
+            f"{share.ranks / schedule.order.lanes:.3g} times a pass; give shuffle() more lanes"
+        )
+    for message in messages:
+        warnings.warn(message, stacklevel=5)

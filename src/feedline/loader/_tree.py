@@ -1,0 +1,3 @@
+from feedline.dataset._tree import map_leaves
+
+__all__ = ["map_leaves"]
