@@ -1,0 +1,52 @@
+"""BasicSR's sampler for iteration-based training on small data."""
+
+import math
+import numbers
+from collections.abc import Callable, Sized
+from typing import Any
+
+import numpy as np
+
+from feedline._optional import require
+from feedline.compat._resumable import ResumableSampler, resolve_replicas
+from feedline.errors import ConfigError
+from feedline.plan._types import Ids
+
+__all__ = ["EnlargedSampler"]
+
+
+class EnlargedSampler(ResumableSampler):
+    """Gives this rank its share of `ratio` shuffled copies of `dataset`, in BasicSR's order."""
+
+    def __init__(self, dataset: Sized, num_replicas: int | None, rank: int | None, ratio: float = 1) -> None:
+        super().__init__()
+        require("torch", "EnlargedSampler", extra="torch")
+        if not isinstance(dataset, Sized):
+            raise ConfigError(f"EnlargedSampler needs a dataset with a length, and a {type(dataset).__name__} has none")
+        if len(dataset) == 0:
+            raise ConfigError("the dataset is empty, so there is nothing to sample; check its path and filters")
+        if not isinstance(ratio, numbers.Real) or not 0 < float(ratio) < math.inf:
+            raise ConfigError(f"ratio must be a positive number, not {ratio!r}")
+        self.dataset = dataset
+        self.num_replicas, self.rank = resolve_replicas(num_replicas, rank)
+        self.epoch = 0
+        self.num_samples = math.ceil(len(dataset) * ratio / self.num_replicas)
+        self.total_size = self.num_samples * self.num_replicas
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _settings(self) -> dict[str, Any]:
+        return {"samples": len(self.dataset), "total_size": self.total_size}
+
+    def _rounds(self, start: int) -> int:
+        return -((start - self.total_size) // self.num_replicas)
+
+    def _order(self) -> Callable[[Ids], Ids]:
+        torch = require("torch", "EnlargedSampler", extra="torch")
+        samples, total = len(self.dataset), self.total_size
+        # torch draws the same permutation for either type, and the narrow one halves the table.
+        dtype = torch.int32 if total < 2**31 else torch.int64
+        generator = torch.Generator().manual_seed(self.epoch)
+        table = torch.randperm(total, generator=generator, dtype=dtype, device="cpu").numpy()
+        return lambda positions: table[positions % total].astype(np.int64) % samples

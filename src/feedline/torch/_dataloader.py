@@ -1,0 +1,66 @@
+"""torch's DataLoader on feedline's workers."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch.utils.data
+
+from feedline.loader._report import Report
+from feedline.torch import _state
+from feedline.torch._fetch import READ
+from feedline.torch._iterator import Batches, InlineBatches, Ledger
+from feedline.torch._prefetch import IndexBatches, StreamBatches
+
+
+class _Reading:
+    label = "the dataset"
+
+    def __init__(self, noun: str) -> None:
+        self._noun = noun
+
+    def describe(self, sample: int) -> str:
+        return f"{self._noun} {sample}"
+
+
+# The constructor is torch's own, so the signature and its checks follow the installed version, and trainers that
+# rebuild a loader from its signature need know nothing of this class.
+class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
+    """Takes the arguments of `torch.utils.data.DataLoader` and gives the same batches.
+
+    Large batches come through shared buffers that are used again, a worker that dies on map-style data is replaced,
+    and there are `state_dict`, `load_state_dict` and `report`.
+    """
+
+    @functools.cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger()
+
+    def _get_iterator(self) -> Batches:
+        if self.num_workers == 0:
+            return InlineBatches(self)
+        self.check_worker_number_rationality()
+        return StreamBatches(self) if self._is_stream() else IndexBatches(self)
+
+    def _is_stream(self) -> bool:
+        return isinstance(self.dataset, torch.utils.data.IterableDataset)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The batches that the newest loop has received, whatever the workers have loaded ahead, as JSON values."""
+        ledger = self._ledger
+        return copy.deepcopy(ledger.loaded) if ledger.loaded is not None else _state.save(self, ledger.current)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next loop give the rest of the saved pass or, if nothing of it was left, the pass after it."""
+        self._ledger.loaded = _state.load(self, state_dict)
+
+    def report(self) -> Report:
+        """Where the time has gone since this loader was made, and what would help."""
+        stages = {READ: _Reading("item" if self._is_stream() else "sample")}
+        backend = "process" if self.num_workers else "inline"
+        return self._ledger.recorder.report(stages, workers=self.num_workers, backend=backend)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy shares neither the workers nor the position."""
+        return {name: value for name, value in vars(self).items() if name != "_ledger"} | {"_iterator": None}

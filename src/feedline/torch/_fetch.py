@@ -1,0 +1,182 @@
+"""Turns indices, or the next items of a stream, into a batch, as torch's fetchers do."""
+
+import itertools
+import numbers
+import operator
+import reprlib
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.utils.data import default_collate
+
+from feedline.loader._trace import COLLATE, Trace
+from feedline.torch._digest import digest
+from feedline.torch._stack import Stacker
+from feedline.workers._context import NO_SAMPLE, Context
+
+READ = 2  # the stage number of the dataset's own code
+_WORTH_TIMING = 20e-6  # seconds a sample from which it is cheap to mark and time each one
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a `DataLoader` says about making one batch."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    stream: bool
+
+    def name(self, keys: Any, row: int) -> str:
+        """Words for one row of a batch, or for all of them. In a stream, `row` counts the items of the pass."""
+        if self.stream:
+            return "a batch of the stream" if row == NO_SAMPLE else f"item {row} of the stream"
+        if not self.batched:
+            return f"sample {reprlib.repr(keys)}"
+        if row == NO_SAMPLE:
+            return f"the batch of samples {reprlib.repr(keys)}"
+        return f"sample {reprlib.repr(next(itertools.islice(keys, row, None), None))}"
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    trace: Trace
+    digest: int | None = None  # given for the first batch of a stream
+
+
+class Fetcher:
+    """Loads the batches of one pass, in one worker or in the trainer's own process."""
+
+    def __init__(self, recipe: Recipe, context: Context, stacker: Stacker, *, watched: bool) -> None:
+        self._recipe = recipe
+        self._context = context
+        self._stacker = stacker
+        self._watched = watched  # whether a timeout or a death must name its sample at the first try
+        self._stacks = recipe.batched and recipe.collate_fn is default_collate
+        self._collate = stacker.collate if self._stacks else recipe.collate_fn
+        self._slow = True
+        self._items: Iterator[Any] | None = iter(recipe.dataset) if recipe.stream else None
+        self._taken = 0
+        self._first = recipe.stream
+
+    def fetch(self, keys: Any) -> Loaded | None:
+        """Returns `None` at the end of a stream."""
+        recipe, context = self._recipe, self._context
+        trace = Trace(context.worker, 1, time.time())
+        cpu, stage = time.thread_time(), READ
+        try:
+            context.mark(READ, NO_SAMPLE)
+            if recipe.stream:
+                samples = self._take(trace)
+                if not samples:
+                    return None
+                samples = samples if recipe.batched else samples[0]
+            else:
+                samples = self._look_up(keys, trace)
+            read, stage = time.time(), COLLATE
+            context.mark(COLLATE, NO_SAMPLE)
+            batch = self._collate(samples)
+        except StopIteration as error:
+            # Left as it is, it would pass for the end of the epoch.
+            culprit = "collate_fn" if stage == COLLATE else "the dataset"
+            raise RuntimeError(f"{culprit} raised StopIteration on {recipe.name(keys, NO_SAMPLE)}") from error
+        except Exception as error:
+            if stage == COLLATE:
+                error.add_note(f"raised while collating {recipe.name(keys, NO_SAMPLE)}")
+            raise
+        finally:
+            self._stacker.release()
+        trace.ended, trace.cpu = time.time(), time.thread_time() - cpu
+        trace.stages = {READ: read - trace.started, COLLATE: trace.ended - read}
+        self._slow = read - trace.started > _WORTH_TIMING * trace.rows
+        first, self._first = self._first, False
+        return Loaded(batch, trace, digest(batch) if first else None)
+
+    def skip(self, batches: int) -> int | None:
+        """Loads and drops a stream's first batches. Returns the digest of the first that loaded."""
+        found = None
+        for _ in range(batches):
+            try:
+                loaded = self.fetch(None)
+            except Exception:
+                continue  # it was raised, and counted as a batch, before the state was saved
+            if loaded is None:
+                break
+            found = loaded.digest if found is None else found
+        return found
+
+    def _look_up(self, keys: Any, trace: Trace) -> Any:
+        dataset = self._recipe.dataset
+        samples: list[Any] = []
+        together = self._recipe.batched and getattr(dataset, "__getitems__", None)
+        try:
+            if together:
+                trace.rows = len(keys) if hasattr(keys, "__len__") else 1
+                return together(keys)
+            wanted = list(keys) if self._recipe.batched else [keys]
+            if self._attentive():
+                self._gather(
+                    map(operator.getitem, itertools.repeat(dataset), wanted), len(wanted), samples, trace, wanted
+                )
+            else:
+                for key in wanted:
+                    samples.append(dataset[key])
+        except Exception as error:
+            error.add_note(f"raised while reading {self._recipe.name(keys, NO_SAMPLE if together else len(samples))}")
+            raise
+        if len(samples) < len(wanted):
+            raise StopIteration  # the dataset's own, which `map` took for its end
+        trace.rows = len(samples)
+        return samples if self._recipe.batched else samples[0]
+
+    def _take(self, trace: Trace) -> list[Any]:
+        if self._items is None:
+            return []
+        rows = self._recipe.batch_size or 1
+        samples: list[Any] = []
+        try:
+            if self._attentive():
+                self._gather(itertools.islice(self._items, rows), rows, samples, trace, None)
+            else:
+                samples.extend(itertools.islice(self._items, rows))
+        except Exception as error:
+            error.add_note(f"raised while reading {self._recipe.name(None, self._taken + len(samples))}")
+            raise
+        finally:
+            self._taken += len(samples)
+        trace.rows = len(samples)
+        if len(samples) < rows:
+            self._items = None
+            if self._recipe.drop_last:
+                return []
+        return samples
+
+    def _attentive(self) -> bool:
+        return self._slow or self._watched or self._context.careful
+
+    def _gather(
+        self, items: Iterable[Any], rows: int, samples: list[Any], trace: Trace, keys: list[Any] | None
+    ) -> None:
+        """Marks, times and appends each item. After a failure, the length of `samples` tells the culprit."""
+        mark, first, plan = self._context.mark, self._taken, None
+        slowest, slowest_row, before = 0.0, 0, time.perf_counter()
+        mark(READ, first)
+        for row, sample in enumerate(items):
+            if row == 0 and self._stacks:
+                plan = self._stacker.plan(sample, rows)
+            if plan is not None:
+                sample = self._stacker.adopt(plan, sample, row)
+            samples.append(sample)
+            now = time.perf_counter()
+            if now - before > slowest:
+                slowest, slowest_row = now - before, row
+            before = now
+            if row + 1 < rows:
+                mark(READ, first + row + 1)
+        key = keys[slowest_row] if keys else first + slowest_row
+        if isinstance(key, numbers.Integral):
+            trace.slowest.append((slowest, READ, int(key)))

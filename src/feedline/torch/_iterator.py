@@ -1,0 +1,241 @@
+"""A DataLoader's iterator: the order in which a pass draws its seeds and indices, and loading without workers."""
+
+import time
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from feedline.loader._report import Recorder
+from feedline.plan._keys import fold
+from feedline.torch import _state
+from feedline.torch._digest import digest
+from feedline.torch._fetch import Fetcher, Loaded, Recipe
+from feedline.torch._passes import Draw, IndexPass, Pass, StreamPass
+from feedline.torch._randomness import Randomness, Snapshot, globals_kept
+from feedline.torch._stack import Stacker
+from feedline.workers._inline import LocalContext
+
+
+@dataclass
+class Ledger:
+    """What a DataLoader knows across passes. It holds no iterator, so an abandoned one ends its workers at once."""
+
+    recorder: Recorder = field(default_factory=Recorder)
+    current: Pass | None = None
+    loaded: dict[str, Any] | None = None  # a state that no pass has taken up yet
+
+
+class Batches(_BaseDataLoaderIter):  # type: ignore[misc]
+    """torch's base draws the seeds. Calling it exactly as torch's own iterators do gives the same shuffles."""
+
+    _indices: IndexPass
+    _stream: StreamPass
+    _pass: Pass
+    _base_seed: int
+    _shared_seed: int | None
+
+    def __init__(self, loader: Any) -> None:
+        self._ledger: Ledger = loader._ledger
+        self._recipe = Recipe(
+            dataset=loader.dataset,
+            collate_fn=loader.collate_fn,
+            batched=loader.batch_sampler is not None,
+            batch_size=loader.batch_size,
+            drop_last=loader.drop_last,
+            stream=isinstance(loader.dataset, IterableDataset),
+        )
+        self._open(loader, first=True)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """Starts another pass on persistent workers."""
+        self._open(loader, first=False)
+
+    def _begin(self, loader: Any, *, resumed: bool) -> None:
+        """Starts to load the pass. A resumed stream is replayed up to its position."""
+        raise NotImplementedError
+
+    def _stream_goes_on(self) -> bool:
+        """Whether a resumed stream has anything left."""
+        raise NotImplementedError
+
+    def _receive(self) -> Loaded | None:
+        """The next batch, or `None` after the last. It sets `_owed` to what `Pass.receive` takes for that batch."""
+        raise NotImplementedError
+
+    def _fill(self) -> tuple[int, int]:
+        """How many of the batches asked for are ready, and how many there are."""
+        return 0, 0
+
+    def _open(self, loader: Any, *, first: bool) -> None:
+        ledger, randomness = self._ledger, Randomness(loader)
+        state = ledger.loaded
+        self._held: Draw | None = None
+        self._owed: Any = None
+        self._over = False
+        ledger.recorder.pause()
+        if state is not None and state["started"]:
+            with globals_kept():
+                resumed = self._resume(loader, randomness, state, first=first)
+            if resumed and (not self._recipe.stream or self._stream_goes_on()):
+                ledger.current, ledger.loaded = self._pass, None
+                return
+            first = first and not loader.persistent_workers  # the saved run had no seeds left to draw for them
+        ledger.loaded = None
+        opened = self._draw_seeds(loader, randomness, first=first)
+        if self._recipe.stream:
+            self._pass = self._stream = StreamPass(randomness, self._base_seed, opened, max(1, loader.num_workers))
+        else:
+            self._pass = self._indices = IndexPass(randomness, self._base_seed, opened, self._sampler_iter)
+            if state is not None and state["sampler"] is not None:
+                self._held = self._indices.draw()
+                if self._held is None:  # some samplers' states stand at the end of a pass, not the start of the next
+                    self._open(loader, first=not loader.num_workers)
+                    return
+        ledger.current = self._pass
+        self._begin(loader, resumed=False)
+
+    def _draw_seeds(self, loader: Any, randomness: Randomness, *, first: bool) -> Snapshot:
+        """Returns the randomness from which the pass can be replayed."""
+        opened = randomness.capture()
+        if not first:
+            super()._reset(loader)
+            return opened
+        super().__init__(loader)
+        if loader.num_workers:
+            # torch opens the sampler a second time, and draws a second DataPipe seed that its workers never see.
+            shared_seed = self._shared_seed
+            opened = opened if self._recipe.stream else randomness.capture()
+            super()._reset(loader, True)
+            self._shared_seed = shared_seed
+        return opened
+
+    def _resume(self, loader: Any, randomness: Randomness, state: dict[str, Any], *, first: bool) -> bool:
+        """Takes up the saved pass, unless no index of it is left or the caller has set another epoch."""
+        if not _state.is_current(state, randomness):
+            if first:
+                now = randomness.capture()
+                super().__init__(loader)
+                randomness.restore(now)
+            return False
+        randomness.restore(state["pass"]["opened"])
+        self._draw_seeds(loader, randomness, first=True)
+        self._checkable = _state.same_rank(loader, randomness, state)
+        if self._recipe.stream:
+            self._pass = self._stream = StreamPass.resume(randomness, state)
+            self._base_seed = self._stream.seed
+        else:
+            self._indices, self._held = IndexPass.resume(
+                randomness, self._index_sampler, state, same_rank=self._checkable
+            )
+            if self._held is None:
+                return False
+            self._pass = self._indices
+            # The saved seed would make the workers repeat the random draws with which the pass began.
+            self._base_seed = fold(self._indices.seed, self._held[0], digest(self._held[1])) >> 2
+        self._num_yielded = sum(state["pass"]["batches"])
+        self._begin(loader, resumed=True)
+        return True
+
+    def _draw(self) -> Draw | None:
+        held, self._held = self._held, None
+        return held or self._indices.draw()
+
+    def _check_replay(self, reader: int, found: int | None) -> None:
+        if self._checkable and self._stream.batches[reader] and found != self._stream.digests[reader]:
+            warnings.warn(
+                "the IterableDataset began differently from the pass that was saved, so unless only its augmentation "
+                "is random, the resumed pass repeats or omits samples; seed it from an epoch that set_epoch sets",
+                stacklevel=2,
+            )
+
+    def _settle(self) -> None:
+        owed, self._owed = self._owed, None
+        self._pass.receive(owed)
+
+    def __next__(self) -> Any:
+        if self._over:
+            raise StopIteration
+        asked = time.perf_counter()
+        ready, queued = self._fill()
+        if self._owed is not None:
+            self._settle()  # a batch that failed counts only once the caller has chosen to go past it
+        if torch.autograd._profiler_enabled():
+            with torch.autograd.profiler.record_function(self._profile_name):
+                loaded = self._receive()
+        else:
+            loaded = self._receive()
+        if loaded is None:
+            self._over = self._pass.finished = True
+            raise StopIteration
+        self._settle()
+        self._num_yielded += 1
+        promised = self._IterableDataset_len_called
+        if promised is not None and self._num_yielded > promised:
+            warnings.warn(
+                f"Length of IterableDataset {self._dataset} was reported to be {promised}, but it has given "
+                f"{self._num_yielded} batches; with workers, each must take its own share (see get_worker_info)",
+                stacklevel=2,
+            )
+        recorder = self._ledger.recorder
+        recorder.task(loaded.trace)
+        recorder.batch(asked, time.perf_counter(), ready, queued)
+        return loaded.batch
+
+
+class InlineBatches(Batches):
+    """Loads each batch in the caller's thread, when it is asked for."""
+
+    def _begin(self, loader: Any, *, resumed: bool) -> None:
+        if loader.timeout:
+            # The kind of error that torch raises.
+            raise AssertionError(f"timeout={loader.timeout} needs workers; use num_workers > 0, or timeout=0")
+        if isinstance(self._dataset, IterDataPipe | MapDataPipe):
+            graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
+        self._context = LocalContext(0)
+        self._fetcher = Fetcher(
+            self._recipe, self._context, Stacker(self._context.empty, in_worker=False), watched=False
+        )
+        self._peeked: list[Loaded | Exception] = []
+        if resumed and self._recipe.stream:
+            if self._stream.first_draw is not None:
+                self._stream.randomness.restore(self._stream.first_draw)
+            self._check_replay(0, self._fetcher.skip(self._stream.batches[0]))
+
+    def _stream_goes_on(self) -> bool:
+        try:
+            loaded = self._fetcher.fetch(None)
+        except Exception as error:
+            self._peeked.append(error)
+        else:
+            self._peeked += [loaded] if loaded else []
+        return bool(self._peeked)
+
+    def _receive(self) -> Loaded | None:
+        if self._recipe.stream:
+            loaded = self._receive_from_stream()
+        elif (draw := self._draw()) is None:
+            return None
+        else:
+            self._owed = draw
+            loaded = self._fetcher.fetch(draw[1])
+        self._context.buffers.end_task()
+        if self._pin_memory and loaded is not None:
+            return loaded._replace(batch=pin_memory(loaded.batch, self._pin_memory_device))
+        return loaded
+
+    def _receive_from_stream(self) -> Loaded | None:
+        stream = self._stream
+        if stream.first_draw is None:
+            stream.first_draw = stream.randomness.capture()
+        self._owed = 0
+        loaded = self._peeked.pop() if self._peeked else self._fetcher.fetch(None)
+        if isinstance(loaded, Exception):
+            raise loaded
+        if loaded is not None and loaded.digest is not None:
+            stream.digests[0] = loaded.digest
+        return loaded

@@ -1,0 +1,133 @@
+"""How far the caller has come through one pass of a DataLoader, and how a later run gets back there."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from feedline.compat._resumable import ResumableSampler
+from feedline.errors import StateError
+from feedline.torch._digest import digest
+from feedline.torch._randomness import Randomness, Snapshot
+
+Draw = tuple[int, Any, Any]  # a batch's number, its indices, and the sampler's own state just after it
+_END = object()
+
+
+class Pass:
+    """`opened` and `first_draw` are taken before `iter` and the first `next`: a sampler may shuffle in either."""
+
+    def __init__(self, randomness: Randomness, seed: int, opened: Snapshot) -> None:
+        self.randomness = randomness
+        self.seed = seed
+        self.opened = opened
+        self.first_draw: Snapshot | None = None
+        self.finished = False
+
+    def receive(self, batch: Any, /) -> None:
+        """Notes that the caller has had a batch."""
+        raise NotImplementedError
+
+    def save(self) -> dict[str, Any]:
+        """The position within an unfinished pass."""
+        return {"seed": self.seed, "opened": self.opened, "first_draw": self.first_draw}
+
+    def sampler_state(self) -> Any:
+        return None
+
+
+class IndexPass(Pass):
+    """A pass over map-style data."""
+
+    def __init__(self, randomness: Randomness, seed: int, opened: Snapshot, indices: Iterator[Any]) -> None:
+        super().__init__(randomness, seed, opened)
+        self._indices = indices
+        self._stateful = randomness.stateful
+        self._drawn = 0
+        self._last: Draw = (-1, None, None)  # the caller has had this batch and all before it
+        self._last_digest: int | None = None  # of `_last`'s indices, while only a saved state knows them
+        self._ahead: dict[int, Draw] = {}  # later ones that it has had too, with `in_order=False`
+        self._skipped: set[int] = set()
+
+    def draw(self) -> Draw | None:
+        if self.first_draw is None:
+            self.first_draw = self.randomness.capture()
+        while (keys := next(self._indices, _END)) is not _END:
+            state = None
+            if self._stateful is not None:
+                state = self._stateful.state_dict()
+                state = state if isinstance(self._stateful, ResumableSampler) else copy.deepcopy(state)
+            draw = self._drawn, keys, state
+            self._drawn += 1
+            if draw[0] not in self._skipped:
+                return draw
+            self._skipped.remove(draw[0])
+            self.receive(draw)
+        return None
+
+    def receive(self, draw: Draw) -> None:
+        if draw[0] != self._last[0] + 1:
+            self._ahead[draw[0]] = draw
+            return
+        while self._ahead and draw[0] + 1 in self._ahead:
+            draw = self._ahead.pop(draw[0] + 1)
+        self._last, self._last_digest = draw, None
+
+    def sampler_state(self) -> Any:
+        return self._last[2]
+
+    def save(self) -> dict[str, Any]:
+        return super().save() | {
+            "batches": [self._last[0] + 1],
+            "ahead": sorted({*self._ahead, *self._skipped}),
+            "digests": [digest(self._last[1]) if self._last_digest is None else self._last_digest],
+        }
+
+    @classmethod
+    def resume(
+        cls, randomness: Randomness, sampler: Iterable[Any], state: dict[str, Any], *, same_rank: bool
+    ) -> "tuple[IndexPass, Draw | None]":
+        """Returns the saved pass and its next batch. It belongs inside `globals_kept`."""
+        saved, own = state["pass"], state["sampler"]
+        (batches,), (expected,) = saved["batches"], saved["digests"]
+        randomness.restore(saved["opened"])
+        if own is not None and randomness.stateful is not None:
+            randomness.stateful.load_state_dict(copy.deepcopy(own))
+        resumed = cls(randomness, saved["seed"], saved["opened"], iter(sampler))
+        if saved["first_draw"] is not None:
+            resumed.first_draw = saved["first_draw"]
+            randomness.restore(saved["first_draw"])
+        if batches and own is None:
+            keys = next(itertools.islice(resumed._indices, batches - 1, None), _END)
+            if keys is _END or (same_rank and digest(keys) != expected):
+                raise StateError(
+                    f"the sampler did not repeat the {batches} batches that the state has passed, so the rest of the "
+                    "pass is unknown; seed it from its epoch or its `generator`, or give it state_dict and "
+                    "load_state_dict"
+                )
+        resumed._drawn, resumed._skipped = batches, set(saved["ahead"])
+        resumed._last, resumed._last_digest = (batches - 1, None, own), expected
+        return resumed, resumed.draw()
+
+
+class StreamPass(Pass):
+    """A pass over an `IterableDataset`, of which each worker has a copy."""
+
+    def __init__(self, randomness: Randomness, seed: int, opened: Snapshot, readers: int) -> None:
+        super().__init__(randomness, seed, opened)
+        self.batches = [0] * readers
+        self.digests: list[int | None] = [None] * readers  # of each reader's first batch
+
+    def receive(self, reader: int) -> None:
+        self.batches[reader] += 1
+
+    def save(self) -> dict[str, Any]:
+        return super().save() | {"batches": list(self.batches), "ahead": [], "digests": list(self.digests)}
+
+    @classmethod
+    def resume(cls, randomness: Randomness, state: dict[str, Any]) -> "StreamPass":
+        saved = state["pass"]
+        resumed = cls(randomness, saved["seed"], saved["opened"], len(saved["batches"]))
+        resumed.first_draw = saved["first_draw"]
+        resumed.batches, resumed.digests = list(saved["batches"]), list(saved["digests"])
+        return resumed

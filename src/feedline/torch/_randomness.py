@@ -1,0 +1,100 @@
+"""Everything outside a sampler's code that decides its order: epochs and random generators."""
+
+import base64
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler
+
+Snapshot = dict[str, Any]  # plain JSON values
+
+
+def _encode(data: Any) -> str:
+    return base64.b64encode(data.tobytes()).decode()
+
+
+def _decode(text: str, dtype: type) -> Any:
+    return np.frombuffer(base64.b64decode(text, validate=True), dtype).copy()
+
+
+def _set_generator(generator: Any, text: str) -> None:
+    generator.set_state(torch.from_numpy(_decode(text, np.uint8)))
+
+
+def _globals() -> Snapshot:
+    version, words, gauss = random.getstate()
+    legacy: Any = np.random.get_state(legacy=False)
+    numpy = None
+    if legacy["bit_generator"] == "MT19937":
+        numpy = [_encode(legacy["state"]["key"]), legacy["state"]["pos"], legacy["has_gauss"], legacy["gauss"]]
+    return {
+        "python": [version, _encode(np.array(words, np.uint32)), gauss],
+        "numpy": numpy,
+        "torch": _encode(torch.get_rng_state().numpy()),
+    }
+
+
+def _set_globals(snapshot: Snapshot) -> None:
+    version, words, gauss = snapshot["python"]
+    random.setstate((version, tuple(_decode(words, np.uint32).tolist()), gauss))
+    if snapshot["numpy"] is not None:
+        key, position, has_gauss, cached = snapshot["numpy"]
+        np.random.set_state(("MT19937", _decode(key, np.uint32), position, has_gauss, cached))
+    _set_generator(torch.default_generator, snapshot["torch"])
+
+
+@contextlib.contextmanager
+def globals_kept() -> Iterator[None]:
+    """Leaves the generators of `random`, NumPy and torch as they were."""
+    before = _globals()
+    try:
+        yield
+    finally:
+        _set_globals(before)
+
+
+class Randomness:
+    """The parts of one DataLoader that hold an epoch, a generator or a state, found through wrapped samplers too."""
+
+    def __init__(self, loader: Any) -> None:
+        outermost = loader._index_sampler
+        self.samplers = [outermost]
+        for sampler in self.samplers:
+            for name in ("sampler", "batch_sampler"):
+                inner = getattr(sampler, name, None)
+                if inner is not None and not any(inner is known for known in self.samplers):
+                    self.samplers.append(inner)
+        self._epoch_holders = [
+            part
+            for part in (*self.samplers, loader.dataset)
+            if hasattr(type(part), "set_epoch") and isinstance(getattr(part, "epoch", None), int | np.integer)
+        ]
+        generators = (getattr(part, "generator", None) for part in (loader, *self.samplers))
+        self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
+        # Any other wrapper may read ahead, which would put its sampler's state past the batch that it has given.
+        source = outermost.sampler if type(outermost) is BatchSampler else outermost
+        self.stateful = source if hasattr(source, "state_dict") and hasattr(source, "load_state_dict") else None
+
+    def epochs(self) -> list[int]:
+        return [int(part.epoch) for part in self._epoch_holders]
+
+    def capture(self) -> Snapshot:
+        generators = [_encode(generator.get_state().numpy()) for generator in self._generators]
+        return {"epochs": self.epochs(), "generators": generators, "globals": _globals()}
+
+    def fits(self, snapshot: Snapshot) -> bool:
+        counts = len(snapshot["epochs"]), len(snapshot["generators"])
+        return counts == (len(self._epoch_holders), len(self._generators))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Sets the global generators too, so it belongs inside `globals_kept`."""
+        for part, epoch in zip(self._epoch_holders, snapshot["epochs"], strict=True):
+            if part.epoch != epoch:
+                part.set_epoch(epoch)
+        for generator, state in zip(self._generators, snapshot["generators"], strict=True):
+            _set_generator(generator, state)
+        _set_globals(snapshot["globals"])

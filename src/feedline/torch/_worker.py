@@ -1,0 +1,95 @@
+"""The job that runs in a DataLoader's worker process."""
+
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe, graph_settings
+from torch.utils.data._utils import worker as torch_worker
+
+from feedline.loader._trace import COLLATE
+from feedline.plan._keys import fold
+from feedline.torch._fetch import Fetcher, Recipe
+from feedline.torch._stack import Stacker
+from feedline.workers._context import NO_SAMPLE, current
+
+_START = 3  # the stage number of `worker_init_fn`
+
+
+class Begin(NamedTuple):
+    """Opens a pass. A stream drops its first `skip` batches."""
+
+    shared_seed: int | None
+    skip: int
+
+
+class WorkerJob:
+    """Runs `(turn, work)`: `turn` counts the worker's earlier tasks, and `work` is a `Begin` or a batch's indices."""
+
+    def __init__(
+        self, recipe: Recipe, workers: int, base_seed: int, init: Callable[[int], object] | None, *, watched: bool
+    ) -> None:
+        self._recipe = recipe
+        self._workers = workers
+        self._base_seed = base_seed
+        self._init = init
+        self._watched = watched
+        self._stacker: Stacker | None = None
+        self._fetcher: Fetcher | None = None
+        self._start_error: Exception | None = None
+        self._open_error: Exception | None = None
+
+    def __call__(self, task: tuple[int, Any]) -> Any:
+        turn, work = task
+        if isinstance(work, Begin):
+            self._open(turn, work.shared_seed)
+            return self._fetcher.skip(work.skip) if self._fetcher else None
+        if self._stacker is None:
+            self._open(turn, None)
+        if self._fetcher is None:
+            assert self._open_error is not None
+            raise self._open_error
+        return self._fetcher.fetch(work)
+
+    def blame(self, task: tuple[int, Any], stage: int, sample: int) -> str:
+        if stage == _START:
+            return "worker_init_fn"
+        if isinstance(task[1], Begin) and sample == NO_SAMPLE:
+            return "the start of a pass"
+        return f"{self._recipe.name(task[1], sample)} in {'collate_fn' if stage == COLLATE else 'the dataset'}"
+
+    def _open(self, turn: int, shared_seed: int | None) -> None:
+        """As in torch, a failure here is kept, to be raised in place of the worker's batches."""
+        context, dataset = current(), self._recipe.dataset
+        if isinstance(dataset, IterDataPipe):
+            graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(shared_seed))
+        if self._stacker is None:
+            self._stacker = Stacker(context.empty, in_worker=True)
+            context.mark(_START, NO_SAMPLE)
+            try:
+                self._start(context.worker, turn)
+            except Exception as error:
+                error.add_note(f"raised by worker_init_fn in worker {context.worker}")
+                self._start_error = error
+        self._fetcher, self._open_error = None, self._start_error
+        if self._start_error is None:
+            try:
+                self._fetcher = Fetcher(self._recipe, context, self._stacker, watched=self._watched)
+            except Exception as error:
+                self._open_error = error
+
+    def _start(self, worker: int, turn: int) -> None:
+        # A worker that joins late replaces a dead one, whose random draws it must not repeat.
+        base_seed = fold(self._base_seed, turn) >> 2 if turn else self._base_seed
+        seed = base_seed + worker
+        torch.set_num_threads(1)
+        random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(torch_worker._generate_state(base_seed, worker))
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=worker, num_workers=self._workers, seed=seed, dataset=self._recipe.dataset
+        )
+        if self._init is not None:
+            self._init(worker)
