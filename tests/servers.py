@@ -4,6 +4,7 @@ import collections
 import contextlib
 import html
 import http.server
+import json
 import os
 import re
 import subprocess
@@ -12,7 +13,7 @@ import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 
 class Request(NamedTuple):
@@ -131,6 +132,34 @@ def serve_http(folder, **options):
             yield server
         finally:
             server.closing.set()
+
+
+class _GcsHandler(_Handler):
+    """The parts of Google Cloud Storage's JSON API that reading needs, for one bucket."""
+
+    def do_GET(self):
+        address, folder = urlsplit(self.path), self.server.folder
+        name = unquote(address.path.partition("/o/")[2])
+        query = dict(parse_qsl(address.query))
+        files = {str(path.relative_to(folder)): path.stat() for path in sorted(folder.rglob("*")) if path.is_file()}
+        items = {
+            name: {"bucket": "bucket", "name": name, "size": str(status.st_size), "generation": str(status.st_mtime_ns)}
+            for name, status in files.items()
+        }
+        if name and name not in files:
+            return self._answer(404)
+        if query.get("alt") == "media":
+            return self._send_file(name, folder / name)
+        below = [item for name, item in items.items() if name.startswith(query.get("prefix", ""))]
+        self._answer(200, {"Content-Type": "application/json"}, json.dumps(items.get(name, {"items": below})).encode())
+
+
+def serve_gcs(folder):
+    """A stand-in that serves `folder` as `gs://bucket`. Pass `.options` as `storage_options`."""
+    server = HttpServer(folder)
+    server.RequestHandlerClass = _GcsHandler
+    server.options = {"token": "anon", "endpoint_url": server.url}
+    return running(server)
 
 
 class S3Server:

@@ -41,5 +41,6 @@ class Blank {
 void bind_reading(nb::module_& module);
 void bind_listing(nb::module_& module);
 void bind_packed(nb::module_& module);
+void bind_tar(nb::module_& module);
 
 }  // namespace feedline

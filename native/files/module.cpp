@@ -5,4 +5,5 @@ NB_MODULE(files, module) {
   feedline::bind_reading(module);
   feedline::bind_listing(module);
   feedline::bind_packed(module);
+  feedline::bind_tar(module);
 }

@@ -33,3 +33,10 @@ def list_folder(path: bytes, /) -> tuple[bytes, bytes]:
 def packed_get(fd: int, keys: NDArray[np.uint64], /) -> list[bytes | None]: ...
 def packed_put(fd: int, keys: NDArray[np.uint64], blobs: Sequence[bytes], /) -> None:
     """Appends records. The caller holds the file's lock."""
+
+def scan_tar(fd: int, window: bytes, at: int, size: int, /) -> tuple[bytes, bytes, int, str]:
+    """Members from byte `at` of an archive of `size` bytes, in `fd` or, if that is -1, in `window`, which starts there.
+
+    Returns names and link targets, each ended by a null; int64 type, start and size; the offset reached; and why the
+    walk stopped: "end", "more", "truncated", "damaged", "sparse", "oversized" or "unreadable".
+    """

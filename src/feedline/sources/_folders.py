@@ -4,6 +4,7 @@ import hashlib
 import numbers
 import os
 import unicodedata
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -40,7 +41,7 @@ class Listing:
         self._options = checked_options(storage_options)
         self._what = what
         self.remote = is_url(self._root)
-        label_of = None if class_map is None else _read_class_map(class_map, self._options)
+        label_of = None if class_map is None else read_class_map(class_map, self._options)
         table = self._list()
         self._contents, self._key = table["contents"], table["key"]
         self._seekable = table["seekable"]
@@ -48,6 +49,7 @@ class Listing:
         self.total_bytes = int(table["sizes"].sum())
         self._firsts = np.cumsum([0, *table["counts"][:-1]])
         self.classes, self._labels = self._classify(table["tops"], table["counts"], label_of)
+        self._warn(table["strays"], table["empty"] if label_of is None else [])
         self.fingerprint = _digest(self._contents.encode(), b"" if self._labels is None else self._labels.tobytes())
         self._table: dict[str, Any] | None = _cache.arrays("listing1", [self._key], lambda: table, shared=False)
 
@@ -107,16 +109,22 @@ class Listing:
         seekable = True
         with Progress(f"listing {redact(self._root)}", None) as progress:
             for folder in walk(self._root, self._options, lambda name: name.lower().endswith(self._suffixes)):
+                top = folder.path.partition("/")[0]
+                counts[top] = counts.get(top, 0) + len(folder.names)
                 if folder.names:
                     text += os.fsencode(folder.path + ("\0" + folder.path).join(folder.names) + "\0")
                     sizes += folder.sizes.tobytes()
                     stamps += folder.stamps.tobytes()
-                    top = folder.path.partition("/")[0]
-                    counts[top] = counts.get(top, 0) + len(folder.names)
                     seekable &= folder.seekable
                     progress.advance(len(folder.names))
+        empty = [top for top, count in counts.items() if top and not count]
+        counts = {top: count for top, count in counts.items() if count}
         if not counts:
             raise SourceError(f"{redact(self._root)} holds no {self._what} ({', '.join(self._suffixes)})")
+        strays = []
+        if "" in counts and 2 * counts[""] < sum(counts.values()):  # they come first
+            *strays, text = text.split(b"\0", counts.pop(""))
+            del sizes[: 8 * len(strays)], stamps[: 8 * len(strays)]
         contents = _digest(text, sizes)
         return {
             "text": np.frombuffer(text, np.uint8),
@@ -125,10 +133,24 @@ class Listing:
             "stamps": np.frombuffer(stamps, np.int64),
             "tops": list(counts),
             "counts": list(counts.values()),
+            "empty": empty,
+            "strays": [os.fsdecode(bytes(name)) for name in strays],
             "seekable": seekable,
             "contents": contents,
             "key": _digest(contents.encode(), stamps),
         }
+
+    def _warn(self, strays: list[str], empty: list[str]) -> None:
+        root = redact(self._root)
+        if strays:
+            warnings.warn(f"{root}: left out {_some(strays)}, for lying in no class folder", stacklevel=4)
+        # Only these would shift labels against a split of the data that has such classes.
+        if shifting := [top for top in empty if self.classes and top < self.classes[-1]]:
+            warnings.warn(
+                f"{root}: the folders {_some(shifting)} hold no {self._what}, so they are no classes and later "
+                "labels are lower; give class_map to fix the labels",
+                stacklevel=4,
+            )
 
     def _classify(
         self, tops: list[str], counts: list[int], label_of: dict[str, int] | None
@@ -141,16 +163,16 @@ class Listing:
         if tops[0] == "":
             raise SourceError(
                 f"{root} has {counts[0]:,} {self._what} outside its class folders ({_some(tops[1:])}), where they "
-                "have no label; move them into a class folder or out of the tree"
+                "have no label; move them into a class folder, or move the folders away"
             )
         if label_of is None:
             return tops, np.arange(len(tops))
-        if unknown := [top for top in tops if _canonical(top) not in label_of]:
+        if unknown := [top for top in tops if canonical(top) not in label_of]:
             raise ConfigError(f"class_map lacks the folders {_some(unknown)} of {root}; add them, or move them away")
         classes = [""] * (max(label_of.values()) + 1)
         for name, label in reversed(label_of.items()):
             classes[label] = name
-        return classes, np.array([label_of[_canonical(top)] for top in tops], np.int64)
+        return classes, np.array([label_of[canonical(top)] for top in tops], np.int64)
 
 
 def _ends(text: np.ndarray[Any, Any]) -> Iterator[Ids]:
@@ -169,12 +191,12 @@ def _some(names: list[str]) -> str:
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
 
-def _canonical(name: str) -> str:
+def canonical(name: str) -> str:
     """macOS stores an accented letter as two code points, where an editor writes one."""
     return unicodedata.normalize("NFC", name)
 
 
-def _read_class_map(class_map: Any, options: Mapping[str, Any]) -> dict[str, int]:
+def read_class_map(class_map: Any, options: Mapping[str, Any]) -> dict[str, int]:
     if isinstance(class_map, Mapping):
         for name, label in class_map.items():
             whole = isinstance(label, numbers.Integral) and not isinstance(label, bool)
@@ -182,7 +204,7 @@ def _read_class_map(class_map: Any, options: Mapping[str, Any]) -> dict[str, int
                 raise ConfigError(
                     f"class_map must map folder names to labels in range({_MAX_LABEL}); it has {name!r}: {label!r}"
                 )
-        return {_canonical(name): int(label) for name, label in class_map.items()}
+        return {canonical(name): int(label) for name, label in class_map.items()}
     if not isinstance(class_map, str | os.PathLike):
         kind = type(class_map).__name__
         raise ConfigError(f"class_map must be a dict from name to label or a text file of names, not {kind}")
@@ -196,7 +218,7 @@ def _read_class_map(class_map: Any, options: Mapping[str, Any]) -> dict[str, int
         raise ConfigError(f"{file} is not UTF-8 text; a class_map file lists one class name a line") from None
     label_of: dict[str, int] = {}
     for number, line in enumerate(text.splitlines(), 1):
-        if (name := _canonical(line.strip())) in label_of:
+        if (name := canonical(line.strip())) in label_of:
             raise ConfigError(f"{file}, line {number}: the class {name!r} is listed twice")
         if name:
             label_of[name] = len(label_of)

@@ -19,7 +19,8 @@ Build: TypeAlias = Callable[..., Mapping[str, Any]]
 
 _MAX_OPEN = 4096
 _REMOTE_THREADS = 16
-_chosen: contextvars.ContextVar[tuple[Any, int | None]] = contextvars.ContextVar("backend", default=("thread", None))
+_WORTH_PROCESSES = 64 << 20
+_chosen: contextvars.ContextVar[tuple[Any, int | None]] = contextvars.ContextVar("backend", default=(None, None))
 
 
 @contextlib.contextmanager
@@ -95,19 +96,27 @@ class _FileJob:
         return f"the indexing of {task}"
 
 
-def index_files(kind: str, build: Build, files: Sequence[File], *settings: Any) -> Indexes:
-    """Builds the missing indexes. `build` returns what `storage._cache.arrays` takes, and `settings` join the key."""
+def index_files(kind: str, build: Build, files: Sequence[File], *settings: Any, holds_gil: bool = False) -> Indexes:
+    """Builds the missing indexes. `build` returns what `storage._cache.arrays` takes, and `settings` join the key.
+
+    Where `build` `holds_gil`, much data is indexed in processes.
+    """
     indexes = Indexes(kind, build, files, settings)
     missing = [number for number in range(len(files)) if not indexes.is_built(number)]
-    results = map_files(_IndexJob(kind, build, settings), [files[number] for number in missing])
+    results = map_files(_IndexJob(kind, build, settings), [files[number] for number in missing], holds_gil=holds_gil)
     for index, number in zip(results, missing, strict=True):
         indexes.adopt(number, index.copy)
     return indexes
 
 
-def map_files(work: Callable[[File], Any], files: Sequence[File], *, label: str = "indexing") -> Iterator[Any]:
+def map_files(
+    work: Callable[[File], Any], files: Sequence[File], *, label: str = "indexing", holds_gil: bool = False
+) -> Iterator[Any]:
     """Yields `work(file)` for each file in order, computed in parallel and with progress."""
     backend, workers = _chosen.get()
+    if backend is None:
+        heavy = holds_gil and len(files) > 1 and sum(file.size for file in files) >= _WORTH_PROCESSES
+        backend = "process" if heavy and usable_cpus() > 1 else "thread"
     job = _FileJob(work)
     if workers is None:
         waits = backend == "thread" and any(file.remote for file in files)

@@ -17,6 +17,10 @@ class Missing(SourceError):
     """There is no such file."""
 
 
+class Refused(SourceError):
+    """The credentials do not allow it. Some servers say the same of a file that does not exist."""
+
+
 @dataclasses.dataclass(frozen=True, slots=True, repr=False)
 class File:
     url: str  # an absolute path or a URL; it may hold credentials, so messages use `str(file)`
@@ -37,8 +41,9 @@ class File:
         """Names these contents in cache keys, whatever credentials reach them."""
         place = self.url
         if is_url(place):
-            endpoint = self.options.get("endpoint_url") or (self.options.get("client_kwargs") or {}).get("endpoint_url")
-            place = f"{endpoint or ''} {unsigned(place)}"
+            options = {**self.options, **(self.options.get("client_kwargs") or {})}
+            endpoint = options.get("endpoint_url") or options.get("endpoint") or ""
+            place = f"{redact(str(endpoint))} {unsigned(place)}"
         return f"{place}\0{self.stamp}\0{self.size if self.recipe is None else 'made'}"
 
     def __str__(self) -> str:

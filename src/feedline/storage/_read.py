@@ -21,11 +21,14 @@ from feedline.storage._file import File, Missing
 from feedline.storage._progress import Progress
 from feedline.storage._store import NoRoom
 
-BLOCK_BYTES = 1 << 20
 # What a network file system may answer now and not later.
 TRANSIENT = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 LOCAL_RETRY_DELAYS = (0.05, 0.25, 1.0)
 
+# Ranks whose lanes meet inside a block both fetch it, so small files get small blocks.
+_BLOCKS_A_FILE = 64
+_MIN_BLOCK_BYTES = 1 << 17
+_MAX_BLOCK_BYTES = 1 << 20
 _MAX_BLOCKS_AT_ONCE = 128
 _MIN_SCAN_BYTES = 1 << 16
 _MAX_SCAN_BYTES = 32 << 20
@@ -201,12 +204,16 @@ def _read_remote(files: list[File], which: Ids, starts: Ids, stops: Ids, exact: 
 
 def _blocks(files: list[File], which: Ids, starts: Ids, stops: Ids) -> tuple[Ids, Ids, Ids]:
     """The sorted blocks (file, start, stop) under some spans; and for each overlap, its block and its span."""
-    counts = np.where(stops > starts, (stops - 1) // BLOCK_BYTES - starts // BLOCK_BYTES + 1, 0)
+    sizes = np.array([file.size for file in files], np.int64)
+    steps = np.clip(sizes // _BLOCKS_A_FILE, _MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES)
+    step = steps[which]
+    counts = np.where(stops > starts, (stops - 1) // step - starts // step + 1, 0)
     row_of = np.repeat(np.arange(len(which)), counts)
-    numbers = np.repeat(starts // BLOCK_BYTES - (np.cumsum(counts) - counts), counts) + np.arange(len(row_of))
+    numbers = np.repeat(starts // step - (np.cumsum(counts) - counts), counts) + np.arange(len(row_of))
     codes, block_of = np.unique(which[row_of] << 32 | numbers, return_inverse=True)
-    index, first = codes >> 32, (codes & 0xFFFFFFFF) * BLOCK_BYTES
-    last = np.minimum(first + BLOCK_BYTES, np.array([file.size for file in files], np.int64)[index])
+    index = codes >> 32
+    first = (codes & 0xFFFFFFFF) * steps[index]
+    last = np.minimum(first + steps[index], sizes[index])
     return np.stack([index, first, last], axis=1), block_of, row_of
 
 

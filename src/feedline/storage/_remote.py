@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, 
 from typing import Any, TypeVar
 
 from feedline.errors import ConfigError, FeedlineError, SourceError
-from feedline.storage._file import UNKNOWN, File, Missing
+from feedline.storage._file import UNKNOWN, File, Missing, Refused
 from feedline.storage._progress import Progress
 from feedline.storage._transports import Changed, Found, transport
 from feedline.storage._urls import child, is_http, is_junk, redact, scrub
@@ -183,7 +183,7 @@ def _final(error: Exception, url: str, options: Mapping[str, Any]) -> SourceErro
         return Missing(f"{redact(url)} does not exist")
     cause = _cause(error, url, options)
     if status in (401, 403) or isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-        return SourceError(f"access to {redact(url)} was refused ({cause}); check the credentials in storage_options")
+        return Refused(f"access to {redact(url)} was refused ({cause}); check the credentials in storage_options")
     if status is None:
         final = isinstance(error, _FINAL) or any(isinstance(e, ssl.SSLCertVerificationError) for e in _chain(error))
     else:

@@ -1,0 +1,188 @@
+"""Tar shards in the WebDataset layout, read by offset."""
+
+import dataclasses
+import functools
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.dataset._columns import Columns
+from feedline.dataset._dataset import Dataset
+from feedline.dataset._protocols import BuiltinSource
+from feedline.errors import SourceError
+from feedline.plan._types import Ids
+from feedline.sources._tar_fields import MAX_MEMBER_BYTES, decoder
+from feedline.sources._tar_index import index_shards
+from feedline.storage import _cache
+from feedline.storage._compression import decompressed
+from feedline.storage._file import File
+from feedline.storage._paths import fingerprint, resolve
+from feedline.storage._read import read_ahead, read_spans
+
+# From this mean size on, a request or a seek for each sample costs little beside its bytes.
+_LARGE_SAMPLE_BYTES = 64 << 10
+_MAX_GAP = 4096
+
+
+def read_tar(paths: Any, *, storage_options: Mapping[str, Any] | None = None) -> Dataset:
+    """Samples from tar shards, as `{"__key__": str, "jpg": bytes, "cls": int, "json": object, "txt": str, ...}`.
+
+    Members of one shard whose paths agree up to the first dot of the base name make a sample, and the rest of each name
+    is its field. `cls`, `json`, `txt` and `npy` are decoded; other fields stay bytes.
+    """
+    return Dataset(TarShards(resolve(paths, (".tar", ".tgz"), storage_options, compressed=True)))
+
+
+@dataclasses.dataclass
+class _Members:
+    """Some samples' members, sample by sample."""
+
+    rows: Ids
+    fields: Ids
+    shards: Ids
+    starts: Ids
+    stops: Ids
+
+
+class _Plain(Sequence[File]):
+    """The shards' decompressed forms, each made when it is first read."""
+
+    def __init__(self, files: list[File]) -> None:
+        self._files = files
+        self._known: dict[int, File] = {}
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, number: Any) -> Any:
+        if number not in self._known:
+            self._known[number] = decompressed(self._files[number])
+        return self._known[number]
+
+
+class TarShards(BuiltinSource):
+    def __init__(self, files: list[File]) -> None:
+        self._files = files
+        self._index: dict[str, Any] | None = None
+        index = self._indexed()
+        self._edges = np.concatenate([[0], np.cumsum(index["count"])])
+        if not len(self):
+            raise SourceError(f"{files[0]}{' and the other shards hold' if files[1:] else ' holds'} no samples")
+        self._names = list(index["numbers"])
+        self._bytes = int(index["bytes"].sum())
+        self._large = self._bytes >= _LARGE_SAMPLE_BYTES * len(self)
+        self._plain = _Plain(files)
+        # A compressed shard can only be fetched whole.
+        self._packed = index["packed"].copy()
+        self._remote = np.array([file.remote for file in files]) & ~self._packed
+        self.fingerprint = fingerprint(files, "tar")
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_index": None, "_plain": _Plain(self._files)}
+
+    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Sequence[Any]:
+        members = self._members(ids, wanted)
+        if len(oversized := np.flatnonzero(members.stops - members.starts > MAX_MEMBER_BYTES)):
+            name = self._names[members.fields[oversized[0]]]
+            raise ValueError(f"its `{name}` member is larger than the limit of {MAX_MEMBER_BYTES >> 30} GiB")
+        values = self._contents(members)
+        keys = self._keys(ids)
+        width = len(values) // max(len(ids), 1)
+        fields = members.fields[:width]
+        if np.array_equal(members.fields, np.tile(fields, len(ids))) and np.array_equal(
+            members.rows, np.arange(len(ids)).repeat(width)
+        ):
+            names = [self._names[field] for field in fields.tolist()]
+            columns = {name: _decoded(name, values[at::width]) for at, name in enumerate(names)}
+            return Columns({"__key__": keys, **columns}, len(ids))
+        samples: list[dict[str, Any]] = [{"__key__": key} for key in keys]
+        for row, field, value in zip(members.rows.tolist(), members.fields.tolist(), values, strict=True):
+            samples[row][self._names[field]] = _decoded(self._names[field], [value])[0]
+        return samples
+
+    def describe(self, index: int) -> str:
+        ids = np.array([index])
+        return f"{self._keys(ids)[0]} in {self._files[self._shards(ids)[0]]}"
+
+    def layout(self) -> tuple[Ids, int]:
+        index = self._indexed()
+        return (index["count"][index["count"] > 0] if self._packed.any() else index["blocks"]), self._bytes
+
+    def wants_lanes(self) -> bool:
+        return not self._large or bool(self._packed.any())
+
+    def is_remote(self) -> bool:
+        return bool(self._remote.any())
+
+    def read_ahead(self, ids: Ids) -> None:
+        members = self._members(ids[self._remote[self._shards(ids)]], None)
+        if self._large:
+            read_ahead(self._files, *_runs(members)[1:], exact=True)
+        else:
+            read_ahead(self._files, members.shards, members.starts, members.stops)
+
+    def _indexed(self) -> dict[str, Any]:
+        if self._index is None:
+            self._index = _cache.arrays("tars1", self._files, functools.partial(index_shards, self._files))
+        return self._index
+
+    def _shards(self, ids: Ids) -> Ids:
+        return np.searchsorted(self._edges, ids, side="right") - 1
+
+    def _keys(self, ids: Ids) -> list[str]:
+        index = self._indexed()
+        text, edges = memoryview(index["keys"]), index["key_edges"]
+        spans = zip(edges[ids].tolist(), edges[ids + 1].tolist(), strict=True)
+        return [str(text[start:stop], "utf-8", "surrogateescape") for start, stop in spans]
+
+    def _members(self, ids: Ids, wanted: Container[Any] | None) -> _Members:
+        index = self._indexed()
+        firsts = index["firsts"][ids]
+        counts = index["firsts"][ids + 1] - firsts
+        rows = np.arange(len(ids)).repeat(counts)
+        members = (firsts - np.cumsum(counts) + counts)[rows] + np.arange(len(rows))
+        if wanted is not None:
+            keep = np.array([name in wanted for name in self._names])[index["fields"][members]]
+            rows, members = rows[keep], members[keep]
+        starts = index["starts"][members]
+        # Shards may store the same fields in different orders.
+        order = np.lexsort((index["fields"][members], rows))
+        members, starts = members[order], starts[order]
+        return _Members(
+            rows, index["fields"][members], self._shards(ids)[rows], starts, starts + index["sizes"][members]
+        )
+
+    def _contents(self, members: _Members) -> list[bytes]:
+        files = self._plain if self._packed.any() else self._files
+        if not (self._large and self.is_remote()):
+            return read_spans(files, members.shards, members.starts, members.stops)
+        run_of, shards, starts, stops = _runs(members)
+        runs = read_spans(files, shards, starts, stops, exact=True)
+        cuts = run_of.tolist(), (members.starts - starts[run_of]).tolist(), (members.stops - starts[run_of]).tolist()
+        return [runs[run][start:stop] for run, start, stop in zip(*cuts, strict=True)]
+
+
+def _runs(members: _Members) -> tuple[Ids, Ids, Ids, Ids]:
+    """Joins each sample's neighbouring members. Returns each member's run, and each run's shard, start and stop."""
+    order = np.lexsort((members.starts, members.rows))
+    rows, starts, stops = members.rows[order], members.starts[order], members.stops[order]
+    opens = np.ones(len(order), bool)
+    opens[1:] = (rows[1:] != rows[:-1]) | (starts[1:] - stops[:-1] > _MAX_GAP)
+    run_of = np.empty(len(order), np.int64)
+    run_of[order] = np.cumsum(opens) - 1
+    return run_of, members.shards[order][opens], starts[opens], stops[np.roll(opens, -1)]
+
+
+def _decoded(field: str, contents: list[bytes]) -> list[Any]:
+    if (decode := decoder(field)) is None:
+        return contents
+    try:
+        return list(map(decode, contents))
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"its `{field}` member cannot be decoded: {error}") from None
