@@ -99,7 +99,7 @@ class Recorder:
     """Keeps totals and a bounded history. `task` and `batch` run for every batch, so they only add and append."""
 
     def __init__(self) -> None:
-        self._tasks = self._rows = self._batches = self._steps = self._ready = self._queued = 0
+        self._loaded = self._rows = self._batches = self._steps = self._ready = self._queued = 0
         self._busy = self._cpu = self._startup = self._waited = self._stepped = 0.0
         self._last_got: float | None = None
         self._stages: dict[int, float] = {}
@@ -110,7 +110,7 @@ class Recorder:
 
     def task(self, trace: Trace) -> None:
         self._traces.append(trace)
-        self._tasks += 1
+        self._loaded += trace.yields
         self._rows += trace.rows
         self._cpu += trace.cpu
         self._busy += trace.ended - trace.started
@@ -156,8 +156,8 @@ class Recorder:
         pace = _Pace(
             wait=self._waited / max(self._batches - 1, 1),
             step=self._stepped / max(self._steps, 1),
-            load=busy / max(self._tasks, 1),
-            cpu=self._cpu / max(self._tasks, 1),
+            load=busy / max(self._loaded, 1),
+            cpu=self._cpu / max(self._loaded, 1),
         )
         bottleneck, verdict = None, "too few batches have been loaded to tell what is slow"
         if self._batches > 1 and times:
@@ -169,7 +169,7 @@ class Recorder:
             workers=workers,
             batches=self._batches,
             samples=self._rows,
-            samples_per_second=self._rows / max(self._tasks, 1) / pace.period if pace.period else 0.0,
+            samples_per_second=self._rows / max(self._loaded, 1) / pace.period if pace.period else 0.0,
             startup_seconds=self._startup,
             wait_seconds=self._waited,
             step_seconds=self._stepped,

@@ -14,5 +14,6 @@ class Trace:
     started: float
     ended: float = 0.0
     cpu: float = 0.0
+    yields: int = 1  # cheap batches share a task
     stages: dict[int, float] = field(default_factory=dict)  # each stage's own time, in order of first use
     slowest: list[tuple[float, int, int]] = field(default_factory=list)  # a few of (seconds, stage, sample)

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 from feedline.workers._channel import Channel, Message
 from feedline.workers._codec import Codec
 from feedline.workers._context import NO_SAMPLE, Context, install
+from feedline.workers._letters import read_letter
 from feedline.workers._memory import Board
 from feedline.workers._pool import Job
 from feedline.workers._results import Kind, Sender
@@ -71,7 +72,7 @@ class Child(Context):
     def _run(self, job: Job, message: Message) -> tuple[Kind, bytes]:
         self.careful = message.kind == Kind.CAREFUL_TASK
         try:
-            result = job(self._codec.loads(message.body))
+            result = job(read_letter(self._codec, message))
         except Exception as error:
             return Kind.FAILURE, self._sender.encode(error)
         except SystemExit:

@@ -18,6 +18,8 @@ class Context:
     careful = False
     # The pass that the task's rows belong to, which tells a transform whether it has met them before.
     pass_number = 0
+    # Whether this machine meets most samples again in the next pass, so that indexing them pays.
+    revisits = True
     last_mark = (0, NO_SAMPLE, 0.0)
 
     def mark(self, stage: int, sample: int) -> None:

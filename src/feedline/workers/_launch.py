@@ -135,16 +135,21 @@ class _LocalPickler(JobPickler):
         kind = type(value)
         package = str(kind.__module__).partition(".")[0]
         shared = package == "multiprocessing" or issubclass(kind, ctypes._SimpleCData | ctypes.Array | ctypes.Structure)
-        if package == "torch" and kind.__name__ in ("Tensor", "TypedStorage", "UntypedStorage"):
-            shared = value.device.type == "cpu" and getattr(value, "layout", None) in _strided() and value.is_shared()
+        if package == "torch":
+            shared = _in_shared_memory(value)
         if shared and (reduce := multiprocessing.reduction.ForkingPickler(io.BytesIO()).dispatch_table.get(kind)):
             self._last = value
             return reduce(value)
         return super().reducer_override(value)
 
 
-def _strided() -> tuple[object, ...]:
-    return None, sys.modules["torch"].strided
+def _in_shared_memory(value: Any) -> bool:
+    """Whether it is a tensor after `share_memory_()`, or the storage of one. torch would move any other there too."""
+    torch = sys.modules["torch"]
+    if type(value) is torch.TypedStorage:
+        value = value._untyped_storage  # each public way to ask gives a deprecation warning
+    dense = type(value) is torch.UntypedStorage or (type(value) is torch.Tensor and value.layout is torch.strided)
+    return bool(dense and value.device.type == "cpu" and value.is_shared())
 
 
 class _Inherited:

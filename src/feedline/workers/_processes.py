@@ -5,7 +5,6 @@ import heapq
 import itertools
 import os
 import selectors
-import signal
 import socket
 import threading
 import time
@@ -14,16 +13,17 @@ from concurrent.futures import Future
 from typing import Any
 
 from feedline.errors import WorkerError
-from feedline.workers._channel import Channel, Message
+from feedline.workers._channel import Message
 from feedline.workers._codec import Codec
+from feedline.workers._handle import Errand, Handle, describe_exit
 from feedline.workers._launch import CleanLauncher, ForkLauncher
-from feedline.workers._memory import Board, anonymous_file
+from feedline.workers._letters import Letter
+from feedline.workers._memory import Board
 from feedline.workers._pool import Job
 from feedline.workers._results import Kind, Receiver
 from feedline.workers._tasks import (
     CLOSE_SECONDS,
     StallClock,
-    Task,
     check_owner,
     init_timed_out,
     pool_failed,
@@ -34,40 +34,7 @@ from feedline.workers._tasks import (
 from feedline.workers._template import Order
 from feedline.workers._unpicklable import unsendable
 
-_DEPTH = 2  # tasks that a worker holds: with the next one at hand, it never waits for the trainer's GIL
 _MOST_FALSE_STARTS = 5
-
-
-class _Task(Task):
-    __slots__ = ("pinned", "serial")
-
-    def __init__(self, work: Any, serial: int, pinned: int | None) -> None:
-        super().__init__(work)
-        self.serial = serial
-        self.pinned = pinned
-
-
-class _Worker:
-    """The trainer's record of one process."""
-
-    def __init__(self, index: int, control: Channel, codec: Codec, timeout: float | None, false_starts: int) -> None:
-        self.index = index
-        self.false_starts = false_starts  # processes in a row that died in this place with work waiting and none done
-        self.pid: int | None = None
-        self.receiver = Receiver(codec)
-        self.clock = StallClock(timeout)
-        self.tasks: dict[int, tuple[_Task, bytes]] = {}
-        self.sent = self.last_sent = 0
-        self.condemned = False  # killed by the pool, so its death is no task's fault
-        ours, theirs = socket.socketpair()
-        self.channel = Channel(ours, blocking=False)
-        board_fd = anonymous_file(Board.SIZE)
-        self.board = Board(board_fd)
-        control.send(Order.START, index, fds=[theirs.detach(), board_fd])
-
-    def load(self) -> tuple[int, int]:
-        """Taken from the board, since results may wait in the socket for as long as the trainer keeps the GIL."""
-        return _DEPTH if self.condemned else self.sent - self.board.words[Board.FINISHED], self.last_sent
 
 
 class ProcessPool:
@@ -101,9 +68,9 @@ class ProcessPool:
         self._broken: BaseException | None = None
         self._lost_templates = 0
         self._lock = threading.RLock()  # over the next three, and over writes to workers
-        self._unfinished: dict[int, tuple[_Task, bytes]] = {}
+        self._unfinished: dict[int, Errand] = {}
         self._backlog: list[int] = []  # a heap of the serials that no worker holds
-        self._workers: list[_Worker] = []
+        self._workers: list[Handle] = []
         self._selector = selectors.PollSelector()
         self._launch(workers)
         self._alarm, self._bell = socket.socketpair()
@@ -115,9 +82,9 @@ class ProcessPool:
     def submit(self, task: Any, *, worker: int | None = None) -> "Future[Any]":
         """With `worker`, the task runs there or on its replacement, after those given to it before."""
         check_owner(self._pid)
-        entry = _Task(task, next(self._serials), worker)
+        entry = Errand(task, next(self._serials), worker)
         try:
-            body = self._codec.dumps(task)
+            entry.letter = Letter(self._codec, task)
         except Exception as error:
             entry.fail(unsendable("task", task, error))
             return entry.future
@@ -126,8 +93,8 @@ class ProcessPool:
                 self._refuse(entry)
                 return entry.future
             try:
-                self._unfinished[entry.serial] = (entry, body)
-                self._enqueue(entry, body)
+                self._unfinished[entry.serial] = entry
+                self._enqueue(entry)
                 if self._dispatch() or (worker is not None and self._workers[worker].channel.unsent):
                     self._wake()
             except BaseException:  # Ctrl-C may have cut a message in two
@@ -156,38 +123,34 @@ class ProcessPool:
         with contextlib.suppress(OSError):
             self._bell.send(b"!")
 
-    def _refuse(self, task: _Task) -> None:
+    def _refuse(self, task: Errand) -> None:
         if self._broken and not self._closed:
             task.fail(self._broken)
         else:
             task.cancel()
 
-    def _enqueue(self, task: _Task, body: bytes) -> None:
+    def _enqueue(self, task: Errand) -> None:
         if task.pinned is None:
             heapq.heappush(self._backlog, task.serial)
         else:
-            self._hand(self._workers[task.pinned], task, body)
+            self._hand(self._workers[task.pinned], task)
 
     def _dispatch(self) -> bool:
         """Gives waiting tasks to workers that have room. Returns whether a message is left partly unsent."""
         unsent = False
         while self._backlog:
-            worker = min(self._workers, key=_Worker.load)
-            if worker.load()[0] >= _DEPTH:
+            worker = min(self._workers, key=Handle.load)
+            if worker.is_full():
                 break
-            self._hand(worker, *self._unfinished[heapq.heappop(self._backlog)])
+            self._hand(worker, self._unfinished[heapq.heappop(self._backlog)])
             unsent = unsent or bool(worker.channel.unsent)
         return unsent
 
-    def _hand(self, worker: _Worker, task: _Task, body: bytes) -> None:
-        if not task.start():
+    def _hand(self, worker: Handle, task: Errand) -> None:
+        if task.start():
+            worker.give(task)
+        else:
             del self._unfinished[task.serial]
-            return
-        worker.tasks[task.serial] = (task, body)
-        worker.sent += 1
-        worker.last_sent = task.serial
-        if not worker.condemned:
-            worker.channel.send(Kind.CAREFUL_TASK if task.careful else Kind.TASK, task.serial, body)
 
     def _launch(self, workers: int) -> None:
         self._template = self._launcher.launch()
@@ -195,8 +158,8 @@ class ProcessPool:
         self._selector.register(self._template.control.socket, selectors.EVENT_READ)
         self._workers = [self._start(index, 0) for index in range(workers)]
 
-    def _start(self, index: int, false_starts: int) -> _Worker:
-        worker = _Worker(index, self._template.control, self._codec, self._timeout, false_starts)
+    def _start(self, index: int, false_starts: int) -> Handle:
+        worker = Handle(index, self._template.control, self._codec, self._timeout, false_starts)
         self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
         return worker
 
@@ -235,7 +198,7 @@ class ProcessPool:
         if news:
             self._read_template()
 
-    def _read(self, worker: _Worker) -> bool:
+    def _read(self, worker: Handle) -> bool:
         """Returns whether there may be more."""
         messages = worker.channel.receive()
         for message in messages or ():
@@ -244,7 +207,7 @@ class ProcessPool:
             self._selector.unregister(worker.channel.socket)
         return messages is not None
 
-    def _accept(self, worker: _Worker, message: Message) -> None:
+    def _accept(self, worker: Handle, message: Message) -> None:
         if message.kind == Kind.NEW_BUFFER:
             worker.receiver.add_buffer(message)
         elif message.kind == Kind.OLD_BUFFER:
@@ -260,11 +223,11 @@ class ProcessPool:
             else:
                 (task.succeed if message.kind == Kind.RESULT else task.fail)(value)
 
-    def _take(self, worker: _Worker, serial: int) -> _Task | None:
+    def _take(self, worker: Handle, serial: int) -> Errand | None:
         with self._lock:
             if worker.tasks.pop(serial, None) is None:
                 return None
-            return self._unfinished.pop(serial)[0]
+            return self._unfinished.pop(serial)
 
     def _read_template(self) -> None:
         control = self._template.control
@@ -275,11 +238,11 @@ class ProcessPool:
                 if message.kind == Order.STARTED:
                     self._workers[message.number].pid = int(message.body)
                 else:
-                    self._replace(self._workers[message.number], _describe(int(message.body)))
+                    self._replace(self._workers[message.number], describe_exit(int(message.body)))
         if control.ended or self._template.exit_code() is not None:
             self._replace_template()
 
-    def _bury(self, worker: _Worker) -> None:
+    def _bury(self, worker: Handle) -> None:
         """Takes the results that a dead worker had already sent."""
         worker.condemned = True
         while not worker.channel.ended and self._read(worker):
@@ -289,18 +252,18 @@ class ProcessPool:
         with self._lock:
             worker.channel.close()
 
-    def _replace(self, worker: _Worker, how: str) -> None:
+    def _replace(self, worker: Handle, how: str) -> None:
         at_fault = not worker.condemned
         self._bury(worker)
         words = worker.board.words
         running = worker.tasks.get(words[Board.RUNNING])
         if not self._rerun:
-            where = f" at {running[0].blame(self._job, *worker.board.last_mark())}" if running else ""
+            where = f" at {running.blame(self._job, *worker.board.last_mark())}" if running else ""
             raise WorkerError(f"worker {worker.index} (pid {worker.pid}) {how}{where}")
         if at_fault and running:
-            if error := running[0].died(self._job, *worker.board.last_mark(), how):
-                self._take(worker, running[0].serial)
-                running[0].fail(error)
+            if error := running.died(self._job, *worker.board.last_mark(), how):
+                self._take(worker, running.serial)
+                running.fail(error)
         elif at_fault and (not words[Board.READY] or (worker.tasks and not words[Board.FINISHED])):
             worker.false_starts += 1
             if worker.false_starts >= _MOST_FALSE_STARTS:
@@ -311,11 +274,11 @@ class ProcessPool:
         with self._lock:
             self._workers[worker.index] = self._start(worker.index, worker.false_starts)
             for entry in worker.tasks.values():
-                self._enqueue(*entry)
+                self._enqueue(entry)
 
     def _replace_template(self) -> None:
         self._selector.unregister(self._template.control.socket)
-        how = _describe(self._template.end())
+        how = describe_exit(self._template.end())
         for worker in self._workers:
             self._bury(worker)
         self._lost_templates += 1
@@ -340,9 +303,9 @@ class ProcessPool:
     def _requeue_all(self) -> None:
         self._backlog.clear()
         for entry in list(self._unfinished.values()):
-            self._enqueue(*entry)
+            self._enqueue(entry)
 
-    def _condemn(self, worker: _Worker) -> None:
+    def _condemn(self, worker: Handle) -> None:
         worker.condemned = True
         self._template.control.send(Order.KILL, worker.index)
 
@@ -364,7 +327,7 @@ class ProcessPool:
                 raise init_timed_out(worker.index, self._timeout)
             self._condemn(worker)
             if serial in worker.tasks:
-                task, mark = worker.tasks[serial][0], worker.board.last_mark()
+                task, mark = worker.tasks[serial], worker.board.last_mark()
                 if not self._rerun:
                     raise task.timed_out(self._job, *mark, self._timeout)
                 if error := task.stalled(self._job, *mark, self._timeout):
@@ -391,12 +354,5 @@ class ProcessPool:
                 worker.receiver = Receiver(self._codec)
         for resource in (self._launcher, self._selector, self._alarm, self._bell):
             resource.close()
-        for task, _ in tasks.values():
+        for task in tasks.values():
             self._refuse(task)
-
-
-def _describe(exit_code: int) -> str:
-    if exit_code >= 0:
-        return f"exited with status {exit_code}"
-    name = {number.value: number.name for number in signal.Signals}.get(-exit_code, f"signal {-exit_code}")
-    return f"was killed by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")

@@ -59,6 +59,11 @@ def machine_cpus() -> list[int]:
     return [int(node["CPU"]) for node in [node for node in nodes if not node.get("GPU")] or nodes]
 
 
+def default_workers(ranks: int) -> int:
+    """Half of a rank's share of the cluster. Workers reserve their CPUs, and a validation loader needs some too."""
+    return max(1, sum(machine_cpus()) // (2 * ranks))
+
+
 def shares(workers: int, machines: list[int]) -> list[int]:
     """How many workers each host runs: about one host a machine, and none too large for the smallest."""
     hosts = max(min(workers, len(machines)), math.ceil(workers / min(machines, default=1)))

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.workers._arrays import memory_order
-from feedline.workers._buffers import Buffer, Buffers, private_buffer
+from feedline.workers._buffers import Buffer, Buffers
 from feedline.workers._codec import Codec
 from feedline.workers._context import current
 from feedline.workers._pool import Divisible
@@ -54,6 +54,10 @@ def wrap(codec: Codec, value: Any, *, failed: bool = False) -> Parcel:
     return Parcel(failed, codec.dumps(value, place), arrays)
 
 
+def view(codec: Codec, parcel: Parcel) -> Any:
+    return codec.loads(parcel.data, lambda index, axes: parcel.arrays[index].transpose(axes))
+
+
 def unwrap(codec: Codec, parcel: Parcel, buffers: Buffers[Buffer]) -> Any:
     """Copies the arrays: those in the object store are read-only, and a kept batch must not fill it."""
 
@@ -83,7 +87,6 @@ class Host:
             cargo = unship(shipment.data, [buffer.copy() for buffer in shipment.buffers])
             self._job = cargo.job
             self._codec = Codec(cargo.classes, in_trainer=False)
-            self._buffers = Buffers(private_buffer)
             self._pool = ProcessPool(cargo.job, workers, timeout, functools.partial(_start_worker, first, cargo.init))
         except Exception as cause:
             remedy = "Every machine needs the dataset's modules and files; Ray's `runtime_env` can ship code"
@@ -101,7 +104,7 @@ class Host:
         try:
             task = self._codec.loads(body)
             if parts:
-                results = [unwrap(self._codec, part, self._buffers) for part in parts]
+                results = [view(self._codec, part) for part in parts]
                 task = cast(Divisible, self._job).joined(task, results)
             future = self._pool.submit(task)
             # `asyncio.wrap_future` cannot carry a StopIteration.

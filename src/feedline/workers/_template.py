@@ -20,6 +20,8 @@ from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
+import numpy.random
+
 from feedline.workers._channel import Channel, Message
 from feedline.workers._child import Child, die_with_parent
 from feedline.workers._codec import Codec
@@ -176,8 +178,8 @@ class _Template:
             if self._reseed:
                 torch.default_generator.seed()
         # Forked workers would otherwise all draw the same numbers. `random` sees to this by itself.
-        if self._reseed and (numpy_random := sys.modules.get("numpy.random")):
-            numpy_random.seed()
+        if self._reseed:
+            numpy.random.seed()
         channel = Channel(socket.socket(fileno=channel_fd), blocking=True)
         codec = Codec(self._cargo.classes, in_trainer=False)
         Child(index, channel, board, codec).serve(self._cargo.job, self._cargo.init)
