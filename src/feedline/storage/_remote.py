@@ -200,6 +200,8 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _status(error: BaseException) -> int | None:
     """The HTTP status, wherever aiohttp, gcsfs, the Hub's client or botocore keep it."""
+    if type(error).__module__ == "aiohttp.http_exceptions":  # its parser calls a body that is cut short a 400
+        return None
     response = getattr(error, "response", None)
     candidates: Iterable[Any] = (
         getattr(error, "status", None),
