@@ -1,0 +1,248 @@
+"""timm's reader of streamed Hugging Face datasets. Importing this imports neither timm nor torch."""
+
+import ctypes
+import io
+import itertools
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from feedline._checks import optional_whole, whole
+from feedline._optional import require
+from feedline.dataset._dataset import Dataset
+from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
+from feedline.loader._topology import detect
+from feedline.plan._keys import fold, fold_each
+from feedline.plan._mesh import share
+from feedline.plan._permutation import permute, permute_each
+from feedline.plan._types import Ids
+from feedline.sources._folders import canonical, read_class_map
+from feedline.sources._hf import HfSource
+from feedline.sources._tables._hub import find_split
+from feedline.sources._tables._source import listed
+
+__all__ = ["ReaderHfids"]
+
+_NAME_COLUMNS = ("file_name", "filename", "id", "image_id")
+_DEFAULT_SHUFFLE_SIZE = 4096
+_ROWS_PER_READ = 64
+
+
+class ReaderHfids:
+    """Streams `(PIL image, target)`, split by samples over ranks and over the workers of a torch `DataLoader`."""
+
+    def __init__(
+        self,
+        name: str,
+        root: str | None = None,
+        split: str = "train",
+        is_training: bool = False,
+        batch_size: int | None = 1,
+        download: bool = False,
+        repeats: int = 0,
+        seed: int = 42,
+        class_map: Mapping[Any, int] | str | os.PathLike[str] | None = None,
+        input_key: str = "image",
+        input_img_mode: str = "RGB",
+        target_key: str = "label",
+        target_img_mode: str = "",
+        shuffle_size: int | None = None,
+        num_samples: int | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.name, self.root, self.split, self.is_training, self.download = name, root, split, is_training, download
+        self.batch_size, self.repeats = optional_whole("batch_size", batch_size), whole("repeats", repeats, least=0)
+        self.common_seed = whole("seed", seed, least=-(2**63))
+        self.shuffle_size = whole("shuffle_size", shuffle_size) if shuffle_size else _default_shuffle_size()
+        self.input_key, self.input_img_mode = input_key, input_img_mode
+        self.target_key, self.target_img_mode = target_key, target_img_mode
+        self.num_workers = 1
+
+        self._source = HfSource(find_split(_downloaded(name, root) if download else name, split, None, None, {}))
+        for argument, column in (("input_key", input_key), ("target_key", target_key)):
+            if column not in self._source.names:
+                raise ConfigError(f"{argument}={column!r} is not among the columns, {listed(self._source.names)}")
+        if not len(self._source):
+            raise SourceError(f"the split {split!r} of {name} has no samples")
+        self.num_samples = whole("num_samples", num_samples) if num_samples else len(self._source)
+
+        self._classes = self._source.class_names.get(target_key, [])
+        self.remap_class = bool(class_map)
+        stored = {label: number for number, label in enumerate(self._classes)}
+        self.class_to_idx: dict[Any, int] = _class_map(class_map, root) if class_map else stored
+
+        # Shared memory, so that `set_epoch` reaches workers that are already running.
+        self._epoch: Any = multiprocessing.RawValue(ctypes.c_int64, 0)
+        self._inherited_topology = (0, 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask. Only such a worker can be handed shared memory.
+        spawning = multiprocessing.context.get_spawning_popen() is not None
+        epoch = self._epoch if spawning else self._epoch.value
+        return vars(self) | {"_epoch": epoch, "_inherited_topology": self._topology()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(self._epoch, int):
+            self._epoch = multiprocessing.RawValue(ctypes.c_int64, self._epoch)
+
+    def set_epoch(self, count: int) -> None:
+        self._epoch.value = whole("epoch", count, least=0)
+
+    def set_loader_cfg(self, num_workers: int | None = None) -> None:
+        """Announces the workers, which `len` needs to know in training."""
+        if num_workers is not None:
+            self.num_workers = max(1, whole("num_workers", num_workers, least=0))
+
+    def __len__(self) -> int:
+        return self._quota(self.num_workers) * self.num_workers if self.is_training else len(self._own_rows())
+
+    def __iter__(self) -> Iterator[tuple[Image.Image, Any]]:
+        for ids, coming in itertools.pairwise(itertools.chain(self._reads(), [None])):
+            assert ids is not None
+            if coming is not None and self._source.is_remote():
+                self._source.read_ahead(coming)
+            for index, row in zip(ids.tolist(), self._rows(ids), strict=True):
+                try:
+                    sample = _image(row[self.input_key], self.input_img_mode), self._target(row[self.target_key])
+                except Exception as error:
+                    raise self._failure(index, "decoding", error) from error
+                yield sample
+
+    def filenames(self, basename: bool = False, absolute: bool = False) -> list[Any]:
+        """In stored order: the names of this rank's samples in evaluation, and of all in training."""
+        column = next((name for name in _NAME_COLUMNS if name in self._source.names), None)
+        if column is None:
+            raise ConfigError(f"filenames() needs one of the columns {', '.join(_NAME_COLUMNS)}")
+        rows = range(len(self._source)) if self.is_training else self._own_rows()
+        names = Dataset(self._source).select(slice(rows.start, rows.stop)).column(column) if rows else []
+        return names.tolist() if isinstance(names, np.ndarray) else list(names)
+
+    def _topology(self) -> tuple[int, int]:
+        found = detect()
+        return found if found[1] > 1 else self._inherited_topology
+
+    def _own_rows(self) -> range:
+        return share(range(len(self._source)), *self._topology())
+
+    def _quota(self, workers: int) -> int:
+        """What each worker yields in training: its share, rounded up to whole batches."""
+        batch = self.batch_size or 1
+        return -(-max(1, self.repeats) * self.num_samples // (self._topology()[1] * workers * batch)) * batch
+
+    def _reads(self) -> Iterator[Ids]:
+        """This worker's ids, some at a time."""
+        info = sys.modules["torch"].utils.data.get_worker_info() if "torch" in sys.modules else None
+        worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
+        if not self.is_training:
+            rows = share(self._own_rows(), worker, workers)
+            for start in rows[::_ROWS_PER_READ]:
+                yield np.arange(start, min(start + _ROWS_PER_READ, rows.stop))
+            return
+        # An epoch is a run of shuffled passes, of which each worker in the job takes one stretch.
+        size, quota, epoch = len(self._source), self._quota(workers), self._epoch.value
+        first = (self._topology()[0] * workers + worker) * quota
+        for number in range(first // size, -(-(first + quota) // size)):
+            order = _Shuffle(self._source, self.shuffle_size, fold(self.common_seed, epoch, number))
+            positions = range(max(first - number * size, 0), min(first + quota - number * size, size))
+            for start in positions[::_ROWS_PER_READ]:
+                yield order.ids(np.arange(start, min(start + _ROWS_PER_READ, positions.stop)))
+
+    def _rows(self, ids: Ids) -> Sequence[Any]:
+        try:
+            return self._source.read_fields(ids, (self.input_key, self.target_key))
+        except FeedlineError:
+            raise
+        except Exception as error:
+            if len(ids) == 1:
+                raise self._failure(int(ids[0]), "reading", error) from error
+        return [self._rows(one)[0] for one in ids.reshape(-1, 1)]
+
+    def _failure(self, index: int, stage: str, cause: Exception) -> SampleError:
+        error = SampleError(f"sample {index} ({self._source.describe(index)}) failed in {stage}: {cause}")
+        error.id, error.stage = index, stage
+        return error
+
+    def _target(self, cell: Any) -> Any:
+        if self.target_img_mode or (isinstance(cell, dict) and cell.keys() == {"bytes", "path"}):
+            return _image(cell, self.target_img_mode)
+        target = cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
+        return self._renumbered(target) if self.remap_class else target
+
+    def _renumbered(self, label: Any) -> Any:
+        if isinstance(label, list):
+            return [self._renumbered(one) for one in label]
+        if isinstance(label, int) and label not in self.class_to_idx:
+            # A class map file may name classes, or list the numbers of a column that has no names.
+            label = self._classes[label] if 0 <= label < len(self._classes) else str(label)
+        if isinstance(label, str) and label not in self.class_to_idx:
+            label = canonical(label)
+        if label not in self.class_to_idx:
+            raise LookupError(f"class_map has no {label!r}; add it")
+        return self.class_to_idx[label]
+
+
+class _Shuffle:
+    """One pass: the blocks in a random order, and then the rows shuffled within each run of `window`."""
+
+    def __init__(self, source: HfSource, window: int, key: int) -> None:
+        self._size, self._key = len(source), fold(key, "rows")
+        layout = source.layout()
+        sizes = np.array([self._size]) if layout is None else np.asarray(layout[0], np.int64)
+        self._window = self._size if layout is None else min(window, self._size)
+        blocks = permute(np.arange(len(sizes)), len(sizes), fold(key, "blocks"))
+        self._ends = np.cumsum(sizes[blocks])
+        self._shifts = np.cumsum(sizes)[blocks] - self._ends
+
+    def ids(self, positions: Ids) -> Ids:
+        windows, places = np.divmod(positions, self._window)
+        starts = windows * self._window
+        lengths = np.minimum(self._window, self._size - starts)
+        rows = starts + permute_each(places, lengths, fold_each(self._key, windows))
+        ids: Ids = rows + self._shifts[np.searchsorted(self._ends, rows, side="right")]
+        return ids
+
+
+def _image(cell: Any, mode: str) -> Image.Image:
+    """The upright image, as `datasets` decodes it."""
+    data = cell.get("bytes") if isinstance(cell, dict) else cell
+    if isinstance(data, bytes | bytearray | memoryview):
+        image: Image.Image = Image.open(io.BytesIO(data))
+    elif isinstance(cell, dict) and cell.get("path"):
+        image = Image.open(cell["path"])
+    else:
+        raise TypeError(f"the cell holds {cell!r:.60}, not an image")
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return image.convert(mode) if mode and image.mode != mode else image
+
+
+def _default_shuffle_size() -> int:
+    text = os.environ.get("HFIDS_SHUFFLE_SIZE") or str(_DEFAULT_SHUFFLE_SIZE)
+    return whole("HFIDS_SHUFFLE_SIZE", int(text) if text.strip().isdecimal() else text)
+
+
+def _downloaded(name: str, root: str | None) -> str:
+    if os.path.isdir(name):
+        return name
+    hub = require("huggingface_hub", "download=True", extra="hf")
+    try:
+        return str(hub.snapshot_download(name, repo_type="dataset", cache_dir=root))
+    except (OSError, ValueError) as error:
+        raise SourceError(f"{name} is no folder, and could not be downloaded from the Hub: {error}") from error
+
+
+def _class_map(class_map: Any, root: str | None) -> dict[Any, int]:
+    if isinstance(class_map, Mapping):
+        return dict(class_map)
+    if isinstance(class_map, str | os.PathLike):
+        if os.fspath(class_map).lower().endswith((".pkl", ".pickle")):
+            raise ConfigError(f"feedline never unpickles {class_map}; give a dict, or a text file with one name a line")
+        if root and not os.path.exists(class_map):
+            class_map = os.path.join(root, class_map)
+    return read_class_map(class_map, {})
