@@ -1,0 +1,172 @@
+"""Opens the dataset that a command line names, in whichever format its files have."""
+
+import argparse
+import collections
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import feedline as fl
+from feedline.errors import ConfigError, SourceError
+from feedline.sources import _arrow, _csv, _images, _jsonl, _parquet, _tokens, _videos
+from feedline.storage._file import File
+from feedline.storage._paths import resolve
+from feedline.storage._urls import child, is_url, plain_path, redact
+from feedline.storage._walk import walk
+from feedline.video._media import ListedUrl
+
+SUFFIXES: dict[str, tuple[str, ...]] = {
+    "images": _images.SUFFIXES,
+    "videos": _videos.SUFFIXES,
+    "tar": (".tar", ".tgz"),
+    "parquet": _parquet.SUFFIXES,
+    "arrow": _arrow.SUFFIXES,
+    "jsonl": _jsonl.SUFFIXES,
+    "csv": _csv.SUFFIXES,
+    "tokens": _tokens._SUFFIXES,
+}
+_FORMAT_OF = {suffix: name for name, suffixes in reversed(SUFFIXES.items()) for suffix in suffixes}
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_READER_OPTIONS = {"csv": ("delimiter", "names"), "tokens": ("dtype", "eos"), "hf": ("split", "config", "revision")}
+
+
+def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder, glob, brace pattern or URL")
+    group = parser.add_argument_group("reading")
+    group.add_argument("--format", choices=[*SUFFIXES, "hf"], help="default: from the names of the files")
+    group.add_argument("--storage-options", type=_json_object, metavar="JSON", help="options for fsspec")
+    group.add_argument("--path-field", metavar="NAME", help="the field of a manifest that names images or videos")
+    group.add_argument("--root", metavar="DIR", help="where the relative paths of --path-field start")
+    group.add_argument("--delimiter", help="csv: the character between cells")
+    group.add_argument("--names", type=lambda text: text.split(","), help="csv without a header: a,b,c")
+    group.add_argument("--dtype", help="tokens: the type of a flat .bin, such as uint16")
+    group.add_argument("--eos", type=int, help="tokens: the token that ends a document")
+    for name in _READER_OPTIONS["hf"]:
+        group.add_argument(f"--{name}", help=f"hf: the {name}")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):  # argparse's own message would repeat the text, and any secret in it
+        raise argparse.ArgumentTypeError("""it must be a JSON object, such as '{"anon": true}'""")
+    return value
+
+
+def format_of(name: str) -> str | None:
+    stem, suffix = os.path.splitext(name.lower())
+    if suffix not in _COMPRESSED:
+        return _FORMAT_OF.get(suffix)
+    inner = _FORMAT_OF.get(os.path.splitext(stem)[1])
+    return None if inner in ("images", "videos") else inner
+
+
+@dataclasses.dataclass
+class Tally:
+    files: int = 0
+    size: int = 0
+
+
+class Target:
+    """What the arguments of `add_dataset_arguments` point at. Making one lists the files, and opens none."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        self._paths: list[str] = args.paths
+        self._options = args.storage_options
+        self._folder = plain_path(self._paths[0]) if len(self._paths) == 1 and _is_folder(self._paths[0]) else None
+        self.tallies: dict[str, Tally] = collections.defaultdict(Tally)
+        self.format: str = args.format or ("hf" if self._saved_by_hugging_face() else self._guess())
+        for owner, names in _READER_OPTIONS.items():
+            for name in names:
+                if owner != self.format and getattr(args, name) is not None:
+                    raise ConfigError(f"--{name} is for --format {owner}, and these files are read as {self.format}")
+        if args.root and not args.path_field:
+            raise ConfigError("--root needs --path-field, the field whose paths start there")
+        if args.format and args.format != "hf":
+            self._count()
+
+    def _saved_by_hugging_face(self) -> bool:
+        marks = ("dataset_dict.json", "dataset_info.json")
+        return self._folder is not None and any(os.path.exists(os.path.join(self._folder, mark)) for mark in marks)
+
+    def _listing(self) -> Iterator[tuple[str, int]]:
+        if self._folder is None:
+            files = resolve(self._paths, tuple(_FORMAT_OF), self._options, compressed=True)
+            yield from ((file.name, file.size) for file in files)
+            return
+        for folder in walk(self._folder, self._options or {}, lambda name: format_of(name) is not None):
+            yield from zip(folder.names, folder.sizes.tolist(), strict=True)
+
+    def _count(self) -> None:
+        for name, size in self._listing():
+            # A pattern that names a file means it, whatever it is called.
+            if found := (self._args.format if self._folder is None else None) or format_of(name):
+                self.tallies[found].files += 1
+                self.tallies[found].size += size
+
+    def _guess(self) -> str:
+        """The format with the most bytes, since a dataset often lies beside its labels or metadata."""
+        self._count()
+        if not self.tallies:
+            shown = ", ".join(map(redact, self._paths))
+            raise SourceError(f"no file of {shown} has a suffix that feedline knows; name the files and give --format")
+        return max(self.tallies, key=lambda name: self.tallies[name].size)
+
+    def files(self) -> list[File]:
+        if self.format == "tokens":  # where two files may make one shard
+            return _tokens._data_files(self._paths, self._options)
+        files = resolve(self._paths, SUFFIXES[self.format], self._options, compressed=not self.is_media)
+        return files if self._args.format else [file for file in files if format_of(file.name) == self.format]
+
+    @property
+    def is_media(self) -> bool:
+        """Whether each file is a sample."""
+        return self.format in ("images", "videos")
+
+    def open(self, files: list[File] | None = None) -> "fl.Dataset":
+        """The whole dataset, as a program would open it, or the part of it in `files`."""
+        settings = {name: getattr(self._args, name) for name in _READER_OPTIONS.get(self.format, ())}
+        settings = {name: value for name, value in settings.items() if value is not None}
+        read = getattr(fl, f"read_{self.format}")
+        if self.format == "hf":
+            if len(self._paths) > 1:
+                raise ConfigError(f"a Hugging Face dataset has one name, not {len(self._paths)}")
+            dataset: fl.Dataset = read(self._paths[0], storage_options=self._options, **settings)
+        elif not self.is_media:
+            dataset = read(files or self.files(), storage_options=self._options, **settings)
+        elif self._folder is not None:
+            dataset = read(self._folder, storage_options=self._options)
+        else:
+            dataset = self._loose_media()
+        return self._following_paths(dataset) if self._args.path_field else dataset
+
+    def _loose_media(self) -> "fl.Dataset":
+        if self.format == "videos":
+            return fl.from_sequence([{"video": ListedUrl.of(file), "path": file.name} for file in self.files()])
+        rows = fl.from_sequence([{"image": file.url, "path": file.name} for file in self.files()])
+        return rows.map(fl.ReadFile(storage_options=self._options), field="image")
+
+    def _following_paths(self, manifest: "fl.Dataset") -> "fl.Dataset":
+        """Adds `"video"`, a whole path, or `"image"`, the bytes, as a training script would."""
+        field, root = self._args.path_field, plain_path(self._args.root or ".")
+        first = manifest[0] if len(manifest) else {field: ""}
+        if not isinstance(first.get(field), str):
+            raise ConfigError(f"--path-field {field} is not a field of text; the fields are {', '.join(first)}")
+        if format_of(first[field].partition("?")[0]) != "videos":
+            return manifest.map(fl.ReadFile(root, storage_options=self._options), field=field, out="image")
+        return manifest.map(
+            lambda path: path if is_url(path) or os.path.isabs(path) else child(root, path), field=field, out="video"
+        )
+
+
+def _is_folder(path: str) -> bool:
+    path = plain_path(path)
+    if not is_url(path):
+        return os.path.isdir(path)
+    place = path.partition("?")[0]
+    return not set(place) & set("*{") and (place.endswith("/") or "." not in place.rpartition("/")[2])

@@ -1,0 +1,135 @@
+"""`feedline inspect`: what a dataset holds."""
+
+import argparse
+import io
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from feedline.cli._formats import Target, add_dataset_arguments
+from feedline.cli._media_fields import MediaFields, bytes_of
+from feedline.cli._sheet import write_sheet
+from feedline.cli._sweep import non_negative
+from feedline.cli._text import counted, in_units, say
+from feedline.dataset._dataset import Dataset
+from feedline.errors import ConfigError, SampleError
+from feedline.video._media import as_video
+from feedline.video._scan import index_of
+
+_SAMPLES_FOR_TYPES = 16
+_LONGEST_VALUE = 100
+_MOST_CLASSES = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_dataset_arguments(parser)
+    parser.add_argument("--rows", type=non_negative, default=3, metavar="N", help="how many rows to show (default: 3)")
+    parser.add_argument("--sheet", metavar="OUT.png", help="also draw a contact sheet of images or videos")
+
+
+def run(args: argparse.Namespace) -> int:
+    target = Target(args)
+    dataset = target.open()
+    media = MediaFields(dataset, target.format)
+    rows = [_row(dataset, index) for index in range(min(len(dataset), max(args.rows, _SAMPLES_FOR_TYPES)))]
+    _table(_summary(target, dataset), indent="")
+    say("fields")
+    _table(_types([row for row in rows if isinstance(row, Mapping)], media).items())
+    for index, row in enumerate(rows[: args.rows]):
+        if isinstance(row, SampleError):
+            say(f"row {index} is unreadable: {row}")
+            continue
+        say(f"row {index}")
+        kinds = {name: kind for name, kind, _ in media.of(row)}
+        _table((name, _shown(value, kinds.get(name))) for name, value in row.items())
+    if args.sheet:
+        # A folder is stored class by class, and any of its files is as cheap to read as the first.
+        drawn = write_sheet(args.sheet, dataset, media, spread=target.is_media)
+        say(f"wrote {counted(drawn, 'sample')} to {args.sheet}")
+    return 0
+
+
+def _row(dataset: Dataset, index: int) -> Any:
+    try:
+        return dataset[index]
+    except SampleError as error:
+        return error
+
+
+def _table(rows: Iterable[tuple[str, str]], indent: str = "  ") -> None:
+    rows = list(rows)
+    width = max((len(name) for name, _ in rows), default=0)
+    for name, text in rows:
+        say(f"{indent}{name:<{width}}  {text}")
+
+
+def _summary(target: Target, dataset: Dataset) -> list[tuple[str, str]]:
+    lines = [("format", target.format), ("samples", f"{len(dataset):,}")]
+    for name, tally in target.tallies.items():
+        if name == target.format:
+            each = f", {in_units(tally.size / len(dataset))} a sample" if len(dataset) else ""
+            lines.insert(1, ("files", f"{tally.files:,}"))
+            lines.append(("size", in_units(tally.size) + each))
+        else:
+            lines.append(("left out", f"{counted(tally.files, name + ' file')}; see them with --format {name}"))
+    if classes := dataset.classes:
+        more = ", ..." * (len(classes) > _MOST_CLASSES)
+        lines.append(("classes", f"{len(classes):,}: {', '.join(classes[:_MOST_CLASSES])}{more}"))
+    return lines
+
+
+def _types(rows: list[Mapping[str, Any]], media: MediaFields) -> dict[str, str]:
+    seen: dict[str, dict[str, None]] = {}
+    for row in rows:
+        kinds = {name: kind for name, kind, _ in media.of(row)}
+        for name, value in row.items():
+            note = f" ({kinds[name].removesuffix('s')})" if name in kinds else ""
+            seen.setdefault(name, {})[_type_of(value) + note] = None
+    return {name: " or ".join(types) for name, types in seen.items()}
+
+
+def _type_of(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype} array"
+    if isinstance(value, str):
+        return "str"
+    return "None" if value is None else type(value).__name__
+
+
+def _shown(value: Any, kind: str | None) -> str:
+    data = bytes_of(value)
+    if kind == "videos":
+        return _about_video(value)
+    if kind == "images" and data is not None:
+        return f"{_about_image(data)}, {in_units(len(data))}"
+    if isinstance(value, np.ndarray):
+        return f"{_shown(value.ravel()[:_LONGEST_VALUE].tolist(), None)} (shape {value.shape})"
+    long = isinstance(value, str | bytes | list) and len(value) > _LONGEST_VALUE
+    text = str(value) if isinstance(value, np.generic) else repr(value[:_LONGEST_VALUE] if long else value)
+    text = text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
+    return f"{text} (length {len(value):,})" if long else text
+
+
+def _about_image(data: bytes) -> str:
+    try:
+        with Image.open(io.BytesIO(data)) as image:
+            return f"{image.format} {image.width}x{image.height} {image.mode}"
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return "unreadable"
+
+
+def _about_video(value: Any) -> str:
+    try:
+        index = index_of(as_video(value))
+    except (SampleError, TypeError) as error:
+        return f"unreadable: {error}"
+    except ConfigError as error:  # the rest of the report needs no PyAV
+        return str(error)
+    header, frames = index.header, index.frames
+    height, width = header.upright_size
+    return (
+        f"{header.codec} {width}x{height}, {counted(len(frames), 'frame')} at {header.fps:.4g} fps "
+        f"({len(frames) / header.fps:.1f} s), {counted(int(frames['key'].sum()), 'key frame')}"
+    )

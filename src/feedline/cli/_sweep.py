@@ -1,0 +1,131 @@
+"""Runs a function over every sample of a dataset, in parallel, and goes on past the samples that fail."""
+
+import argparse
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from feedline.cli._media_fields import MediaFields
+from feedline.dataset._dataset import Dataset
+from feedline.errors import ConfigError, SampleError, SourceError, WorkerError
+from feedline.sources._indexing import indexing_on
+from feedline.storage._progress import Progress
+from feedline.workers._context import current
+from feedline.workers._cpus import usable_cpus
+from feedline.workers._open import open_pool
+
+_TIMEOUT_SECONDS = 600
+
+
+class Problem(NamedTuple):
+    message: str
+    samples: int = 1
+
+
+def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", choices=["thread", "process", "ray"], help="where the work runs")
+    parser.add_argument("--workers", type=non_negative, metavar="N", help="default: one for each CPU; 0 is inline")
+
+
+def worker_count(backend: str, asked: int | None) -> int:
+    if asked is None and backend == "ray":
+        from feedline.workers._ray import machine_cpus
+
+        return sum(machine_cpus())
+    return usable_cpus() if asked is None else asked
+
+
+def indexing_as_asked(args: argparse.Namespace) -> AbstractContextManager[None]:
+    workers = worker_count("ray", args.workers) if args.backend == "ray" else args.workers
+    return indexing_on(args.backend or "thread", workers)
+
+
+def non_negative(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number of 0 or more")
+    return int(text)
+
+
+class _Job:
+    """A task is a range of ids. Its result lists what `work` returned, with a `Problem` for whatever failed."""
+
+    def __init__(self, dataset: Dataset, work: Callable[[Sequence[Any]], list[Any]] | None) -> None:
+        self._dataset, self._work = dataset, work
+
+    def __call__(self, task: range) -> list[Any]:
+        if not task:
+            return []
+        try:
+            samples = self._dataset._fetch(task)
+        except (SampleError, SourceError) as error:
+            if len(task) == 1:
+                return [Problem(str(error))]
+            # Within a damaged block, every row would cost another failed read of all of it.
+            if (fault := self._fault_of_file(task[0])) and fault == self._fault_of_file(task[-1]):
+                return [Problem(f"samples {task[0]} to {task[-1]}: {fault}", len(task))]
+            return self._by_halves(task)
+        try:
+            current().mark(0, task[0])
+            return self._work(samples) if self._work else []
+        except ConfigError:
+            raise
+        except Exception as error:
+            if len(task) > 1:
+                return self._by_halves(task)
+            name = self.blame(task, 0, 0)
+            sample, _, place = name.partition(" (")
+            return [Problem(f"{sample if place[:-1] in str(error) else name}: {error}")]
+
+    def _fault_of_file(self, index: int) -> str | None:
+        try:
+            self._dataset[index]
+        except (SampleError, SourceError) as error:
+            return str(error.__cause__ or error) if isinstance(error, SourceError) else None
+        return None
+
+    def _by_halves(self, ids: range) -> list[Any]:
+        return self(ids[: len(ids) // 2]) + self(ids[len(ids) // 2 :])
+
+    def blame(self, task: range, stage: int, sample: int) -> str:
+        return self._dataset._content.describe(task[0]) if len(task) == 1 else f"{len(task)} samples"
+
+
+def sweep(
+    dataset: Dataset,
+    media: MediaFields,
+    work: Callable[[Sequence[Any]], list[Any]] | None,
+    *,
+    label: str,
+    backend: str,
+    workers: int | None,
+) -> Iterator[Any]:
+    """Yields, in order, the items of `work(samples)` for runs of samples, and a `Problem` for each one that fails."""
+    step = 1 if "videos" in media.kinds else 64 if media.kinds else 1024
+    tasks = [range(len(dataset))[start : start + step] for start in range(0, len(dataset), step)]
+    workers = min(worker_count(backend, workers), len(tasks))
+    pool = open_pool(backend, _Job(dataset, work), workers=workers, timeout=_TIMEOUT_SECONDS)
+    pending: collections.deque[tuple[range, Future[Any]]] = collections.deque()
+
+    def results(ids: range, future: Future[Any]) -> Iterator[Any]:
+        try:
+            yield from future.result()
+        except WorkerError as error:  # a sample crashed or hung its decoder
+            if len(ids) == 1:
+                yield Problem(str(error))
+                return
+            for half in (ids[: len(ids) // 2], ids[len(ids) // 2 :]):
+                yield from results(half, pool.submit(half))
+
+    try:
+        pool.submit(range(0)).result()  # workers that cannot start are no sample's fault
+        with Progress(label, len(dataset), unit="samples") as progress:
+            for number, task in enumerate(tasks, 1):
+                pending.append((task, pool.submit(task)))
+                while len(pending) > (4 * workers if number < len(tasks) else 0):
+                    ids, future = pending.popleft()
+                    yield from results(ids, future)
+                    progress.advance(len(ids))
+    finally:
+        pool.close()

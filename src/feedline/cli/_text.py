@@ -1,0 +1,22 @@
+"""Words for the terminal."""
+
+import sys
+
+
+def say(line: str) -> None:
+    """Prints one line. Names and values come from the data, so their control characters are spelled out."""
+    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def in_units(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if size < 999.95 or unit == "TB":
+            break
+        size /= 1000
+    return f"{size:,.{0 if unit == 'bytes' else 1}f} {unit}"
