@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from feedline.storage._read import read_range
 from tests.video.clips import number_in, write_audio, write_video
 
 
@@ -84,6 +85,23 @@ def test_damage_anywhere_gives_frames_or_a_sample_error(tmp_path, name):
         except fl.SampleError:
             outcomes.add("refused")
     assert 3 in outcomes
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi"])
+def test_storage_that_fails_during_a_scan_is_not_taken_for_a_short_or_bad_video(tmp_path, monkeypatch, name):
+    def noise(number):
+        return np.random.default_rng(number).integers(256, size=(128, 128, 3), dtype=np.uint8)
+
+    def failing(file, start, stop):
+        if start <= file.size // 2 < stop:
+            raise fl.SourceError("the server is down")
+        return read_range(file, start, stop)
+
+    path = write_video(tmp_path / name, 30, draw=noise, options={"qp": "0", "preset": "ultrafast"})
+    with monkeypatch.context() as patch, pytest.raises(fl.SourceError, match="the server is down"):
+        patch.setattr("feedline.video._media.read_range", failing)
+        fl.video.Reader(path)
+    assert len(fl.video.Reader(path)) == 30
 
 
 @pytest.fixture

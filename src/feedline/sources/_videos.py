@@ -14,9 +14,10 @@ from feedline.sources._folders import Listing
 from feedline.storage._read import read_ahead
 from feedline.video._media import ListedUrl
 
-SUFFIXES = tuple(
-    f".{name}" for name in ["3gp", "asf", "avi", "flv", "gif", "m2ts", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "mts", "mxf", "ogv", "ts", "webm", "wmv", "y4m"]
-)
+SUFFIXES = (
+    ".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".flv", ".wmv",
+    ".asf", ".ogv", ".mxf", ".y4m", ".gif",
+)  # fmt: skip
 # A file up to this size is fetched whole ahead of need. Of a larger one, a clip needs only a small part.
 _READ_AHEAD_BYTES = 2**23
 

@@ -12,7 +12,7 @@ from feedline.errors import ConfigError
 from feedline.image import _arguments as check
 from feedline.image._render import Renderer
 from feedline.plan._keys import fold
-from feedline.plan._types import Ids, Keys
+from feedline.plan._types import Keys
 from feedline.video._container import pyav
 from feedline.video._decoder import Cursor
 from feedline.video._index import VideoIndex
@@ -37,8 +37,7 @@ class Clip(BuiltinTransform):
     `size`, `crop`, `flip` and `normalize` are as in `image.Decode`. All frames of a clip have the same crop and flip.
     """
 
-    # PyAV gives up the GIL several times for each packet, and a thread waits 5 ms each time to get it back from a
-    # trainer that is running Python.
+    # PyAV gives up the GIL several times for each packet.
     _prefers_processes = True
 
     def __init__(
@@ -63,7 +62,7 @@ class Clip(BuiltinTransform):
             raise ConfigError(f'sample="uniform" spreads the frames over the whole video; leave out stride={stride}')
         if views is not None and not (isinstance(views, tuple | list) and len(views) == 2):
             raise ConfigError(f"views={views!r} must be (clips, crops), such as (4, 3)")
-        self._clips, self._crops = (check.count("views", count) for count in views or (1, 1))
+        self._clips, self._crops = (check.count("views", count, most=1024) for count in views or (1, 1))
         self._views = () if views is None else (self._clips * self._crops,)
         self._random_start = sample == "random" and views is None
         if self._crops > 1 and size is None:
@@ -98,25 +97,27 @@ class Clip(BuiltinTransform):
         leading = (first, self._frames) if self._layout == "CTHW" else (self._frames, first)
         return (*self._views, *leading, *rest)
 
-    def _choose(self, count: int, key: int) -> Ids:
+    def _choose(self, count: int, key: int) -> list[list[int]]:
         """The frames of each clip, from a video of `count`."""
-        clips, steps = np.arange(self._clips)[:, None], np.arange(self._frames)
+        clips, frames = self._clips, self._frames
         if self._sample == "uniform":
             # Each clip takes one frame of each part, a little later than the clip before.
-            return (2 * (steps * self._clips + clips) + 1) * count // (2 * self._frames * self._clips)
-        slack = max(count - 1 - (self._frames - 1) * self._stride, 0)
-        if self._clips > 1:
-            starts = clips * slack // (self._clips - 1)
+            middles = [(2 * part + 1) * count // (2 * frames * clips) for part in range(frames * clips)]
+            return [middles[clip::clips] for clip in range(clips)]
+        slack = max(count - 1 - (frames - 1) * self._stride, 0)
+        if clips > 1:
+            starts = [clip * slack // (clips - 1) for clip in range(clips)]
         else:
-            starts = clips + (fold(key, "start") % (slack + 1) if self._random_start else slack // 2)
-        return np.minimum(starts + steps * self._stride, count - 1)
+            starts = [fold(key, "start") % (slack + 1) if self._random_start else slack // 2]
+        return [[min(start + step * self._stride, count - 1) for step in range(frames)] for start in starts]
 
     def _fill(self, row: NDArray[Any], media: Media, index: VideoIndex, key: int) -> None:
         grid = row.reshape(self._clips, self._crops, *row.shape[-4:])
         grid = grid.swapaxes(2, 3) if self._layout == "CTHW" else grid
         places: dict[int, list[tuple[int, int]]] = {}
-        for (clip, step), number in np.ndenumerate(self._choose(len(index.frames), key)):
-            places.setdefault(int(number), []).append((clip, step))
+        for clip, numbers in enumerate(self._choose(len(index.frames), key)):
+            for step, number in enumerate(numbers):
+                places.setdefault(number, []).append((clip, step))
         wanted, header = sorted(places), index.header
         with contextlib.closing(Cursor(media, index)) as cursor:
             for number, frame in zip(wanted, cursor.read(wanted, once=True), strict=True):

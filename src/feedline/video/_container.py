@@ -77,6 +77,15 @@ def open_container(media: Media) -> Any:
         raise bad_video(media, "is damaged, or is not a video in a format that feedline reads") from error
 
 
+def packets_of(container: Any, stream: Any) -> Iterator[Any]:
+    """The packets that hold data. A decoder would take an empty one for the end of the stream."""
+    for packet in container.demux(stream):
+        if packet.size:
+            yield packet
+        elif packet.pos is None and packet.dts is None:
+            return  # PyAV's own end mark, after which it trips over streams that began in mid-file
+
+
 def prepare_decoder(context: Any, options: dict[str, str]) -> None:
     # Workers supply the parallelism, and a decoder without threads survives a fork and idles when it is not called.
     context.thread_count = 1

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from feedline.video._container import bad_video, naming_failures, open_container, prepare_decoder, pyav
+from feedline.video._container import bad_video, naming_failures, open_container, packets_of, prepare_decoder, pyav
 from feedline.video._index import VideoIndex
 from feedline.video._media import Media
 from feedline.video._pixels import checksum
@@ -117,12 +117,12 @@ def _demux_from(container: Any, stream: Any, index: VideoIndex, start: int) -> G
         # Demuxers land near a time, not on it, and may need a packet or two to find their footing.
         container.seek(int(packets["stamp"][max(start - 2, 0)]), stream=stream)
     offset, _, size, *_ = packets[start].item()
-    for packet in container.demux(stream):
+    for packet in packets_of(container, stream):
         if not found and packet.pos is not None and packet.pos >= offset:
             if packet.pos > offset:
                 return
             found = packet.size == size
-        if found and packet.size:
+        if found:
             yield packet
 
 

@@ -28,8 +28,8 @@ class ListedUrl(str):
 
 
 def as_video(value: Any) -> File | bytes:
-    if isinstance(value, Mapping) and ("bytes" in value or "path" in value):  # as Hugging Face stores videos
-        value = value.get("path") if value.get("bytes") is None else value["bytes"]
+    if isinstance(value, Mapping) and "bytes" in value:  # as Hugging Face stores videos
+        value = value.get("path") if value["bytes"] is None else value["bytes"]
     if isinstance(value, ListedUrl):
         return value.file
     if isinstance(value, str | os.PathLike):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from feedline.video._container import (
     check_whole,
     naming_failures,
     open_container,
+    packets_of,
     prepare_decoder,
     pyav,
 )
@@ -45,10 +47,18 @@ class _Survey:
     first_frame: Any
 
 
+def cache_key(video: File | bytes) -> _cache.Key:
+    return (video if isinstance(video, File) else hashlib.sha256(video).hexdigest(),)
+
+
 def index_of(video: File | bytes) -> VideoIndex:
     """From the cache, where the first use puts it."""
-    key = video if isinstance(video, File) else hashlib.sha256(video).hexdigest()
-    return VideoIndex.from_entry(_cache.arrays(KIND, (key,), lambda: _scan(Media(video)).to_entry()))
+    return VideoIndex.from_entry(_cache.arrays(KIND, cache_key(video), lambda: _scan(Media(video)).to_entry()))
+
+
+def adopt(key: _cache.Key, index: VideoIndex) -> None:
+    """Keeps an index that another process built."""
+    _cache.arrays(KIND, key, index.to_entry)
 
 
 def _scan(media: Media) -> VideoIndex:
@@ -114,11 +124,11 @@ def _survey(media: Media, container: Any, stream: Any) -> _Survey:
     units = UnitScan(codec, context.extradata or b"") if codec in ("h264", "hevc") else None
     offsets: list[int] | None = [] if codec in _PLAIN_CODECS else None
     rows, first, cut = [], None, False
-    for packet in container.demux(stream):
+    for packet in itertools.chain(packets_of(container, stream), [None]):
         if first is None:
             first = next(iter(decode_in_order(context, packet, started=False)), None)
-        if not packet.size:
-            continue
+        if packet is None:
+            break
         data, position, cut = bytes(packet), _or(packet.pos, -1), packet.is_corrupt
         times = _or(packet.pts, _NO_TIME), _or(packet.dts, _NO_TIME)
         rows.append((*times, position, len(data), packet.is_keyframe, packet.is_discard))
@@ -185,17 +195,14 @@ def _frames_by_time(survey: _Survey) -> NDArray[np.void]:
 
 
 def _frames_by_decoding(media: Media, stream_index: int, survey: _Survey) -> NDArray[np.void]:
-    rows, start, claimed = [], 0, set()
+    rows: list[tuple[float, int, int, int, bool]] = []
+    start, claimed = 0, set()
     with open_container(media) as container:
         stream = container.streams[stream_index]
         prepare_decoder(stream.codec_context, {})
-        number = 0
-        for packet in container.demux(stream):
-            if packet.size:
+        for number, packet in enumerate(itertools.chain(packets_of(container, stream), [None])):
+            if packet is not None:
                 packet.pts, packet.dts = number, None
-                number += 1
-            elif packet.pos is not None:
-                continue
             for frame in decode_in_order(stream.codec_context, packet, started=bool(rows)):
                 source = frame.pts if frame.pts is not None and frame.pts not in claimed else -1
                 claimed.add(source)
@@ -209,7 +216,7 @@ def _times(pts: NDArray[np.int64], packets: NDArray[np.int32], tick: float, rate
     times = np.sort(pts[packets])
     if packets.min() < 0 or times[0] == _NO_TIME or np.any(times[1:] == times[:-1]):
         return np.arange(len(packets)) / rate
-    return times * tick
+    return times.astype(np.float64) * tick
 
 
 def _mean_rate(times: NDArray[np.float64], stated: float) -> float:
