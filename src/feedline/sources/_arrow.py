@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import struct
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,11 +20,14 @@ from feedline.sources._tables._source import block_bounds
 from feedline.storage._compression import decompressed
 from feedline.storage._file import File
 from feedline.storage._paths import resolve
-from feedline.storage._read import read_range
+from feedline.storage._read import read_through
 
 SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream")
 
 _FILE_MAGIC = b"ARROW1"
+# The native gather checks the offsets of these; pyarrow trusts those of the rest.
+_CHECKED_LATER = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_FOOTER_BLOCK = np.dtype([("start", "<i8"), ("metadata", "<i4"), ("padding", "<i4"), ("body", "<i8")])
 
 
 def read_arrow(
@@ -33,7 +38,7 @@ def read_arrow(
 
 
 class ArrowSource(ColumnarSource):
-    """A stream has no table of contents, so its index has `ends`: where the schema and each record batch end."""
+    """An index also has `spans`, the bytes of each record batch, and `common`, the bytes that every block needs."""
 
     index_kind = "arrow1"
 
@@ -48,27 +53,26 @@ class ArrowSource(ColumnarSource):
         file = decompressed(self._files[number]) if index["compressed"] else self._files[number]
         first, last = index["bounds"][block : block + 2]
         with arrow_file(file, self._ranges(number, block, names)) as stream:
-            if not len(index["ends"]):
+            if index["is_file"]:
                 reader = _open(stream, True, index["names"], names)
                 batches = [reader.get_batch(batch) for batch in range(first, last)]
             else:
                 batches = _stream_batches(stream, index, first, last)
         table = pa.Table.from_batches(batches).select(names)
         for column in table.columns:
-            # The native gather checks the offsets of flat columns; pyarrow trusts those of the rest.
-            column.validate(full=column.type.num_fields > 0 or column.type not in _CHECKED_LATER)
+            column.validate(full=column.type not in _CHECKED_LATER)
         return table
 
     def _ranges(self, number: int, block: int, names: Sequence[str]) -> list[tuple[int, int]]:
         index = self._indexes[number]
-        ends = index["ends"]
-        if not self._files[number].remote or index["compressed"] or not len(ends):
+        if not self._files[number].remote or index["compressed"]:
             return []
         first, last = index["bounds"][block : block + 2]
-        return joined([(int(ends[first]), int(ends[last]))])
-
-
-_CHECKED_LATER = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+        common = [(start, stop) for start, stop in index["common"]]
+        # For a small share of a file's columns, pyarrow's own narrower reads fetch less.
+        if index["is_file"] and 2 * sum(index["column_bytes"][name] for name in names) < index["bytes"]:
+            return common
+        return common + joined(map(tuple, index["spans"][first:last].tolist()))
 
 
 def _open(stream: Any, is_file: bool, available: list[str], names: Sequence[str] | None) -> Any:
@@ -80,13 +84,13 @@ def _open(stream: Any, is_file: bool, available: list[str], names: Sequence[str]
 def _stream_batches(stream: Any, index: Mapping[str, Any], first: int, last: int) -> list[Any]:
     """Reads the schema and the dictionaries that come before batch `first`, and then skips to it."""
     reader = _open(stream, False, [], None)
-    ends = index["ends"]
+    starts = index["spans"][:, 0].tolist()
     for batch in index["with_dictionaries"]:
         if batch >= first:
             break
-        stream.seek(ends[batch])
+        stream.seek(starts[batch])
         reader.read_next_batch()
-    stream.seek(ends[first])
+    stream.seek(starts[first])
     return [reader.read_next_batch() for _ in range(first, last)]
 
 
@@ -94,23 +98,29 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
     file = decompressed(stored)
     head = checked_head(file, "arrow")
     is_file = head.startswith(_FILE_MAGIC)
-    if not head or (is_file and read_range(file, file.size - len(_FILE_MAGIC), file.size) != _FILE_MAGIC):
+    if not head or (is_file and read_through(file, file.size - len(_FILE_MAGIC), file.size) != _FILE_MAGIC):
         raise SourceError(
             f"{file} is truncated: its {file.size:,} bytes end without an Arrow footer; copy or download it again"
         )
     known = is_file or head.startswith(b"\xff\xff\xff\xff")
-    with blaming(file, "is truncated or damaged" if known else "is not an Arrow file"), arrow_file(file) as stream:
+    with (
+        blaming(file, "is truncated or damaged" if known else "is not an Arrow file"),
+        arrow_file(file, None) as stream,
+    ):
         reader = _open(stream, is_file, [], None)
         schema = reader.schema
         types = schema_types(file, schema, json.loads(settings)["columns"])
         rows, sizes, asked_sizes, with_dictionaries = [], [], [], []
+        column_bytes: Counter[str] = Counter()
         ends = [] if is_file else [stream.tell()]
         mappable, dictionaries = file is stored and not file.remote, 0
         for number, batch in enumerate(_batches(reader, is_file)):
             batch.validate()
             rows.append(batch.num_rows)
             sizes.append(_stored_bytes(batch.columns))
-            asked_sizes.append(_stored_bytes(batch[name] for name in types))
+            asked = {name: _stored_bytes([batch[name]]) for name in types}
+            asked_sizes.append(sum(asked.values()))
+            column_bytes.update(asked)
             mappable = mappable and not _was_compressed(batch)
             if not is_file:
                 ends.append(stream.tell())
@@ -121,6 +131,7 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
                 if depends_on_values(column):
                     batch[name].validate(full=True)
                     types[name] = observed_type(batch[name], column)
+        common, spans = _contents(file) if is_file else ([(0, ends[0])], list(itertools.pairwise(ends)))
     bounds = block_bounds(sizes)
     return {
         "names": schema.names,
@@ -129,12 +140,41 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
         "block_bytes": [sum(asked_sizes[start:stop]) for start, stop in itertools.pairwise(bounds)],
         "bytes": sum(sizes),
         "bounds": bounds,
-        "ends": np.array(ends, np.int64),
+        "is_file": is_file,
+        "common": common,
+        "spans": np.array(spans, np.int64).reshape(-1, 2),
+        "column_bytes": column_bytes,
         "with_dictionaries": with_dictionaries,
         "compressed": file is not stored,
         "mappable": mappable,
         "features": schema_notes(schema),
     }
+
+
+def _contents(file: File) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+    """Where the footer and the dictionaries lie, and where each record batch does. pyarrow has checked the footer.
+
+    The footer is a flatbuffer table, whose third and fourth fields list the dictionaries and the record batches.
+    """
+    end = file.size - 4 - len(_FILE_MAGIC)
+    start = end - int.from_bytes(read_through(file, end, end + 4), "little")
+    footer = read_through(file, start, end)
+
+    def number(code: str, at: int) -> int:
+        return int(struct.unpack_from(code, footer, at)[0])
+
+    table = number("<I", 0)
+    slots = table - number("<i", table)
+
+    def spans(field: int) -> list[tuple[int, int]]:
+        slot = 4 + 2 * field
+        if slot >= number("<H", slots) or not (offset := number("<H", slots + slot)):
+            return []
+        vector = table + offset + number("<I", table + offset)
+        blocks = np.frombuffer(footer, _FOOTER_BLOCK, number("<I", vector), vector + 4).tolist()
+        return [(first, first + metadata + body) for first, metadata, _, body in blocks]
+
+    return joined([(start, file.size), *spans(2)]), spans(3)
 
 
 def _batches(reader: Any, is_file: bool) -> Iterator[Any]:

@@ -22,7 +22,7 @@ from feedline.sources._tables._types import Type
 from feedline.storage._compression import decompressed
 from feedline.storage._file import File
 from feedline.storage._paths import resolve
-from feedline.storage._read import read_range
+from feedline.storage._read import read_once, read_through
 from feedline.storage._store import size_text
 
 SUFFIXES = (".parquet", ".parq", ".pq")
@@ -136,7 +136,7 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
 
 
 def _footer(file: File) -> bytes:
-    tail = read_range(file, max(file.size - _TAIL_BYTES, 0), file.size) if file.size else b""
+    tail = read_once(file, [max(file.size - _TAIL_BYTES, 0)], [file.size])[0] if file.size else b""
     size = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith(_MAGIC) or size + len(_MAGIC) > file.size:
         head = checked_head(file, "parquet")
@@ -145,7 +145,7 @@ def _footer(file: File) -> bytes:
         raise SourceError(
             f"{file} is truncated: its {file.size:,} bytes end without a Parquet footer; copy or download it again"
         )
-    return tail[-size:] if size <= len(tail) else read_range(file, file.size - size, file.size)
+    return tail[-size:] if size <= len(tail) else read_through(file, file.size - size, file.size)
 
 
 def _chunk_count(arrow: Any) -> int:

@@ -120,6 +120,8 @@ def find_header(text: Text, delimiter: str | None, names: Sequence[str] | None) 
         delimiter, sample = delimiter or hint[1], sample[1:]
     if sample and sample[0][0].startswith("```"):
         raise SourceError(f"{text.file}, line {sample[0][3]} is a Markdown code fence; delete it and the closing one")
+    if sample and not names and sample[0][0].lstrip("[ ").startswith('{"'):
+        raise SourceError(f"{text.file} holds JSON; use fl.read_jsonl")
     dialect = Dialect(delimiter or _guess_delimiter(text, sample, names))
     rows = _sound(text, sample, dialect._replace(spaced=dialect.delimiter not in " \t"))
     if not rows:
@@ -221,8 +223,6 @@ def _names(text: Text, cells: list[str], line: int, notes: list[str]) -> list[st
         names.pop()
     if len(names) > MAX_COLUMNS:
         raise SourceError(f"{where} has {len(names):,} columns, past the limit of {MAX_COLUMNS:,}; use Parquet")
-    if names[0].startswith('{"'):
-        raise SourceError(f"{text.file} holds JSON; use fl.read_jsonl")
 
     numbers = [name for name in names if is_number(name) and not _YEAR.fullmatch(name)]
     if numbers not in ([str(first + place) for place in range(len(numbers))] for first in (0, 1)) or len(numbers) == 1:

@@ -1,7 +1,9 @@
 """Asks `datasets` and `huggingface_hub` which files make up a split, and what its card says about them."""
 
+import glob
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -110,13 +112,30 @@ def _local_split(folder: str, split: str, config: str | None, revision: str | No
             if config is not None:
                 raise ConfigError(f"config={config!r} was given, but {folder} was saved by save_to_disk and has none")
             return _saved(folder, split)
-        return _described(folder, split, config)
+        return (
+            _mirrored(folder, split, config)
+            if glob.has_magic(os.path.realpath(folder))
+            else _described(folder, split, config)
+        )
     except FeedlineError:
         raise
     except Exception as error:  # a card can be wrong in many ways, each with an exception of its own
         raise SourceError(
             f"cannot open {folder} as a dataset: {' '.join(str(error).split()) or repr(error)}"
         ) from error
+
+
+def _mirrored(folder: str, split: str, config: str | None) -> Split:
+    """`datasets` reads brackets in a folder's path as a pattern, so it is shown a tree of links with a plain name."""
+    with tempfile.TemporaryDirectory() as temporary:
+        mirror = os.path.join(os.path.realpath(temporary), "dataset")
+        shutil.copytree(folder, mirror, copy_function=os.symlink, ignore=shutil.ignore_patterns(".git"))
+        try:
+            found = _described(mirror, split, config)
+        except ConfigError as error:
+            raise ConfigError(str(error).replace(mirror, folder)) from None
+    found.paths = [folder + path.removeprefix(mirror) for path in found.paths]
+    return found
 
 
 def _no_split(name: str, split: str, available: Any) -> ConfigError:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.storage._file import File
-from feedline.storage._read import mapped, open_file, read_ranges
+from feedline.storage._read import mapped, open_file, read_ranges, read_through
 
 # Fetching a gap of this size is cheaper than making another request.
 _GAP = 1 << 14
@@ -24,10 +24,12 @@ def joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     return result
 
 
-def arrow_file(file: File, ranges: Sequence[tuple[int, int]] = ()) -> Any:
-    """The `ranges` of a remote file are fetched together, and whatever else is read when it is asked for."""
+def arrow_file(file: File, ranges: Sequence[tuple[int, int]] | None) -> Any:
+    """The `ranges` of a remote file are fetched together, and whatever else when it is asked for. `None` is a scan."""
     if not file.remote:
         return pa.BufferReader(pa.py_buffer(mapped(file)))
+    if ranges is None:
+        return pa.PythonFile(open_file(file, cached=False), mode="r")
     return pa.PythonFile(_Fetched(file, ranges), mode="r")
 
 
@@ -37,7 +39,6 @@ class _Fetched(io.RawIOBase):
         fetched = read_ranges(file, starts, stops, exact=True) if ranges else []
         self._parts = list(zip(starts.tolist(), fetched, strict=True))
         self._file, self._position = file, 0
-        self._rest = open_file(file, cached=False)
 
     def close(self) -> None:
         self._parts = []
@@ -59,5 +60,4 @@ class _Fetched(io.RawIOBase):
         for first, data in self._parts:
             if first <= start and stop <= first + len(data):
                 return memoryview(data)[start - first : stop - first]
-        self._rest.seek(start)
-        return self._rest.read(stop - start)
+        return read_through(self._file, start, stop)

@@ -2,7 +2,7 @@
 
 from feedline.errors import SourceError
 from feedline.storage._file import LFS_MAGIC, File, lfs_message
-from feedline.storage._read import read_range
+from feedline.storage._read import read_once
 
 _SIGNATURES = {
     b"PAR1": ("parquet", "is a Parquet file; use fl.read_parquet"),
@@ -19,7 +19,7 @@ _SIGNATURES = {
 
 def checked_head(file: File, expected: str) -> bytes:
     """The file's first bytes, unless they show it to be of another format."""
-    head = read_range(file, 0, min(file.size, 512)) if file.size else b""
+    head = read_once(file, [0], [min(file.size, 512)])[0] if file.size else b""
     if head.startswith(LFS_MAGIC):
         raise SourceError(lfs_message(file))
     if head[257:263] in (b"ustar\x00", b"ustar "):

@@ -62,6 +62,7 @@ class TableSource(BuiltinSource):
     """
 
     index_kind: ClassVar[str]
+    holds_gil: ClassVar[bool] = False  # while indexing
 
     def __init__(
         self, files: Sequence[File], build: Callable[..., Mapping[str, Any]], columns: Any, **settings: Any
@@ -69,7 +70,7 @@ class TableSource(BuiltinSource):
         self._files = list(files)
         self._asked = column_names(columns)
         self._settings = json.dumps({"columns": self._asked, **settings})
-        self._indexes = index_files(self.index_kind, build, self._files, self._settings)
+        self._indexes = index_files(self.index_kind, build, self._files, self._settings, holds_gil=self.holds_gil)
         self.fingerprint = fingerprint(self._files, self._settings)
         self.types: dict[str, Type] = {}
         self._first: int | None = None  # the first file that has columns

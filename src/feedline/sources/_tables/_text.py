@@ -191,6 +191,8 @@ class RowIndex:
 class TextSource(TableSource):
     """An index also has what `RowIndex.finish` returns."""
 
+    holds_gil = True
+
     def __init__(
         self, files: Sequence[File], build: Callable[..., Mapping[str, Any]], columns: Any, **settings: Any
     ) -> None:

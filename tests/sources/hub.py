@@ -1,0 +1,97 @@
+"""A loopback stand-in for the parts of the Hugging Face Hub that reading a dataset uses."""
+
+import hashlib
+import http.server
+import json
+import os
+import re
+from urllib.parse import parse_qs, unquote, urlsplit
+
+_API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
+_FILE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)")
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    """Serves `folder/user/name/revision/...`. A repository whose name starts with "private" needs `token`."""
+
+    def __init__(self, folder, token):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.token = folder, token
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.sent = []  # each body of a file: its name and its size
+
+    def environment(self, home):
+        """For a new process, so that no Hugging Face library has been imported before it is set."""
+        kept = {name: value for name, value in os.environ.items() if not name.upper().endswith(("_PROXY", "_TOKEN"))}
+        return kept | {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        }
+
+
+def _hash(text):
+    return hashlib.sha1(str(text).encode()).hexdigest()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        address = urlsplit(self.path)
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0)).decode()
+        if not (match := _API.fullmatch(address.path) or _FILE.fullmatch(address.path)):
+            return self._answer(404)
+        name, action, revision, path = (unquote(part or "") for part in match.groups())
+        repository = self.server.folder / name
+        allowed = "/private" not in name or self.headers["Authorization"] == f"Bearer {self.server.token}"
+        if not (repository.is_dir() and allowed):
+            return self._answer(401, {"X-Error-Code": "RepoNotFound"})
+        root = next((tree for tree in repository.iterdir() if (revision or "main") in (tree.name, _hash(tree))), None)
+        if root is None:
+            return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+        commit, target = {"X-Repo-Commit": _hash(root)}, root / path
+
+        if action in ("", "revision"):
+            return self._json({"id": name, "sha": _hash(root)})
+        if action == "paths-info":
+            paths = json.loads(body)["paths"] if body.startswith("{") else parse_qs(body)["paths"]
+            return self._json([_entry(root, root / path) for path in paths if (root / path).exists()])
+        if action == "tree" and target.is_dir():
+            recursive = parse_qs(address.query.lower()).get("recursive") == ["true"]
+            return self._json([_entry(root, found) for found in sorted(target.glob("**/*" if recursive else "*"))])
+        if action == "tree" or not target.is_file():
+            return self._answer(404, {"X-Error-Code": "EntryNotFound", **commit})
+        data, headers = target.read_bytes(), {"ETag": f'"{_hash(target)}"', **commit}
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or ""):
+            start, stop = int(asked[1]), min(int(asked[2] or len(data)) + 1, len(data))
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
+            data = data[start:stop]
+        if self.command == "GET":
+            self.server.sent.append((f"{name}/{path}", len(data)))
+        return self._answer(206 if asked else 200, headers, data)
+
+    do_HEAD = do_POST = do_GET
+
+    def _json(self, value):
+        self._answer(200, {"Content-Type": "application/json"}, json.dumps(value).encode())
+
+    def _answer(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+
+def _entry(root, path):
+    kind, size = ("file", path.stat().st_size) if path.is_file() else ("directory", 0)
+    return {"type": kind, "path": str(path.relative_to(root)), "size": size, "oid": _hash(path)}

@@ -1,0 +1,381 @@
+"""Parquet and Arrow."""
+
+import datetime
+import decimal
+import gzip
+import pickle
+import shutil
+import threading
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import feedline as fl
+from feedline.sources._tables import _kept, _source
+from tests.servers import serve_http
+from tests.sources.tables import assert_same, batches, check_guarantees, plain, rows_of
+
+
+def write_ipc(open_writer, **options):
+    def write(table, path, rows):
+        with open_writer(str(path), table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+            writer.write_table(table, max_chunksize=rows)
+
+    return write
+
+
+def write_parquet(**options):
+    return lambda table, path, rows: pq.write_table(table, path, row_group_size=rows, **options)
+
+
+FORMATS = {
+    "parquet": (write_parquet(), fl.read_parquet),
+    "parquet-without-statistics": (write_parquet(write_statistics=False), fl.read_parquet),
+    "arrow-file": (write_ipc(pa.ipc.new_file), fl.read_arrow),
+    "arrow-stream": (write_ipc(pa.ipc.new_stream), fl.read_arrow),
+    "arrow-zstd": (write_ipc(pa.ipc.new_file, compression="zstd"), fl.read_arrow),
+}
+
+
+class Format:
+    def __init__(self, name, folder):
+        self._write, self.read = FORMATS[name]
+        self.folder, self.suffix = folder, name.partition("-")[0]
+
+    def write(self, columns, name="part", rows=4):
+        path = self.folder / f"{name}.{self.suffix}"
+        self._write(pa.table(columns), path, rows)
+        return path
+
+
+@pytest.fixture(params=FORMATS)
+def form(request, tmp_path):
+    return Format(request.param, tmp_path)
+
+
+@pytest.fixture
+def parquet(tmp_path):
+    return Format("parquet", tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(_source, "_BLOCK_BYTES", 256)
+
+
+def texts(count, first=0):
+    return {"id": range(first, first + count), "text": [f"row {i} " * 20 for i in range(first, first + count)]}
+
+
+def every_type(count):
+    def column(make, arrow=None, gaps=True):
+        return pa.array([None if gaps and i % 7 == 5 else make(i) for i in range(count)], arrow)
+
+    image = pa.struct([("bytes", pa.binary()), ("path", pa.string()), ("size", pa.struct([("w", pa.int16())]))])
+    return {
+        "small": column(lambda i: i, pa.uint8(), gaps=False),
+        "flag": column(lambda i: i % 3 == 0, gaps=False),
+        "half": pa.array(np.arange(count, dtype=np.float16)),
+        "score": column(lambda i: i / 4, pa.float32()),
+        "count": column(lambda i: -i),
+        "maybe": column(lambda i: i % 2 == 0),
+        "hash": column(lambda i: 2**63 + i, pa.uint64()),
+        "a.b": column(lambda i: "é" * i),
+        "large": column(str, pa.large_string()),
+        "category": column(lambda i: "xyz"[i % 3]).dictionary_encode(),
+        "blob": column(lambda i: bytes(i)),
+        "digest": column(lambda i: bytes([i] * 4), pa.binary(4)),
+        "tokens": column(lambda i: list(range(i % 5)), pa.list_(pa.int32())),
+        "holes": column(lambda i: [i, None], pa.large_list(pa.int8())),
+        "embedding": column(lambda i: [i, i + 0.5], pa.list_(pa.float32(), 2), gaps=False),
+        "image": column(lambda i: {"bytes": b"x" * i, "path": None, "size": {"w": i}}, image),
+        "chat": column(lambda i: [{"role": "user", "turn": i}]),
+        "grid": column(lambda i: [[i], []]),
+        "lookup": column(lambda i: [("k", i)], pa.map_(pa.string(), pa.int32())),
+        "when": column(lambda i: datetime.datetime(2024, 1, 1, 0, i)),
+        "price": column(lambda i: decimal.Decimal(i) / 4, pa.decimal128(6, 2)),
+        "nothing": pa.nulls(count),
+    }
+
+
+def test_every_type_reads_as_pyarrow_reads_it_in_any_order(form):
+    table = pa.table(every_type(45))
+    form.write(table[:30], "a")
+    form.write(table[30:], "b")
+    expected = table.to_pylist()
+    for _ in ("decoded", "from the cache"):
+        seen = []
+        for rows, info in batches(form.read(form.folder).shuffle(), 16, collate=list, with_info=True):
+            for row, index in zip(rows, info.ids, strict=True):
+                assert_same(row, expected[index])
+            seen += info.ids.tolist()
+        assert sorted(seen) == list(range(45))
+
+
+def test_a_column_has_one_dtype_whatever_rows_share_a_batch(form):
+    form.write({"n": [1, 2], "ok": [True, False], "id": [2**60 + 1, 3], "box": [{"x": 1}, {"x": 2}]}, "a")
+    form.write({"n": [None, 4], "ok": [True, True], "id": [None, 5], "box": [None, {"x": 4}]}, "b")
+    ds = form.read(form.folder)
+    for size in (1, 2, 4):
+        for batch in batches(ds, size):
+            assert (batch["n"].dtype, batch["ok"].dtype, batch["box"]["x"].dtype) == (np.float64, bool, np.float64)
+            assert isinstance(batch["id"], list)
+    assert batches(ds, 4)[0]["id"] == [2**60 + 1, 3, None, 5]
+    assert plain(ds.column("n")) == [1, 2, None, 4]
+
+
+def test_empty_lists_leave_tokens_integers_and_report_their_lengths(form):
+    tokens = pa.array([[1, 2, 3], [], None, [4]] * 5, pa.list_(pa.int32()))
+    ds = form.read(form.write({"tokens": tokens, "words": [["a"]] * 20}))
+    assert {row["tokens"].dtype for row in ds} == {np.dtype(np.int32)}
+    assert ds._content.source.field_lengths(None).tolist() == [3, 0, 0, 1] * 5
+    assert ds._content.source.field_lengths("words").tolist() == [1] * 20
+    assert rows_of(ds.pack(4))[0]["tokens"] == [1, 2, 3, 4]
+
+
+def test_a_batch_can_be_changed_without_changing_the_data(form):
+    ds = form.read(form.write({"x": [1, 2], "tokens": [[1], [2]]}))
+    row = ds[0]
+    row["tokens"][:] = 9
+    batches(ds)[0]["x"][:] = 9
+    assert rows_of(ds) == [{"x": 1, "tokens": [1]}, {"x": 2, "tokens": [2]}]
+
+
+@pytest.mark.parametrize("name", ["parquet", "arrow-stream"])
+def test_the_guarantees_hold(name, tmp_path):
+    form = Format(name, tmp_path)
+    form.write(texts(25), "a")
+    form.write(texts(15, 25), "b")
+    check_guarantees(form.read(tmp_path).shuffle(lanes=2))
+
+
+def test_columns_come_in_the_order_asked_for(form):
+    path = form.write({"a": [1], "b": ["x"], "c": [2.5]})
+    assert list(form.read(path, columns=["c", "a"])[0]) == ["c", "a"]
+    with pytest.raises(fl.ConfigError, match="no column 'd'; its columns are 'a', 'b', 'c'"):
+        form.read(path, columns=["d"])
+    with pytest.raises(fl.ConfigError, match="distinct column names"):
+        form.read(path, columns=["a", "a"])
+
+
+def test_shards_may_differ_in_order_width_and_empty_columns(form):
+    form.write({"n": pa.array([1], pa.int8()), "t": pa.nulls(1), "v": pa.nulls(1), "r": pa.nulls(1)}, "a")
+    form.write(pa.table({"t": pa.array(["x"], pa.large_string()), "n": [300], "v": [[1]], "r": [{"x": 1}]})[:0], "b")
+    form.write({"t": ["y"], "n": [400], "v": [[2]], "r": [{"x": 2}]}, "c")
+    assert rows_of(form.read(form.folder)) == [
+        {"n": 1, "t": None, "v": [], "r": {"x": None}},
+        {"n": 400, "t": "y", "v": [2], "r": {"x": 2}},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"id": ["7"], "text": ["x"]}, r"'id' is int64 in .*a\.parquet but text in .*b\.parquet"),
+        ({"id": [0.5], "text": ["x"]}, r"'id' is int64 in .*a\.parquet but float64 in .*b\.parquet"),
+        ({"text": ["x"]}, r"a\.parquet has the column 'id' and .*b\.parquet does not"),
+        ({"id": [1], "text": ["x"], "more": [1]}, r"b\.parquet has the column 'more' and .*a\.parquet does not"),
+    ],
+)
+def test_shards_whose_schemas_disagree_are_named(parquet, other, message):
+    parquet.write(texts(2), "a")
+    parquet.write(other, "b")
+    with pytest.raises(fl.SourceError, match=message):
+        fl.read_parquet(parquet.folder)
+    assert len(fl.read_parquet(parquet.folder, columns=["text"])) == 3
+
+
+@pytest.mark.parametrize("keep", [0, 5, 0.6, -9])
+def test_a_truncated_file_is_named(form, keep):
+    path = form.write(texts(10), "cut [1]", rows=10)
+    data = path.read_bytes()
+    path.write_bytes(data[: keep if isinstance(keep, int) else int(keep * len(data))])
+    with pytest.raises(fl.SourceError, match=r"cut \[1\]\.\w+ is (truncated|not an Arrow file)"):
+        form.read(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n", "Git LFS pointer"),
+        (b"<!DOCTYPE html><html>Sign in</html>", "web page"),
+        (b"id,text\n1,a\n", "is not an? (Parquet|Arrow) file"),
+    ],
+)
+def test_what_stands_in_for_a_file_is_named(form, content, message):
+    path = form.write(texts(1))
+    path.write_bytes(content)
+    with pytest.raises(fl.SourceError, match=message):
+        form.read(path)
+
+
+def test_a_damaged_page_is_an_error_of_the_file_and_is_never_replaced(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table(texts(40)), path, row_group_size=20, write_page_checksum=True)
+    chunk = pq.read_metadata(path).row_group(1).column(1)
+    data = bytearray(path.read_bytes())
+    data[chunk.data_page_offset - 10] ^= 0xFF
+    path.write_bytes(data)
+    with pytest.raises(fl.SourceError, match=r"a\.parquet is damaged near row 20"):
+        batches(fl.read_parquet(path), on_error="replace")
+    assert fl.read_parquet(path).column("id").tolist() == list(range(40))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["parquet", "arrow-file", "arrow-stream"])
+def test_changed_bytes_give_rows_or_our_error_and_never_a_crash(name, tmp_path):
+    form, rng = Format(name, tmp_path), np.random.default_rng(0)
+    columns = every_type(6)
+    sound = form.write({key: columns[key] for key in ("a.b", "tokens", "category", "chat", "image")}).read_bytes()
+    refused = 0
+    for attempt in range(60):
+        data = bytearray(sound)
+        for place in rng.integers(len(data), size=3):
+            data[place] = rng.integers(256)
+        (path := tmp_path / f"{attempt}.bin").write_bytes(data)
+        try:
+            rows_of(form.read(path))
+        except (fl.SourceError, fl.SampleError):
+            refused += 1
+    assert refused > 5
+
+
+def test_a_rewritten_file_is_read_afresh_and_a_copy_keeps_the_fingerprint(form, tmp_path_factory):
+    path = form.write({"x": [1, 2]})
+    first = form.read(path)
+    assert first.column("x").tolist() == [1, 2]
+    copy = shutil.copy(path, tmp_path_factory.mktemp("elsewhere"))
+    assert fl.Loader(form.read(copy), 1).state_dict() == fl.Loader(first, 1).state_dict()
+    assert form.read(form.write({"x": [3, 4]})).column("x").tolist() == [3, 4]
+
+
+def test_a_damaged_or_cleared_cache_is_rebuilt(parquet, cache_dir):
+    ds = fl.read_parquet(parquet.write(texts(30)))
+    expected = rows_of(ds)
+    for entry in cache_dir.rglob("*.*"):
+        entry.write_bytes(entry.read_bytes().replace(b"row", b"wor")[:-1])
+    assert rows_of(pickle.loads(pickle.dumps(ds))) == expected
+    shutil.rmtree(cache_dir)
+    assert rows_of(pickle.loads(pickle.dumps(ds))) == expected
+
+
+def test_a_plain_local_arrow_file_is_not_copied(tmp_path, cache_dir):
+    for name in ("arrow-file", "arrow-stream"):
+        assert len(rows_of(fl.read_arrow(Format(name, tmp_path).write(texts(30), name)))) == 30
+    assert {entry.suffix for entry in cache_dir.rglob("*.*")} == {".arrow1"}
+
+
+def test_a_stream_may_replace_its_dictionary(tmp_path):
+    parts = [pa.record_batch({"c": pa.array([f"{i}" * 300, "x"]).dictionary_encode()}) for i in (0, 0, 1, 1, 2)]
+    with pa.ipc.new_stream(str(tmp_path / "a.arrows"), parts[0].schema) as writer:
+        for part in parts:
+            writer.write_batch(part)
+    ds = fl.read_arrow(tmp_path)
+    assert [ds[i]["c"][0] for i in (6, 8, 2, 4, 0)] == list("12010")
+
+
+def test_gzip_files_read_the_same(form):
+    path = form.write(texts(30))
+    path.with_name(path.name + ".gz").write_bytes(gzip.compress(path.read_bytes()))
+    expected = rows_of(form.read(path))
+    path.unlink()
+    assert rows_of(form.read(form.folder)) == expected
+
+
+def test_remote_files_give_the_same_order_through_faults(form):
+    table = pa.table(every_type(24))
+    form.write(table[:10], "a")
+    form.write(table[10:], "b b")
+    with serve_http(form.folder) as server:
+        remote = form.read(server.url)
+        server.faults.extend(["cut", 503])
+        assert rows_of(remote.shuffle(lanes=2), 8, workers=2) == rows_of(form.read(form.folder).shuffle(lanes=2), 8)
+
+
+def test_only_the_columns_asked_for_are_fetched(parquet):
+    noise = np.random.default_rng(0).bytes(2_000_000)
+    path = parquet.write({"blob": [noise[i::100] for i in range(100)], "label": range(100)}, rows=25)
+    with serve_http(parquet.folder) as server:
+        assert fl.read_parquet(server.url).column("label").tolist() == list(range(100))
+        assert len(rows_of(fl.read_parquet(server.url, columns=["label"]))) == 100
+        assert server.bytes_sent < path.stat().st_size / 8
+
+
+@pytest.mark.parametrize("name", ["parquet", "arrow-file", "arrow-stream"])
+def test_with_lanes_all_ranks_together_fetch_the_data_about_once(name, monkeypatch, tmp_path_factory):
+    form = Format(name, tmp_path_factory.mktemp("data"))
+    rng = np.random.default_rng(0)
+    paths = [form.write({"blob": [rng.bytes(2000) for _ in range(320)]}, stem, rows=20) for stem in "ab"]
+    monkeypatch.setenv("FEEDLINE_SHARED_INDEXES", str(tmp_path_factory.mktemp("indexes")))
+    with serve_http(form.folder) as server:
+        ds = form.read(server.url).shuffle(lanes=4)
+        server.requests.clear()
+        for rank in range(4):
+            monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path_factory.mktemp("rank")))
+            assert len(rows_of(pickle.loads(pickle.dumps(ds)), 16, rank=rank, world_size=4)) == 160
+        assert server.bytes_sent <= 1.15 * sum(path.stat().st_size for path in paths)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The row groups that pyarrow decodes."""
+    groups, read = [], pq.ParquetFile.read_row_groups
+    monkeypatch.setattr(
+        pq.ParquetFile, "read_row_groups", lambda self, asked, **k: groups.extend(asked) or read(self, asked, **k)
+    )
+    return groups
+
+
+@pytest.mark.filterwarnings("ignore:feedline goes on without caching")
+@pytest.mark.parametrize("limit", ["1kB", "40kB", "1GB"])
+def test_a_full_shuffle_decodes_each_block_once_with_any_cache(parquet, monkeypatch, decoded, limit):
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", limit)
+    ds = fl.read_parquet(parquet.write(texts(400), rows=20)).shuffle().repeat(2)
+    ids = np.concatenate([batch["id"] for batch in batches(ds, 8, workers=3)])
+    assert sorted(ids) == sorted([*range(400)] * 2)
+    assert sorted(decoded) == list(range(20))
+
+
+@pytest.mark.filterwarnings("ignore:feedline goes on without caching")
+def test_data_that_fits_neither_cache_nor_memory_needs_lanes_and_says_so(parquet, monkeypatch, decoded):
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "1kB")
+    monkeypatch.setattr(_kept, "MEMORY_BYTES", 100_000)
+    path = parquet.write(texts(4000), rows=200)
+    with pytest.raises(fl.SourceError, match=r"cache is too small.*FEEDLINE_CACHE_SIZE.*lanes="):
+        batches(fl.read_parquet(path).shuffle(), 8)
+    assert len(decoded) < 5 * 20
+
+    decoded.clear()
+    assert len(rows_of(fl.read_parquet(path).shuffle(lanes=2, window=1))) == 4000
+    assert len(decoded) == 20
+
+    ids = np.random.default_rng(0).permutation(np.arange(0, 4000, 200))
+    sparse = fl.read_parquet(path).select(ids)
+    for _ in range(6):
+        assert rows_of(sparse) == [{"id": i, "text": f"row {i} " * 20} for i in ids]
+
+
+def test_threads_may_read_one_dataset_at_once(parquet):
+    ds, seen = fl.read_parquet(parquet.write(texts(200))).shuffle(), []
+    threads = [threading.Thread(target=lambda: seen.append(rows_of(ds))) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert seen == [rows_of(ds)] * 4
+
+
+def test_public_files_read_as_pyarrow_reads_them(media):
+    paths = [*(media / "shards" / "parquet").iterdir(), *(media / "shards" / "arrow").iterdir()]
+    assert paths
+    for path in paths:
+        if path.suffix == ".parquet":
+            ds, table = fl.read_parquet(path), pq.read_table(path)
+        else:
+            reader = pa.ipc.open_stream if path.suffix == ".stream" else pa.ipc.open_file
+            ds, table = fl.read_arrow(path), reader(str(path)).read_all()
+        rows = [row for batch in batches(ds, collate=list) for row in batch]
+        for ours, theirs in zip(rows, table.to_pylist(), strict=True):
+            assert_same(ours, theirs)
