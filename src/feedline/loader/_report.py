@@ -242,6 +242,11 @@ def _judge(pace: _Pace, top: StageTime, workers: int, backend: str) -> tuple[str
     if pace.wait_share < _KEEPS_UP:
         spare = f"; about {_count(needed + 1)} would do" if 2 * (needed + 1) <= workers else ""
         return "training step", f"the training step sets the pace: {waits}, so the loader keeps up{spare}"
+    if needed <= workers and pace.wait_share < 5 * _KEEPS_UP:
+        return "training step", (
+            f"the training step mostly sets the pace: the workers keep up on average, yet {waits}; "
+            "raise `prefetch`, and leave the trainer a CPU of its own"
+        )
     busy = pace.load / (max(workers, 1) * pace.period)
     if workers and busy < 0.5 and pace.load < 2e-3:
         return "hand-over", (

@@ -1,0 +1,98 @@
+"""`feedline profile`: runs a user's loader and prints its report."""
+
+import argparse
+import contextlib
+import importlib
+import inspect
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from feedline.errors import ConfigError
+from feedline.loader._loader import Loader
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "target", metavar="MODULE:FUNCTION", help="a function that returns a Loader; or FILE.py:FUNCTION"
+    )
+    parser.add_argument("--seconds", type=float, default=10, help="stop this long after the first batch (default: 10)")
+    parser.add_argument("--batches", type=int, help="stop after this many batches, if that is sooner")
+    parser.add_argument("--step-ms", type=float, default=0, help="sleep this long after each batch, as a training step")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--trace", metavar="FILE", help="save a trace that Perfetto opens")
+
+
+def run(args: argparse.Namespace) -> int:
+    for name, value, least in [
+        ("seconds", args.seconds, 0),
+        ("step-ms", args.step_ms, 0),
+        ("batches", args.batches, 1),
+    ]:
+        if value is not None and not least <= value < math.inf:
+            raise ConfigError(f"--{name} is {value}; use a number that is at least {least}")
+    if args.trace and (Path(args.trace).is_dir() or not Path(args.trace).parent.is_dir()):
+        raise ConfigError(f"cannot write a trace to {args.trace}; name a file in a folder that exists")
+    with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        loader = _find(args.target)()
+    if not isinstance(loader, Loader):
+        raise ConfigError(f"{args.target} returned a {type(loader).__name__}; it must return a feedline.Loader")
+    with loader:
+        with contextlib.suppress(KeyboardInterrupt):  # an interrupted run still has something to tell
+            _drain(loader, args.seconds, args.batches or math.inf, args.step_ms / 1000)
+        report = loader.report()
+    print(json.dumps(report.to_dict(), indent=2) if args.json else report)
+    if args.trace:
+        try:
+            report.save_trace(args.trace)
+        except OSError as error:
+            raise ConfigError(f"cannot write a trace to {args.trace}: {error.strerror}") from error
+    return 0
+
+
+def _find(target: str) -> Callable[[], object]:
+    name, _, attribute = target.rpartition(":")
+    if not name or not attribute:
+        raise ConfigError(f"{target!r} names no function; write MODULE:FUNCTION, as in train:make_loader")
+    sys.path.insert(0, os.getcwd())
+    if name.endswith(".py"):
+        if not os.path.isfile(name):
+            raise ConfigError(f"{name} does not exist")
+        sys.path.insert(0, os.path.dirname(os.path.abspath(name)))
+        name = Path(name).stem
+    try:
+        found: Any = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise ConfigError(f"there is no module {name!r} in {os.getcwd()} or on the import path") from error
+    for part in attribute.split("."):
+        found = getattr(found, part, None)
+    if not callable(found):
+        raise ConfigError(f"{name} has no function {attribute!r}")
+    try:
+        inspect.signature(found).bind()
+    except TypeError as error:
+        raise ConfigError(f"{target} must work without arguments ({error})") from error
+    function: Callable[[], object] = found
+    return function
+
+
+def _drain(loader: Loader, seconds: float, batches: float, step: float) -> None:
+    count, deadline = 0, math.inf
+    while True:
+        before = count
+        for _ in loader:
+            count += 1
+            deadline = min(deadline, time.monotonic() + seconds)
+            if count >= batches or time.monotonic() >= deadline:
+                return
+            if step:
+                time.sleep(step)
+        if count == before:
+            return

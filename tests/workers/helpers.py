@@ -1,0 +1,61 @@
+"""Watching the processes that a loader starts."""
+
+import contextlib
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def alive(processes):
+    def running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return [process for process in processes if running(process)]
+
+
+class Family:
+    """The descendants that this process has gained since the object was made."""
+
+    def __init__(self):
+        self._before = set(psutil.Process().children())
+
+    def templates(self):
+        return alive(set(psutil.Process().children()) - self._before)
+
+    def workers(self):
+        return alive(worker for template in self.templates() for worker in template.children())
+
+    def all(self):
+        return self.templates() + self.workers()
+
+
+@contextlib.contextmanager
+def script(folder, code, **options):
+    """Runs `code` as a program with no `__main__` guard."""
+    path = folder / "train.py"
+    path.write_text(textwrap.dedent(code))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-u", path], cwd=folder, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def output_of(folder, code, **options):
+    with script(folder, code, **options) as process:
+        out, err = process.communicate(timeout=120)
+    assert process.returncode == 0, err
+    return out.strip()
