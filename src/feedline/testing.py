@@ -151,7 +151,7 @@ def _compare(got: list[_Step], expected: list[_Step], where: str) -> None:
         for row, other in zip(ours.rows, theirs.rows, strict=True):
             _expect(
                 row == other,
-                f"{at} has other bytes for sample {row[0]}; does a transform keep state, or draw from its own generator?",
+                f"{at} has other bytes for sample {row[0]}; does a transform keep state or its own generator?",
             )
         _expect(ours.state == theirs.state, f"{at} leaves another state")
     _expect(len(got) == len(expected), f"{where}, there were {len(got)} steps instead of {len(expected)}")

@@ -4,6 +4,7 @@ import os
 from concurrent.futures import Future
 from typing import Any
 
+from feedline.loader._cluster import LaneJob
 from feedline.loader._delivery import Delivery, make_delivery
 from feedline.loader._job import Done, LoadJob, Task
 from feedline.loader._options import Options
@@ -26,11 +27,12 @@ class _Move:
 
 
 class Crew:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, *, lanes: bool) -> None:
         self.pid = os.getpid()
         self.backend, self.timeout = options.backend, options.timeout
         self.workers = options.worker_count()
-        self.prefetch = self.workers + max(2, self.workers // 2) if options.prefetch is None else options.prefetch
+        spare = 2 * self.workers if self.backend == "ray" else max(2, self.workers // 2)
+        self.prefetch = self.workers + spare if options.prefetch is None else options.prefetch
         if self.backend == "inline":
             self.prefetch = 0
         self._content = options.dataset._content
@@ -46,7 +48,10 @@ class Crew:
             replace=options.on_error == "replace",
             revisits=self.backend != "ray" and on_one_machine(),
         )
-        self._pool = open_pool(self.backend, job, workers=self.workers, timeout=self.timeout, init=options.worker_init)
+        routed = LaneJob(job) if self.backend == "ray" and lanes else job
+        self._pool = open_pool(
+            self.backend, routed, workers=self.workers, timeout=self.timeout, init=options.worker_init
+        )
         self._mover = open_pool("thread", _Move(self.delivery), workers=1, timeout=None) if self.moves else None
 
     def load(self, task: Task) -> "Future[Any]":

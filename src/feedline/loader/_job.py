@@ -75,7 +75,7 @@ class LoadJob:
             if self.seeded and not had_torch and torch_generator() is not None:
                 loading = self._load(task)  # user code imported torch on the way, and may have drawn from it unseeded
         trace.ended, trace.cpu = time.time(), time.thread_time() - cpu
-        times = loading.run.times
+        times, trace.yields = loading.run.times, len(task.parts)
         trace.stages = times | {COLLATE: max(0.0, loading.seconds - sum(times.values()))}
         trace.slowest = list(loading.run.slowest.values())
         return Done(loading.batches, loading.replaced, trace)

@@ -106,7 +106,13 @@ class Options:
         self.seed_globals = self.seed_globals in (None, True) and self.runs_user_code and self.backend != "thread"
 
     def worker_count(self) -> int:
-        return cpu_share() if self.workers is None else self.workers
+        if self.workers is not None:
+            return self.workers
+        if self.backend == "ray":
+            from feedline.workers._ray import default_workers
+
+            return default_workers(self.share().ranks)
+        return cpu_share()
 
     def share(self) -> Share:
         """This process's part of each step, on the topology as it is now."""

@@ -130,7 +130,7 @@ class Session:
     def _open(self, cursor: Cursor, micro: int, recorder: Recorder | None) -> Window:
         assert self.share is not None
         if self.crew is None:
-            self.crew = Crew(self.options)
+            self.crew = Crew(self.options, lanes=bool(self.schedule.order.lanes))
         return Window(self.crew, self.schedule, self.share, cursor, micro, recorder)
 
     def window(self) -> Window:

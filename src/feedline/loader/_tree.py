@@ -1,3 +1,0 @@
-from feedline.dataset._tree import map_leaves
-
-__all__ = ["map_leaves"]
