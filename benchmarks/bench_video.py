@@ -1,12 +1,15 @@
 """Training clips: 16 frames at stride 4 from 10-second 256p H.264, with a random resized crop to 224 and a flip.
 
 The peers run under torch's DataLoader with one worker a core, each decoding on one thread, and torchcodec in its
-faster, approximate seek mode. Every side gives uint8 TCHW tensors, antialiased.
+faster, approximate seek mode. Every side gives uint8 TCHW tensors, antialiased. The footage is real if
+FEEDLINE_TEST_MEDIA has it, and otherwise made from photos.
 """
 
+import dataclasses
 import itertools
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +20,7 @@ from benchmarks.photos import photo_folder
 FRAMES, STRIDE, SIZE, BATCH = 16, 4, 224, 2
 SPAN = (FRAMES - 1) * STRIDE + 1
 HEIGHT, WIDTH, LENGTH = 256, 340, 300
-COPIES = 64
+COPIES, INDEXED = 3000, 32  # links to a few files; each is a video of its own to every side
 
 
 def _film(photo: Path, target: Path) -> None:
@@ -56,21 +59,23 @@ def _folder(options: Options, name: str, originals, write) -> str:
     return str(folder)
 
 
-def _loader(folder: str, size: int = SIZE, frames: int = FRAMES, **settings):
+def _loader(folder: str, count: int, size: int = SIZE, frames: int = FRAMES, **settings):
     import feedline as fl
 
     clip = fl.video.Clip(frames, stride=STRIDE, size=size, crop="random_resized", flip=True)
-    videos = fl.read_videos(folder).shuffle().repeat().map(clip, field="video")
+    videos = fl.read_videos(folder).select(slice(count)).shuffle().repeat().map(clip, field="video")
     return fl.Loader(videos, BATCH, **settings)
 
 
-def with_feedline(options: Options, folder: str) -> dict[str, float]:
+def with_feedline(options: Options, folder: str, indexed: bool) -> dict[str, float]:
     import feedline as fl
 
-    for path in Path(folder).iterdir():
-        fl.video.Reader(path)  # as `feedline index` does; an earlier epoch does the same
-    with _loader(folder, output="torch") as loader:
-        return throughput((len(batch["video"]) for batch in loader), options.seconds)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["FEEDLINE_CACHE"] = cache
+        for path in fl.read_videos(folder).column("video")[: INDEXED * indexed]:
+            fl.video.Reader(path)  # as `feedline index` or an earlier epoch would
+        with _loader(folder, INDEXED if indexed else COPIES, output="torch") as loader:
+            return throughput((len(batch["video"]) for batch in loader), options.seconds)
 
 
 class PeerClips:
@@ -116,7 +121,7 @@ def with_peer(options: Options, folder: str, peer: str) -> dict[str, float]:
 
 
 def memory_growth(options: Options, folder: str) -> dict[str, float]:
-    with _loader(folder, size=32, frames=2) as loader:
+    with _loader(folder, INDEXED, size=32, frames=2) as loader:
         batches, figures = iter(loader), {}
         for name, clips in (("mb_after_500", 500), ("mb_after_5000", 4500)):
             for _ in itertools.islice(batches, clips // BATCH):
@@ -139,15 +144,15 @@ def run(options: Options) -> None:
     def photos() -> list[Path]:
         return sorted(path for path in Path(photo_folder(options)).rglob("*") if path.is_file())[:4]
 
-    filmed = _folder(options, "videos-filmed", photos, _film)
-    folders = {"generated footage": filmed}
     real = Path(os.environ.get("FEEDLINE_TEST_MEDIA", ""), "videos", "mmaction2_test.mp4")
-    if real.exists():
-        folders["real footage"] = _folder(options, "videos-real", lambda: [real], shutil.copyfile)
-    for name, folder in folders.items():
-        sides = {"feedline": (with_feedline, {"folder": folder})}
-        for peer in ("torchcodec", "decord"):
-            sides[f"DataLoader + {peer}"] = (with_peer, {"folder": folder, "peer": peer})
-        compare(f"video clips, {name}", options, sides, unit="clips/s")
-    short = _folder(options, "videos-short", lambda: [Path(filmed, "0.mp4")], _first_frames)
-    compare("video memory over 5,000 short clips", options, {"feedline": (memory_growth, {"folder": short})})
+    footage, originals, write = ("real", lambda: [real], shutil.copyfile) if real.exists() else ("made", photos, _film)
+    folder = _folder(options, f"videos-{footage}", originals, write)
+    sides = {"feedline": (with_feedline, {"folder": folder, "indexed": True})}
+    for peer in ("torchcodec", "decord"):
+        sides[f"DataLoader + {peer}"] = (with_peer, {"folder": folder, "peer": peer})
+    sides["feedline, indexing as it goes"] = (with_feedline, {"folder": folder, "indexed": False})
+    compare(f"video clips, {footage} footage", options, sides, unit="clips/s")
+
+    short = _folder(options, f"videos-{footage}-short", lambda: [Path(folder, "0.mp4")], _first_frames)
+    once = dataclasses.replace(options, rounds=1)
+    compare("video memory over 5,000 short clips", once, {"feedline": (memory_growth, {"folder": short})})
