@@ -91,8 +91,10 @@ class Target:
             self._count()
 
     def _saved_by_hugging_face(self) -> bool:
-        marks = ("dataset_dict.json", "dataset_info.json")
-        return self._folder is not None and any(os.path.exists(os.path.join(self._folder, mark)) for mark in marks)
+        def has(name: str) -> bool:
+            return self._folder is not None and os.path.isfile(os.path.join(self._folder, name))
+
+        return has("dataset_dict.json") or (has("state.json") and has("dataset_info.json"))
 
     def _listing(self) -> Iterator[tuple[str, int]]:
         if self._folder is None:
