@@ -47,7 +47,7 @@ def test_none_means_the_detected_topology(monkeypatch):
     ("arguments", "message"),
     [
         ((5, 0, 0), "num_replicas=0"),
-        ((5, 2.0, 0), "num_replicas must be an integer"),
+        ((5, 2.0, 0), "num_replicas=2.0"),
         ((5, 2, 2), "rank=2"),
         ((5, 2, -1), "rank=-1"),
         ((0, 1, 0), "empty"),

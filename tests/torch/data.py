@@ -11,6 +11,10 @@ Pair = collections.namedtuple("Pair", "left right")
 LARGE = 10_000  # values, which puts a sample in a shared buffer
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 def draws():
     return random.random(), np.random.rand(), torch.rand(1)
 
@@ -28,6 +32,7 @@ SAMPLES = {
     "large bfloat16": lambda i: (torch.arange(2 * LARGE).reshape(2, -1) + i).bfloat16().T,
     "large and ragged": lambda i: torch.zeros(LARGE + (i == 5)),
     "large and mixed": lambda i: torch.full((LARGE,), i, dtype=torch.float64 if i % 2 else torch.float32),
+    "subclass": lambda i: torch.full((LARGE,), i).as_subclass(Tagged),
     "ragged": lambda i: np.zeros(i % 3),
     "random": lambda i: (i, *draws(), whereabouts()),
     "none": lambda i: None,

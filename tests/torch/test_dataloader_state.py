@@ -261,6 +261,23 @@ def test_a_state_for_another_loader_says_what_changed(options, message):
         resumed(saved(loader), **options)
 
 
+def test_after_the_last_batch_the_settings_may_change():
+    loader = make(shuffle=True)
+    list(itertools.islice(loader, len(loader)))
+    assert len(list(resumed(saved(loader), range(20), batch_size=2, shuffle=True))) == 10
+
+
+def test_a_sampler_whose_state_dict_fails_is_replayed():
+    class Unfinished(CountedSampler):
+        def state_dict(self):
+            raise NotImplementedError
+
+    loader = make(sampler=Unfinished())
+    batches = iter(loader)
+    next(batches)
+    assert list(resumed(saved(loader), sampler=Unfinished())) == list(batches)
+
+
 def test_a_damaged_state_is_refused_and_changes_nothing():
     loader = make(**ORDERS["generator"]())
     next(iter(loader))

@@ -147,6 +147,11 @@ def test_a_batch_that_is_kept_is_never_overwritten(workers):
     next(iter(loader)).detach_().add_(1)
 
 
+def test_a_stream_shorter_than_a_huge_batch_size_is_one_batch():
+    (batch,) = DataLoader(data.Stream(3, data.SAMPLES["large"]), 10**7)
+    assert batch["image"].shape == (3, data.LARGE)
+
+
 def test_one_loader_can_run_inside_anothers_loop():
     train = DataLoader(range(3), num_workers=1, persistent_workers=True)
     validation = DataLoader(range(2), num_workers=1)

@@ -1,27 +1,18 @@
 """The position and state that the distributed samplers share."""
 
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from feedline._checks import whole
 from feedline.errors import ConfigError, StateError
 from feedline.loader._topology import detect
 from feedline.plan._types import Ids
 
 _VERSION = 1
 _CHUNK = 4096
-
-
-def whole_number(name: str, value: Any, *, least: int | None = None) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise ConfigError(f"{name} must be an integer, not {value!r}") from None
-    if least is not None and number < least:
-        raise ConfigError(f"{name}={number} is too small; use at least {least}")
-    return number
+LEAST_SEED = -(2**63)  # torch takes negative seeds, and so negative epochs
 
 
 def resolve_replicas(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
@@ -30,8 +21,8 @@ def resolve_replicas(num_replicas: int | None, rank: int | None) -> tuple[int, i
         found_rank, found_replicas = detect()
         num_replicas = found_replicas if num_replicas is None else num_replicas
         rank = found_rank if rank is None else rank
-    num_replicas, rank = whole_number("num_replicas", num_replicas, least=1), whole_number("rank", rank)
-    if not 0 <= rank < num_replicas:
+    num_replicas, rank = whole("num_replicas", num_replicas), whole("rank", rank, least=0)
+    if rank >= num_replicas:
         raise ConfigError(f"rank={rank} is out of range for num_replicas={num_replicas}; use 0 to {num_replicas - 1}")
     return num_replicas, rank
 
@@ -85,7 +76,7 @@ class ResumableSampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next pass. Naming the current epoch keeps a loaded position."""
-        epoch = whole_number("epoch", epoch)
+        epoch = whole("epoch", epoch, least=LEAST_SEED)
         if epoch != self.epoch:
             self.epoch, self._resume_at, self._progress = epoch, 0, _Progress()
 

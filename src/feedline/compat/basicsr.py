@@ -1,12 +1,12 @@
 """BasicSR's sampler for iteration-based training on small data."""
 
 import math
-import numbers
 from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
 
+from feedline._checks import amount
 from feedline._optional import require
 from feedline.compat._resumable import ResumableSampler, resolve_replicas
 from feedline.errors import ConfigError
@@ -25,8 +25,8 @@ class EnlargedSampler(ResumableSampler):
             raise ConfigError(f"EnlargedSampler needs a dataset with a length, and a {type(dataset).__name__} has none")
         if len(dataset) == 0:
             raise ConfigError("the dataset is empty, so there is nothing to sample; check its path and filters")
-        if not isinstance(ratio, numbers.Real) or not 0 < float(ratio) < math.inf:
-            raise ConfigError(f"ratio must be a positive number, not {ratio!r}")
+        if not amount("ratio", ratio):
+            raise ConfigError("ratio=0 leaves nothing to sample; use a positive number")
         self.dataset = dataset
         self.num_replicas, self.rank = resolve_replicas(num_replicas, rank)
         self.epoch = 0

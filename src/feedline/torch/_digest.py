@@ -12,7 +12,7 @@ _HEAD = 1024  # values read from each array
 
 def digest(value: Any, seed: int = 0) -> int:
     """Covers numbers, text, arrays and their containers. Other objects, which may differ in address, are left out."""
-    if isinstance(value, torch.Tensor):
+    if type(value) is torch.Tensor:
         dense = value.is_cpu and value.layout is torch.strided and not (value.is_nested or value.is_quantized)
         value = value.detach().flatten()[:_HEAD].tolist() if dense else None
     elif isinstance(value, np.ndarray | np.generic):

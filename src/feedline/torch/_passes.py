@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from feedline.compat._resumable import ResumableSampler
 from feedline.errors import StateError
 from feedline.torch._digest import digest
 from feedline.torch._randomness import Randomness, Snapshot
@@ -42,7 +41,6 @@ class IndexPass(Pass):
     def __init__(self, randomness: Randomness, seed: int, opened: Snapshot, indices: Iterator[Any]) -> None:
         super().__init__(randomness, seed, opened)
         self._indices = indices
-        self._stateful = randomness.stateful
         self._drawn = 0
         self._last: Draw = (-1, None, None)  # the caller has had this batch and all before it
         self._last_digest: int | None = None  # of `_last`'s indices, while only a saved state knows them
@@ -53,11 +51,7 @@ class IndexPass(Pass):
         if self.first_draw is None:
             self.first_draw = self.randomness.capture()
         while (keys := next(self._indices, _END)) is not _END:
-            state = None
-            if self._stateful is not None:
-                state = self._stateful.state_dict()
-                state = state if isinstance(self._stateful, ResumableSampler) else copy.deepcopy(state)
-            draw = self._drawn, keys, state
+            draw = self._drawn, keys, self.randomness.sampler_state()
             self._drawn += 1
             if draw[0] not in self._skipped:
                 return draw

@@ -21,8 +21,8 @@ class _PinJob:
         if self._index is not None:
             self._module.set_device(self._index)
 
-    def __call__(self, loading: "Future[Any]") -> Any:
-        loaded = loading.result()
+    def __call__(self, task: "Future[Any]") -> Any:
+        loaded = task.result()
         if not isinstance(loaded, Loaded):
             return loaded
         return loaded._replace(batch=pin_memory(loaded.batch, self._device))

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import copy
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler
+
+from feedline.compat._resumable import ResumableSampler
 
 Snapshot = dict[str, Any]  # plain JSON values
 
@@ -78,6 +81,17 @@ class Randomness:
         # Any other wrapper may read ahead, which would put its sampler's state past the batch that it has given.
         source = outermost.sampler if type(outermost) is BatchSampler else outermost
         self.stateful = source if hasattr(source, "state_dict") and hasattr(source, "load_state_dict") else None
+
+    def sampler_state(self) -> Any:
+        """A copy of the sampler's own state, or `None` if it has to be replayed."""
+        if self.stateful is None:
+            return None
+        if isinstance(self.stateful, ResumableSampler):
+            return self.stateful.state_dict()
+        try:
+            return copy.deepcopy(self.stateful.state_dict())
+        except Exception:  # torch never calls it, so its failure must not stop a pass
+            return None
 
     def epochs(self) -> list[int]:
         return [int(part.epoch) for part in self._epoch_holders]

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch.utils.data
 
-from feedline.compat._resumable import ResumableSampler, resolve_replicas, whole_number
+from feedline._checks import whole
+from feedline.compat._resumable import LEAST_SEED, ResumableSampler, resolve_replicas
 from feedline.plan._keys import fold
 from feedline.plan._permutation import permute
 from feedline.plan._types import Ids
@@ -29,7 +30,7 @@ class DistributedSampler(ResumableSampler, torch.utils.data.DistributedSampler):
         drop_last: bool = False,
     ) -> None:
         num_replicas, rank = resolve_replicas(num_replicas, rank)
-        seed = whole_number("seed", seed)
+        seed = whole("seed", seed, least=LEAST_SEED)
         torch.utils.data.DistributedSampler.__init__(self, dataset, num_replicas, rank, shuffle, seed, drop_last)
         ResumableSampler.__init__(self)
         # torch divides in floating point, which is inexact past 2**53.

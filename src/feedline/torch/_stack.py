@@ -11,16 +11,21 @@ from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_
 from feedline.workers._buffers import SMALL
 
 Empty = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
+_MOST_AHEAD = 4 << 30  # bytes allocated on the word of `batch_size`, which a stream may never reach
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether `value` is a tensor that its bytes, shape and dtype describe in full."""
+    """Whether a tensor's values are its own bytes in the CPU's memory."""
     return (
-        type(value) is torch.Tensor
+        type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and value.is_cpu
         and value.layout is torch.strided
         and not (value.requires_grad or value.is_nested or value.is_quantized)
     )
+
+
+def _is_large(sample: Any, rows: int) -> bool:
+    return bool(SMALL <= sample.nbytes <= _MOST_AHEAD // rows)
 
 
 class _Field:
@@ -65,12 +70,13 @@ class Stacker:
         """Allocates the large fields of a batch of samples like this one. Returns `None` if there are none."""
         kind = type(sample)
         if kind is torch.Tensor:
-            if not _is_plain(sample) or sample.nbytes < SMALL or not (self._in_worker or sample.is_contiguous()):
+            # Without workers, torch may keep the samples' own order in memory.
+            if not _is_plain(sample) or not _is_large(sample, rows) or not (self._in_worker or sample.is_contiguous()):
                 return None
             block = self._allocate(rows, sample)
             return self._fields.setdefault(block.data_ptr(), _Field(block))
         if kind is np.ndarray:
-            if sample.nbytes < SMALL or sample.dtype.kind not in "biufc":
+            if not _is_large(sample, rows) or sample.dtype.kind not in "biufc":
                 return None
             block = self._empty((rows, *sample.shape), sample.dtype)
             return self._fields.setdefault(block.ctypes.data, _Field(block))
@@ -96,9 +102,10 @@ class Stacker:
     def _allocate(self, rows: int, like: Any) -> Any:
         shape, size = (rows, *like.shape), rows * like.nbytes
         if size < SMALL:
-            return like.new_empty(shape)
+            return torch.empty(shape, dtype=like.dtype, device="cpu")
+        memory = torch.from_numpy(self._empty((size,), np.uint8)).untyped_storage()
         # `set_` makes a tensor of its own: a view would refuse `detach_`.
-        return like.new_empty(0).set_(torch.from_numpy(self._empty((size,), np.uint8)).untyped_storage(), 0, shape)
+        return torch.empty(0, dtype=like.dtype, device="cpu").set_(memory, 0, shape)
 
     def _stack(self, batch: Any, *, collate_fn_map: Any = None) -> Any:
         first, rows = batch[0], len(batch)

@@ -13,6 +13,7 @@ from feedline.torch._randomness import Randomness, globals_kept
 
 _VERSION = 1
 _KEYS = ("settings", "started", "between", "sampler", "pass")
+_SHAPE = ("samples", "batch_size", "ranks")  # the settings that cut a pass into batches
 
 
 def _settings(loader: Any, randomness: Randomness) -> dict[str, Any]:
@@ -38,22 +39,31 @@ def same_rank(loader: Any, randomness: Randomness, state: Mapping[str, Any]) -> 
 
 
 def save(loader: Any, current: Pass | None) -> dict[str, Any]:
-    """Exactly one of `between` (what the next pass starts from) and `pass` is set."""
+    """`pass` is the position in an unfinished pass, and `between` what the next one starts from.
+
+    After the last batch, and before the loop has asked for another, both are set.
+    """
     randomness = Randomness(loader)
-    inside = current.save() if current is not None and not current.finished else None
-    if current is not None and inside is not None:
-        sampler = current.sampler_state()
-    else:
-        sampler = None if randomness.stateful is None else randomness.stateful.state_dict()
     state = {
         "version": _VERSION,
         "settings": _settings(loader, randomness),
         "started": current is not None,
-        "between": None if inside else randomness.capture(),
-        "sampler": sampler,
-        "pass": inside,
+        "between": randomness.capture(),
+        "sampler": randomness.sampler_state(),
+        "pass": None,
     }
+    if current is not None and not current.finished:
+        inside, sampler = current.save(), current.sampler_state()
+        at_end = sampler is None and inside["batches"] == [_length(loader)]
+        state |= {"pass": inside, "sampler": sampler, "between": state["between"] if at_end else None}
     return copy.deepcopy(state)
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader._index_sampler)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def load(loader: Any, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,6 +76,8 @@ def load(loader: Any, state: Mapping[str, Any]) -> dict[str, Any]:
     settings, before = _settings(loader, randomness), randomness.capture()
     with globals_kept():
         try:
+            if state["between"] is not None and any(state["settings"][key] != settings[key] for key in _SHAPE):
+                state["pass"] = None  # nothing of it was left, so it need not fit
             _check(state, settings, randomness)
             _apply(state, randomness)
         except (KeyError, TypeError, ValueError, IndexError, OverflowError, RuntimeError) as error:
@@ -78,8 +90,9 @@ def load(loader: Any, state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check(state: dict[str, Any], settings: dict[str, Any], randomness: Randomness) -> None:
-    inside, fixed = state["pass"], ["dataset", "samples"]
+    inside, fixed = state["pass"], ["dataset"]
     if inside is not None:
+        fixed.append("samples")
         counts = [inside["seed"], *inside["batches"], *inside["ahead"]]
         counts += [digest for digest in inside["digests"] if digest is not None]
         if not all(type(count) is int and count >= 0 for count in counts):
