@@ -1,4 +1,5 @@
 # Each target makes the virtual environment that it needs, and rebuilds the extension when its sources change.
+unexport PYTHONDONTWRITEBYTECODE
 PYTHON ?= python3
 CXX ?= c++
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find native -type f)

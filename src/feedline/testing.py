@@ -103,7 +103,7 @@ def _steps(loader: Loader, count: int | None, max_steps: int) -> Iterator[_Step]
     if count is None:
         count = min(max_steps, _ENDLESS_STEPS) if schedule.endless and not schedule.steps_per_epoch else max_steps
     while count and (last_epoch is None or loader.epoch <= last_epoch):
-        epoch, rows = loader.epoch, []
+        epoch, rows = loader.epoch, list[tuple[int, bool, bytes]]()
         steps, first, yields = schedule.length(epoch), None, 0
         promised = None if steps is None else len(loader)
         for samples, info in loader:
@@ -126,12 +126,12 @@ def _check_each_once(loader: Loader, steps: list[_Step], max_steps: int) -> None
         whole_passes = False
     else:
         whole_passes = len(steps) < max_steps and (schedule.endless or options.tail != "drop")
-    passes = collections.defaultdict(list)
+    passes: dict[int, list[int]] = collections.defaultdict(list)
     for step in steps:
         passes[0 if schedule.endless else step.label[0]] += [sample for sample, valid, _ in step.rows if valid]
     for number, ids in passes.items():
         counts = collections.Counter(ids)
-        for span in schedule.order.even_spans():
+        for span in schedule.order.even_ids():
             seen = [count for sample, count in counts.items() if sample in span]
             most, least = max(seen, default=0), min(seen) if len(seen) == len(span) and seen else 0
             if schedule.order.once:
@@ -193,7 +193,7 @@ def _pieces(value: Any) -> Iterator[bytes]:
         yield b"}"
     elif isinstance(value, set | frozenset):
         yield from sorted(map(_hash, value))
-    elif type(value).__repr__ is object.__repr__:
+    elif " at 0x" in repr(value):
         yield from _pieces(getattr(value, "__dict__", None))
     else:
         yield repr(value).encode()

@@ -73,3 +73,16 @@ def test_block_sizes_must_cover_the_source():
 
     with pytest.raises(fl.ConfigError, match="add up to 4, but it has 5"):
         fl.Dataset(Short([2, 2])).shuffle()
+
+
+@pytest.mark.parametrize("world_size", [7, 64])
+def test_a_large_mixed_step_is_sliced_as_the_whole_step_is_sorted(world_size):
+    parts = {
+        "fine": fl.Dataset(Blocks([9] * 300)).shuffle(lanes=64),
+        "coarse": fl.Dataset(Blocks([50] * 20)).shuffle(lanes=2),
+        "plain": numbers(700).shuffle(),
+    }
+    data = fl.mix(parts, weights={"fine": 0.613, "coarse": 0.2, "plain": 0.187})
+    whole, _ = job(data, 4480, 1, 2)
+    assert job(data, 4480, world_size, 2)[0] == whole
+    assert sorted(flat(whole)) == sorted(flat(job(data, 64, 1, 140)[0]))

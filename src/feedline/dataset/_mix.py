@@ -1,5 +1,6 @@
 """The order of a mix, and how it goes on when weights or sources change."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from feedline.dataset._order import Order, Pass, Route, descend
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold
 from feedline.plan._mixing import Mixer
+from feedline.plan._sorting import Span
 from feedline.plan._types import Ids
 
 
@@ -54,11 +56,24 @@ class Mixed(Order):
             part = self._parts[name := self._names[index]]
             yield from descend(part.order, items[rows] + part.base, _branch(at, name), rows, part.first_id)
 
-    def even_spans(self) -> list[range]:
+    def spans(self, start: int, stop: int, at: Pass) -> Iterator[Span]:
+        self.check_reach(start)
+        mixer = self._mixer(at.stream)
+        firsts, lasts = mixer.counts(start - self._origin), mixer.counts(stop - self._origin)
+
+        def outer(index: int, base: int, items: Ids) -> Ids:
+            return mixer.positions_of(index, items - base) + self._origin
+
+        for index, (name, part) in enumerate(self._parts.items()):
+            if firsts[index] < lasts[index]:
+                for span in part.order.spans(part.base + firsts[index], part.base + lasts[index], _branch(at, name)):
+                    yield span.inside(functools.partial(outer, index, part.base))
+
+    def even_ids(self) -> list[range]:
         return [
             range(span.start + part.first_id, span.stop + part.first_id)
             for part in self._parts.values()
-            for span in part.order.even_spans()
+            for span in part.order.even_ids()
         ]
 
     def recipe(self) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 
 from feedline.dataset._content import Content, Layout
 from feedline.errors import StateError
-from feedline.plan._keys import fold, fold_each, to_unit
-from feedline.plan._lanes import lane_of, sorted_by_lane
+from feedline.plan._keys import fold, fold_each
+from feedline.plan._sorting import Span, sorted_positions
 from feedline.plan._types import Ids, Keys
 
 
@@ -59,11 +59,11 @@ class Order(ABC):
         """Runs of positions that are cheap to read together."""
         return None
 
-    def lane_run(self, start: int, stop: int) -> int | None:
-        """Where the positions `start` to `stop` begin in a shuffle with `self.lanes`, if they lie in one pass of it."""
-        return None
+    def spans(self, start: int, stop: int, at: Pass) -> Iterator[Span]:
+        """A run of positions, cut into runs that each lie in one pass of a shuffle with lanes, or have no lanes."""
+        yield Span(start, stop, self.lanes)
 
-    def even_spans(self) -> list[range]:
+    def even_ids(self) -> list[range]:
         """Runs of ids whose samples have all come equally often, give or take one, after a pass or an endless run."""
         return [range(self.size or 0)] if self.once else []
 
@@ -81,15 +81,8 @@ class Order(ABC):
 
     def by_lane(self, start: int, stop: int, rows: Ids, at: Pass) -> Ids:
         """Entries `rows` of the global batch `range(start, stop)`, once that is stably sorted by lane."""
-        if (first := self.lane_run(start, stop)) is not None:
-            return sorted_by_lane(first, first + stop - start, self.lanes, rows) + (start - first)
-        sort_keys, any_lanes = np.empty(stop - start), False
-        for route in self.routes(np.arange(start, stop), at):
-            if lanes := route.order.lanes:
-                sort_keys[route.rows], any_lanes = lane_of(route.positions, lanes) / lanes, True
-            else:
-                sort_keys[route.rows] = to_unit(fold_each(fold(route.at.key, "sort"), route.positions))
-        return start + (np.argsort(sort_keys, kind="stable")[rows] if any_lanes else rows)
+        spans = list(self.spans(start, stop, at))
+        return sorted_positions(spans, rows) if any(span.lanes for span in spans) else start + rows
 
     def save(self, position: int, at: Pass, fingerprint: str) -> list[Any]:
         """This order's part of a loader state: nested lists, which checkpoint libraries keep as one value."""
@@ -141,6 +134,13 @@ def descend(order: Order, positions: Ids, at: Pass, rows: Any, first_id: int = 0
     for route in order.routes(positions, at):
         outer = route.rows if isinstance(rows, slice) else rows[route.rows]
         yield route._replace(rows=outer, first_id=route.first_id + first_id)
+
+
+def shifted_spans(order: Order, offset: int, start: int, stop: int, at: Pass) -> Iterator[Span]:
+    """The spans of a finite part that begins at `offset` of a larger order, within that one's `start` to `stop`."""
+    first, last = max(start - offset, 0), min(stop - offset, order.size or 0)
+    for span in order.spans(first, last, at) if first < last else ():
+        yield span.inside(lambda positions: positions + offset)
 
 
 class PassCache:

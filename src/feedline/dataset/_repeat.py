@@ -9,9 +9,10 @@ import numpy as np
 from feedline._checks import amount
 from feedline.dataset._content import Layout
 from feedline.dataset._joined import groups, joined_layout
-from feedline.dataset._order import Order, Pass, Route, descend
+from feedline.dataset._order import Order, Pass, Route, descend, shifted_spans
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold
+from feedline.plan._sorting import Span
 from feedline.plan._types import Ids
 
 _MOST_BLOCKS = 2**24  # past this a repeat has no layout, and shuffling it is a full permutation
@@ -36,14 +37,20 @@ class Repeated(Order):
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
         passes, positions = np.divmod(positions, self._period)
         for number, rows in groups(passes):
-            yield from descend(self._inner, positions[rows], Pass(at.stream, at.number * self._passes + number), rows)
+            yield from descend(self._inner, positions[rows], self._inner_pass(at, number), rows)
 
-    def even_spans(self) -> list[range]:
-        return self._inner.even_spans() if self._inner.once else []
+    def even_ids(self) -> list[range]:
+        return self._inner.even_ids() if self._inner.once else []
 
-    def lane_run(self, start: int, stop: int) -> int | None:
-        first = start % self._period
-        return self._inner.lane_run(first, first + stop - start) if first + stop - start <= self._period else None
+    def spans(self, start: int, stop: int, at: Pass) -> Iterator[Span]:
+        if not self.lanes:
+            yield Span(start, stop, 0)
+            return
+        for number in range(start // self._period, -(-stop // self._period)):
+            yield from shifted_spans(self._inner, number * self._period, start, stop, self._inner_pass(at, number))
+
+    def _inner_pass(self, at: Pass, number: int) -> Pass:
+        return Pass(at.stream, at.number * self._passes + number)
 
     def layout(self) -> Layout | None:
         layout = self._inner.layout()
@@ -68,12 +75,19 @@ class Chained(Order):
 
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
         for index, rows in groups(np.searchsorted(self._starts, positions, side="right") - 1):
-            branch = Pass(fold(at.stream, "concat", index), at.number)
             inner = positions[rows] - self._starts[index]
-            yield from descend(self._parts[index], inner, branch, rows, self._first_ids[index])
+            yield from descend(self._parts[index], inner, _branch(at, index), rows, self._first_ids[index])
+
+    def spans(self, start: int, stop: int, at: Pass) -> Iterator[Span]:
+        for index, part in enumerate(self._parts):
+            yield from shifted_spans(part, int(self._starts[index]), start, stop, _branch(at, index))
 
     def layout(self) -> Layout | None:
         return joined_layout([part.layout() for part in self._parts if part.size])
 
     def recipe(self) -> str:
         return f"concat({', '.join(part.recipe() for part in self._parts)})"
+
+
+def _branch(at: Pass, index: int) -> Pass:
+    return Pass(fold(at.stream, "concat", index), at.number)

@@ -15,14 +15,12 @@ from feedline.plan._keys import fold
 from feedline.plan._permutation import permute
 from feedline.plan._types import Ids
 
-_MOST_LANES = 2**20
-
 
 def checked_lanes(lanes: Any) -> int | None:
     lanes = optional_whole("lanes", lanes, least=0)
-    if lanes and (lanes & (lanes - 1) or lanes > _MOST_LANES):
-        nearest = min(_lanes.floor_power_of_two(lanes), _MOST_LANES)
-        raise ConfigError(f"lanes={lanes} must be 0 or a power of two up to {_MOST_LANES}, such as {nearest}")
+    if lanes and (lanes & (lanes - 1) or lanes > _lanes.MOST_LANES):
+        nearest = min(_lanes.floor_power_of_two(lanes), _lanes.MOST_LANES)
+        raise ConfigError(f"lanes={lanes} must be 0 or a power of two up to {_lanes.MOST_LANES}, such as {nearest}")
     return lanes  # type: ignore[no-any-return]
 
 
@@ -57,11 +55,8 @@ class Shuffled(Leaf):
             return self._inner.ids(positions, at)
         return self._inner.draw(positions, Pass(fold(at.stream, "inner"), at.number)).ids
 
-    def even_spans(self) -> list[range]:
-        return self._inner.even_spans()
-
-    def lane_run(self, start: int, stop: int) -> int | None:
-        return start if self.lanes else None
+    def even_ids(self) -> list[range]:
+        return self._inner.even_ids()
 
     def recipe(self) -> str:
         settings = f", window={self._window}, blocks={self._blocks_digest}" if self.lanes else ""

@@ -76,11 +76,8 @@ class Stream(Order):
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
         raise ConfigError("a stream has no random access")
 
-    def even_spans(self) -> list[range]:
+    def even_ids(self) -> list[range]:
         return [range(2**63 - 1)] if self.once else []
-
-    def lane_run(self, start: int, stop: int) -> int | None:
-        return start
 
     def recipe(self) -> str:
         recipe = "stream" if self.shards is None else f"stream({len(self.shards)} shards, lanes={self.lanes})"

@@ -111,7 +111,7 @@ def split(child: Content, fractions: Mapping[str, float], seed: int) -> dict[str
             f"split takes a fraction for each name, as in {{'train': 0.9, 'val': 0.1}}; got {fractions!r}"
         )
     parts = [Fraction(str(amount(f"the fraction for {name!r}", value))) for name, value in fractions.items()]
-    if abs(sum(parts) - 1) > 1e-6:
+    if abs(float(sum(parts)) - 1) > 1e-6:
         raise ConfigError(f"the fractions {dict(fractions)} add up to {float(sum(parts)):g}; make them add up to 1")
     edges = [0, *(round(end / sum(parts) * child.size) for end in itertools.accumulate(parts))]
     as_table = child.size <= _LARGEST_TABLE or child.layout() is not None

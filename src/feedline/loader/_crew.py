@@ -36,7 +36,7 @@ class Crew:
         if self.backend == "inline":
             self.prefetch = 0
         self._content = options.dataset._content
-        self._reads_ahead = self.backend != "ray" and self._content.is_remote()
+        self.reads_ahead = self.backend != "ray" and self._content.is_remote()
         self.may_group = options.prefetch is None and not options.runs_user_code and not self._content.is_remote()
         self.delivery = make_delivery(options.output, options.device)
         self.moves = self.delivery.moves
@@ -48,16 +48,17 @@ class Crew:
             replace=options.on_error == "replace",
             revisits=self.backend != "ray" and on_one_machine(),
         )
-        routed = LaneJob(job) if self.backend == "ray" and lanes else job
+        routed: Any = LaneJob(job) if self.backend == "ray" and lanes else job
         self._pool = open_pool(
             self.backend, routed, workers=self.workers, timeout=self.timeout, init=options.worker_init
         )
         self._mover = open_pool("thread", _Move(self.delivery), workers=1, timeout=None) if self.moves else None
 
     def load(self, task: Task) -> "Future[Any]":
-        if self._reads_ahead:
-            self._content.read_ahead(task.rows.ids)
         return self._pool.submit(task)
+
+    def read_ahead(self, task: Task) -> None:
+        self._content.read_ahead(task.rows.ids)
 
     def move(self, done: Done, slots: list[Slot]) -> "Future[Any]":
         assert self._mover is not None

@@ -52,7 +52,7 @@ class Loader:
         device: Any = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "data")}
-        self._arguments = arguments | {"dataset": from_sequence(data)}
+        self._arguments: Any = arguments | {"dataset": from_sequence(data)}
         self._reconfigure()
 
     def _reconfigure(self, **changes: Any) -> None:

@@ -20,6 +20,7 @@ _MOVED_AHEAD = 2  # tasks whose batches are on the device before the trainer ask
 # Handing a task to a thread costs more than gathering a batch from memory, so cheap yields share a task.
 _TASK_SECONDS = 0.002
 _MOST_YIELDS = 64
+_FETCHED_ROWS, _FETCHED_TASKS = 384, 32  # of remote data on its way, beyond the window
 
 
 class Ready(NamedTuple):
@@ -82,8 +83,8 @@ def _attempt(start: "Callable[[Any], Future[Any]]", argument: Any) -> "Future[An
 class _ReadStream:
     """The job of a stream's reader thread."""
 
-    def __call__(self, planner: Planner) -> Planned:
-        return planner.plan(1)
+    def __call__(self, task: Planner) -> Planned:
+        return task.plan(1)
 
     def blame(self, task: Any, stage: int, sample: int) -> str:
         return f"sample {max(sample, 0)} of the stream" + (f"'s shard {stage - 1}" if stage > 1 else "")
@@ -101,6 +102,8 @@ class Window:
         self.ready: deque[Ready] = deque()
         self.finished = self.queued = 0  # tasks, when one was last taken
         self._yields = 1
+        self._fetching: deque[Planned] = deque()
+        self._plan_failure: Exception | None = None
         self._may_group = recorder is not None and crew.may_group and schedule.groups_steps and not share.fields
         self._reader = None
         if schedule.blocks and crew.backend != "inline":
@@ -171,6 +174,24 @@ class Window:
                     entry.moving = True
                     entry.then(lambda done, entry=entry: self._crew.move(done, entry.planned.slots))  # type: ignore[misc]
 
+    def _plan(self, yields: int) -> Planned:
+        """The next task. Remote data is asked for further ahead than the window reaches, to hide the latency."""
+        if not (self._crew.reads_ahead and self._recorder):
+            return self._planner.plan(yields)
+        ahead = self._fetching
+        while self._plan_failure is None and len(ahead) < _FETCHED_TASKS:
+            if sum(len(planned.task.rows.ids) for planned in ahead) >= _FETCHED_ROWS:
+                break
+            try:
+                ahead.append(self._planner.plan(1))
+            except Exception as error:
+                self._plan_failure = error
+            else:
+                self._crew.read_ahead(ahead[-1].task)
+        if not ahead and self._plan_failure is not None:
+            raise self._plan_failure
+        return ahead.popleft()
+
     def _started(self) -> _Entry:
         entry, crew = _Entry(), self._crew
 
@@ -179,7 +200,7 @@ class Window:
             return crew.load(planned.task)
 
         if self._reader is None:
-            entry.future = _attempt(lambda yields: load(self._planner.plan(yields)), self._yields)
+            entry.future = _attempt(lambda yields: load(self._plan(yields)), self._yields)
         else:
             entry.future = self._reader.submit(self._planner)
             entry.then(load)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from feedline._native import plan as native
 from feedline.plan._types import Keys
@@ -29,8 +29,3 @@ def fold_each(key: int, parts: ArrayLike) -> Keys:
     keys = np.array(parts, dtype=np.uint64)
     native.fold_parts(key, keys)
     return keys
-
-
-def to_unit(keys: Keys) -> NDArray[np.float64]:
-    """Keys as numbers in [0, 1)."""
-    return (keys >> np.uint64(11)) * 2.0**-53

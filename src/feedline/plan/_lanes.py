@@ -13,6 +13,7 @@ from feedline.plan._keys import fold, fold_each
 from feedline.plan._permutation import permute, permute_each
 from feedline.plan._types import Ids
 
+MOST_LANES = 2**20
 LARGE_DATA = 2**30  # bytes; anything smaller gets a full permutation
 _WORKING_SET = 8 * 2**30  # bytes of open blocks that the default window aims at
 
@@ -40,16 +41,6 @@ def bit_reversal(lanes: int) -> Ids:
 
 def lane_of(positions: Ids, lanes: int) -> Ids:
     return bit_reversal(lanes)[positions % lanes]
-
-
-def sorted_by_lane(start: int, stop: int, lanes: int, rows: Ids) -> Ids:
-    """Entries `rows` of `range(start, stop)` stably sorted by lane, in time that does not grow with the range."""
-    first = start + (bit_reversal(lanes) - start) % lanes
-    counts = (stop - first + lanes - 1) // lanes
-    ends = np.cumsum(counts)
-    lane = np.searchsorted(ends, rows, side="right")
-    positions: Ids = first[lane] + (rows - ends[lane] + counts[lane]) * lanes
-    return positions
 
 
 class LanePass:

@@ -10,7 +10,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from feedline.plan._keys import fold_each
+from feedline.plan._keys import fold, fold_each
+from feedline.plan._permutation import permute
 from feedline.plan._types import Ids
 
 _USUAL_PERIOD = 2**14
@@ -30,36 +31,47 @@ def shares_of(weights: Sequence[float]) -> list[int]:
 
 
 class Mixer:
+    """Each period is one keyed pattern, turned by a keyed shift of its own. So no look-up needs a period's table."""
+
     def __init__(self, shares: Sequence[int], key: int) -> None:
         self._shares = np.array(shares, np.int64)
-        self._key = key
-        self._slots = np.repeat(np.arange(len(shares)), self._shares)
-        self._turns = np.concatenate([np.arange(share) for share in shares])
-        self._recent = (np.empty(0, np.int64), self._slots, self._turns)
+        self._first = np.cumsum(self._shares) - self._shares
+        self._length, self._key = sum(shares), fold(key, "shifts")
+        slots = np.repeat(np.arange(len(shares)), self._shares)
+        self._pattern = slots[permute(np.arange(self._length), self._length, key)]
+        # `source * length + place` for every place of the pattern, ascending: a source's places lie together.
+        self._codes = np.sort(self._pattern * self._length + np.arange(self._length))
 
-    def _tables(self, periods: Ids) -> tuple[Ids, Ids]:
-        """For each period and place in it: the source, and how many turns that source has had in the period."""
-        known, sources, turns = self._recent
-        if not np.array_equal(known, periods):
-            length = len(self._slots)
-            keys = fold_each(self._key, (periods[:, None] * length + np.arange(length)).ravel())
-            sources = self._slots[np.argsort(keys.reshape(-1, length), axis=1)]  # the keys are distinct
-            turns = np.empty(sources.shape, np.int64)
-            np.put_along_axis(turns, np.argsort(sources, axis=1, kind="stable"), self._turns[None], axis=1)
-            self._recent = (periods, sources, turns)
-        return sources, turns
+    def _shifts(self, periods: Ids) -> Ids:
+        return (fold_each(self._key, periods) % np.uint64(self._length)).astype(np.int64)
+
+    def _before(self, source: int | Ids, places: Ids) -> Ids:
+        """How often `source` occurs before each of `places`, in the pattern laid out twice."""
+        laps, places = np.divmod(places, self._length)
+        within = np.searchsorted(self._codes, source * self._length + places) - self._first[source]
+        counts: Ids = laps * self._shares[source] + within
+        return counts
+
+    def _given(self, source: Ids, periods: Ids, shifts: Ids, places: Ids) -> Ids:
+        return periods * self._shares[source] + self._before(source, shifts + places) - self._before(source, shifts)
 
     def locate(self, positions: Ids) -> tuple[Ids, Ids]:
         """Each position's source, and its item in that source."""
-        period, place = np.divmod(positions, len(self._slots))
-        periods, row = np.unique(period, return_inverse=True)
-        sources, turns = self._tables(periods)
-        source = sources[row, place]
-        return source, period * self._shares[source] + turns[row, place]
+        periods, places = np.divmod(positions, self._length)
+        shifts = self._shifts(periods)
+        source = self._pattern[(shifts + places) % self._length]
+        return source, self._given(source, periods, shifts, places)
+
+    def positions_of(self, source: int, items: Ids) -> Ids:
+        """The inverse of `locate`."""
+        periods, turns = np.divmod(items, self._shares[source])
+        shifts = self._shifts(periods)
+        codes = self._codes[self._first[source] + (turns + self._before(source, shifts)) % self._shares[source]]
+        positions: Ids = periods * self._length + (codes - shifts) % self._length
+        return positions
 
     def counts(self, position: int) -> list[int]:
         """How many items each source has given before `position`."""
-        period, place = divmod(position, len(self._slots))
-        sources, _ = self._tables(np.array([period]))
-        counts = period * self._shares + np.bincount(sources[0, :place], minlength=len(self._shares))
-        return [int(count) for count in counts]
+        periods, places = np.divmod(np.array([position]), self._length)
+        counts: list[int] = self._given(np.arange(len(self._shares)), periods, self._shifts(periods), places).tolist()
+        return counts

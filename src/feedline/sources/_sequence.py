@@ -30,7 +30,8 @@ class _Container(BuiltinSource):
             return [values[index] for index in ids.tolist()]
         if isinstance(values, list | tuple) or is_tensor(values):
             return [detached(values[index]) for index in ids.tolist()]
-        return take_rows(values, ids)
+        rows: Sequence[Any] = take_rows(values, ids)
+        return rows
 
 
 def from_sequence(obj: Any) -> Dataset:
