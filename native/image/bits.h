@@ -6,6 +6,10 @@
 
 #include "common.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 namespace feedline {
 
 static_assert(std::endian::native == std::endian::little);
@@ -14,6 +18,32 @@ inline uint64_t load_big_endian(const uint8_t* from) {
   uint64_t word;
   std::memcpy(&word, from, 8);
   return __builtin_bswap64(word);
+}
+
+// At least 57 bits of `data` from `bit` on, at the top of the result.
+inline uint64_t window_at(const uint8_t* data, size_t bit) { return load_big_endian(data + bit / 8) << bit % 8; }
+
+// Copies up to the next 0xFF or to `end`, and moves both pointers there. `out` has room for all that is left.
+inline void copy_until_ff(const uint8_t*& in, const uint8_t* end, uint8_t*& out) {
+#ifdef __SSE2__
+  // The bytes come a few hundred apart, where memchr and memcpy would each mispredict the length.
+  for (; end - in >= 64; in += 64, out += 64) {
+    uint64_t found = 0;
+    for (int i = 0; i < 4; ++i) {
+      const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(in) + i);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(out) + i, bytes);
+      found |= static_cast<uint64_t>(_mm_movemask_epi8(_mm_cmpeq_epi8(bytes, _mm_set1_epi8(-1)))) << 16 * i;
+    }
+    if (found) {
+      in += std::countr_zero(found);
+      out += std::countr_zero(found);
+      return;
+    }
+  }
+#endif
+  const auto* mark = static_cast<const uint8_t*>(std::memchr(in, 0xFF, end - in));
+  out = std::copy(in, mark ? mark : end, out);
+  in = mark ? mark : end;
 }
 
 // Reads up to 16 bytes past its position.
@@ -62,9 +92,20 @@ class BitWriter {
 
   // Appends the bits of `data` from `from` up to `to`.
   void copy(const uint8_t* data, size_t from, size_t to) {
-    const auto bits = [&](unsigned count) { return load_big_endian(data + from / 8) << from % 8 >> (64 - count); };
-    for (; from + 56 <= to; from += 56) put(bits(56), 56);
-    if (from < to) put(bits(to - from), to - from);
+    if (from == to) return;
+    // Once the output is at a whole byte, each 7 bytes are copied without waiting for those before.
+    const auto take = [&](size_t count) {
+      put(window_at(data, from) >> (64 - count), count);
+      from += count;
+    };
+    take(std::min<size_t>(8 - pending_, to - from));
+    uint8_t* next = next_;
+    for (; from + 56 <= to; from += 56, next += 7) {
+      const uint64_t word = __builtin_bswap64(window_at(data, from));
+      std::memcpy(next, &word, 8);
+    }
+    next_ = next;
+    if (from < to) take(to - from);
   }
 
   // Pads the last byte with ones.

@@ -84,10 +84,9 @@ void Decoder::refuse_if_cut_short(Bytes file, const JpegHeader& header) {
   if (cut_short) throw BadImage(kTruncated);
 }
 
-bool index_only(Job& job, Scan& scan) {
+bool index_only(Job& job, Scan& scan, SeekIndex& index) {
   const auto header = parse_jpeg_header(job.file);
   if (!header || !scan.open(*header)) return false;
-  SeekIndex index;
   if (index.load(job.entry, job.file, scan, *header)) return true;
   build(job, *header, scan, index);
   return false;

@@ -47,6 +47,6 @@ class Decoder {
 };
 
 // Sets `job.new_entry` without decoding. True if `job.entry` is good as it is.
-bool index_only(Job& job, Scan& scan);
+bool index_only(Job& job, Scan& scan, SeekIndex& index);
 
 }  // namespace feedline

@@ -1,6 +1,26 @@
 #include "huffman.h"
 
 namespace feedline {
+namespace {
+
+void fill_steps(const Code& code, Step (*step)(Code::Word), std::span<Step> steps) {
+  auto out = steps.begin();
+  for (const Code::Word word : code.words()) {
+    if (word.length <= kStepBits) out = std::fill_n(out, 1 << (kStepBits - word.length), step(word));
+  }
+  std::fill(out, steps.end(), 0);
+}
+
+// Each of `rests` after `first`, or `first` alone where both would reach too far.
+void chain(Step first, const Step* __restrict rests, int count, Step* __restrict out) {
+  constexpr Step kEnd = kBlock << 8, kTooFar = (AcCode::kReach + 1) << 8;
+  for (int i = 0; i < count; ++i) {
+    const auto both = static_cast<int16_t>(first + rests[i]);
+    out[i] = static_cast<int16_t>(both & ~kEnd) < kTooFar ? both : first;
+  }
+}
+
+}  // namespace
 
 bool Code::load(const HuffmanTable& table) {
   source_.clear();
@@ -28,7 +48,10 @@ bool Code::is(const HuffmanTable& table) const {
 }
 
 bool DcCode::load(const HuffmanTable& table) {
-  if (table.symbols.size() > 16 || (!code.is(table) && !code.load(table))) return false;
+  if (code.is(table)) return usable;
+  usable = false;
+  if (!code.load(table) || table.symbols.size() > 16) return false;
+  fill_steps(code, step, steps);
   by_size.fill({});
   for (const Code::Word word : code.words()) {
     if (word.symbol > 11) return false;  // no 8-bit image has such a difference
@@ -41,34 +64,33 @@ bool DcCode::load(const HuffmanTable& table) {
     by_size[size] = {static_cast<uint16_t>(next++), 16, size};
     added.push_back(size);
   }
-  return next < 1 << 16;
+  return usable = next < 1 << 16;
 }
 
 bool AcCode::load(const HuffmanTable& table) {
   if (code.is(table)) return true;
   if (!code.load(table)) return false;
+  fill_steps(code, step, steps);
   // A leap over n bits is its first symbol, then a leap over the bits that are left. Only a symbol's word has to lie
   // within the bits: its value may hang over.
-  for (int width = 1; width <= kLeapBits; ++width) {
-    uint16_t* out = &leaps[1 << width];
+  std::array<Step, 1 << kStepBits> shorter;  // the leaps over n bits start at 2^n
+  for (int width = 1; width <= kStepBits; ++width) {
+    Step* out = width == kStepBits ? leaps.data() : &shorter[1 << width];
+    Step* const end = out + (1 << width);
     for (const Code::Word word : code.words()) {
       if (word.length > width) break;
-      const auto first = static_cast<uint16_t>(step(word));
+      const Step first = step(word);
       const int count = 1 << (width - word.length), left = width - (first & 0xFF);
-      if (left <= 0 || first >> 8 == kEnd) {
-        out = std::fill_n(out, count, first);
-        continue;
+      if (left <= 0 || first >> 8 > kReach) {
+        std::fill_n(out, count, first);
+      } else {
+        // The rest is the same whatever the first symbol's value.
+        chain(first, &shorter[1 << left], 1 << left, out);
+        for (int done = 1 << left; done < count; done *= 2) std::copy_n(out, done, out + done);
       }
-      const uint16_t* rest = &leaps[1 << left];
-      for (int i = 0; i < 1 << left; ++i) {
-        const auto both = static_cast<int16_t>((rest[i] & 0x7FFF) + first);
-        out[i] = static_cast<uint16_t>(std::min<int16_t>(both, kStop << 8) | (rest[i] & 0x8000));
-      }
-      // The rest is the same whatever the first symbol's value.
-      for (int done = 1 << left; done < count; done *= 2) std::copy_n(out, done, out + done);
       out += count;
     }
-    std::fill(out, leaps.data() + (2 << width), width == kLeapBits ? kStop << 8 : 0);
+    std::fill(out, end, 0);
   }
   return true;
 }

@@ -24,10 +24,13 @@ class Code {
 
   // The word at the top of `window`.
   Word match(uint64_t window) const {
-    const auto top = static_cast<uint32_t>(window >> 48);
-    if (const Word word = quick_[top >> (16 - kQuickBits)]; word.length) return word;
-    for (int length = kQuickBits + 1; length <= 16; ++length) {
-      const uint32_t bits = top >> (16 - length);
+    const Word word = quick_[window >> (64 - kQuickBits)];
+    return word.length ? word : match_long(window, kQuickBits + 1);
+  }
+  // The same, where no word is shorter than `length`.
+  Word match_long(uint64_t window, int length) const {
+    for (; length <= 16; ++length) {
+      const auto bits = static_cast<uint32_t>(window >> (64 - length));
       if (bits < limit_[length]) return words_[bits + offset_[length]];
     }
     return {};
@@ -37,7 +40,7 @@ class Code {
   uint32_t first_free() const { return limit_[16]; }
 
  private:
-  static constexpr int kQuickBits = 9;
+  static constexpr int kQuickBits = 8;
 
   std::array<Word, 1 << kQuickBits> quick_;
   std::array<Word, 256> words_;
@@ -46,34 +49,48 @@ class Code {
   std::vector<uint8_t> source_;
 };
 
+// A step passes over one or more symbols and their values. Its low byte counts bits. Its high byte counts
+// coefficients, plus kBlock at an end of block. A table of steps is indexed by the next kStepBits bits, and holds 0
+// where no word fits in them.
+using Step = uint16_t;
+constexpr int kStepBits = 12;
+constexpr unsigned kBlock = 64;
+
+constexpr size_t step_index(uint64_t window) { return window >> (64 - kStepBits); }
+
 // The code of DC differences, with every size of difference that a splice can need.
 struct DcCode {
   static constexpr int kSizes = 15;
 
   Code code;
+  std::array<Step, 1 << kStepBits> steps;
   std::array<Code::Word, kSizes> by_size;
   std::vector<uint8_t> added;  // sizes that the file's table lacks, as 16-bit words after its own
+  bool usable = false;
 
   bool load(const HuffmanTable& table);
+  static Step step(Code::Word word) { return word.length ? 1 << 8 | (word.length + word.symbol) : 0; }
+  // The difference whose word is at the top of `window`. One whose first bit is 0 is negative.
+  static int difference(Code::Word word, uint64_t window) {
+    const uint64_t rest = window << word.length;
+    const auto negative = static_cast<int>(static_cast<int64_t>(~rest) >> 63);
+    return static_cast<int>(rest >> 1 >> (63 - word.symbol)) + (negative & (1 - (1 << word.symbol)));
+  }
 };
 
-// The code of AC coefficients, and a table that steps over all the symbols that start in the next kLeapBits bits.
+// The code of AC coefficients.
 struct AcCode {
-  static constexpr int kLeapBits = 11;
-  // A leap's low byte counts its bits. Its high byte counts coefficients, up to kStop, plus kEnd at an end of block.
-  static constexpr unsigned kStop = 64, kEnd = 128;
+  // A leap is a step over as many symbols as fit. A full block has no end mark, so a leap must not reach the last
+  // coefficient before its last symbol: it covers at most kReach, and is only taken before coefficient kLeapsEnd.
+  static constexpr unsigned kReach = 12, kLeapsEnd = kBlock - kReach;
 
   Code code;
-  // The table for n bits starts at 2^n. The shorter ones only serve to build the last.
-  std::array<uint16_t, 2 << kLeapBits> leaps;
+  std::array<Step, 1 << kStepBits> steps, leaps;
 
   bool load(const HuffmanTable& table);
-  unsigned leap(uint64_t window) const { return leaps[(1 << kLeapBits) + (window >> (64 - kLeapBits))]; }
-
-  // The leap over one symbol and its value.
-  static unsigned step(Code::Word word) {
+  static Step step(Code::Word word) {
     const unsigned run = word.symbol >> 4, size = word.symbol & 15;
-    return (size || run == 15 ? run + 1 : kEnd) << 8 | (word.length + size);
+    return word.length ? (size || run == 15 ? run + 1 : kBlock) << 8 | (word.length + size) : 0;
   }
 };
 

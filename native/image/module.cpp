@@ -168,7 +168,8 @@ nb::tuple build_entries(nb::list files, nb::list entries) {
   {
     nb::gil_scoped_release released;
     const auto scan = std::make_unique<Scan>();
-    for (Job& job : jobs) present += index_only(job, *scan);
+    SeekIndex index;
+    for (Job& job : jobs) present += index_only(job, *scan, index);
   }
   return nb::make_tuple(present, new_entries(jobs));
 }

@@ -9,44 +9,27 @@ constexpr size_t kPadding = 10 * 64 * 4 + 32;     // the longest MCU, and what a
 [[gnu::always_inline]] inline bool read_dc(BitReader& bits, const DcCode& dc, int& value) {
   bits.refill();
   const Code::Word word = dc.code.match(bits.window());
-  // A difference whose first bit is 0 is negative.
-  const uint64_t rest = bits.window() << word.length;
-  const auto negative = static_cast<int>(static_cast<int64_t>(~rest) >> 63);
-  value += static_cast<int>(rest >> 1 >> (63 - word.symbol)) + (negative & (1 - (1 << word.symbol)));
+  value += DcCode::difference(word, bits.window());
   bits.skip(word.length + word.symbol);
   return word.length;
 }
 
 [[gnu::always_inline]] inline bool skip_ac(BitReader& bits, const AcCode& ac) {
-  for (unsigned next = 1;;) {
-    // Two leaps take at most 2 * (kLeapBits + 15) bits.
+  unsigned next = 1;
+  const auto take = [&](const auto& table) {
+    Step step = table[step_index(bits.window())];
+    if (!step) [[unlikely]] {
+      step = AcCode::step(ac.code.match_long(bits.window(), kStepBits + 1));
+    }
+    bits.skip(step);
+    next += step >> 8;
+    return step != 0;
+  };
+  while (next < kBlock) {
     bits.refill();
-    unsigned leap = ac.leap(bits.window());
-    if (next + (leap >> 8) < 64) [[likely]] {
-      next += leap >> 8;
-      bits.skip(leap);
-      leap = ac.leap(bits.window());
-      if (next + (leap >> 8) < 64) [[likely]] {
-        next += leap >> 8;
-        bits.skip(leap);
-        continue;
-      }
-    }
-    if (next + (leap >> 8) - AcCode::kEnd < 64) [[likely]] {
-      bits.skip(leap);
-      return true;
-    }
-    // Either the word is too long for the table, or the block fills up within this leap and so has no end mark.
-    do {
-      bits.refill();
-      const Code::Word word = ac.code.match(bits.window());
-      if (!word.length) return false;
-      leap = AcCode::step(word);
-      bits.skip(leap);
-      next += leap >> 8;
-      if (next >= 64) return true;
-    } while (next >= 56);
+    if (!(next < AcCode::kLeapsEnd ? take(ac.leaps) : take(ac.steps))) return false;
   }
+  return true;
 }
 
 }  // namespace
@@ -73,9 +56,8 @@ bool Scan::unstuff(Bytes stuffed) {
   data_ = start;
   starts_.assign(1, 0);
   for (const uint8_t *in = stuffed.data(), *end = in + stuffed.size(); in < end;) {
-    const auto* mark = static_cast<const uint8_t*>(std::memchr(in, 0xFF, end - in));
-    out = std::copy(in, mark ? mark : end, out);
-    if (!mark) break;
+    copy_until_ff(in, end, out);
+    const uint8_t* mark = in;
     in = std::find_if(mark, end, [](uint8_t byte) { return byte != 0xFF; });
     if (in == end) break;
     const uint8_t code = *in++;

@@ -17,6 +17,13 @@ class Scan {
   // No sound 8-bit image has a larger DC coefficient, and it keeps the differences in a splice to DcCode::kSizes.
   static constexpr int kLargestDc = 4095;
 
+  // A component's share of an MCU.
+  struct Part {
+    const DcCode* dc;
+    const AcCode* ac;
+    int blocks;
+  };
+
   // False unless the header is simple, its tables are sound and its restart markers are in order.
   bool open(const JpegHeader& header);
 
@@ -29,7 +36,7 @@ class Scan {
   // Where the interval that holds `mcu` starts and ends.
   size_t interval_start(int mcu) const { return starts_[mcu / interval_]; }
   size_t interval_end(int mcu) const { return starts_[mcu / interval_ + 1]; }
-  const DcCode& dc_code(int component) const { return *parts_[component].dc; }
+  std::span<const Part> parts() const { return std::span(parts_).first(components_); }
 
   // Moves `place` over `count` MCUs. False if one holds a bad word or an impossible DC value, or runs past `limit`,
   // which is at most `end()`.
@@ -43,12 +50,6 @@ class Scan {
   bool lacks_intervals() const { return lacks_intervals_; }
 
  private:
-  struct Part {
-    const DcCode* dc;
-    const AcCode* ac;
-    int blocks;
-  };
-
   bool unstuff(Bytes stuffed);
 
   std::array<DcCode, 4> dc_;

@@ -48,11 +48,11 @@ uint64_t hash(Bytes bytes, uint64_t seed) {
 }  // namespace
 
 uint64_t entry_key(Bytes file) {
-  constexpr size_t kSamples = 8, kLength = 64;
+  constexpr size_t kSamples = 10, kLength = 64;
   if (file.size() < kLength) return hash(file, kVersion);
   uint8_t samples[kSamples * kLength];
   for (size_t i = 0; i < kSamples; ++i) {
-    std::memcpy(samples + i * kLength, &file[(file.size() - kLength) * (i + 1) / kSamples], kLength);
+    std::memcpy(samples + i * kLength, &file[(file.size() - kLength) * i / (kSamples - 1)], kLength);
   }
   return hash(samples, scramble(file.size()) ^ kVersion);
 }
@@ -70,6 +70,7 @@ SeekIndex::Walk SeekIndex::build(const Scan& scan, const JpegHeader& header, siz
 
   uint8_t* out = built_.data();
   Place place;
+  scouts_.run(scan);
   for (int mcu = 0, next_record = spacing_, next_restart = 0; mcu < scan.mcus();) {
     if (mcu == next_restart) {
       place = {scan.interval_start(mcu), {}};
@@ -82,7 +83,7 @@ SeekIndex::Walk SeekIndex::build(const Scan& scan, const JpegHeader& header, siz
     }
     const int stop = std::min(next_record, next_restart);
     const size_t limit = scan.interval_end(mcu);
-    if (!scan.walk(place, stop - mcu, limit)) return place.bit > limit ? Walk::kCutShort : Walk::kOdd;
+    if (!scouts_.walk(scan, place, stop - mcu, limit)) return place.bit > limit ? Walk::kCutShort : Walk::kOdd;
     mcu = stop;
   }
   return Walk::kWhole;

@@ -22,7 +22,7 @@ bool rejoin(BitWriter& out, const Scan& scan, int components, const Place& last,
     int first_dc = 0;
     if (!scan.walk_component(place, c, first_ac, first_dc)) return false;
     if (place.bit > scan.end() || std::abs(place.dc[c]) > Scan::kLargestDc) return false;
-    put_difference(out, scan.dc_code(c), first_dc - last.dc[c]);
+    put_difference(out, *scan.parts()[c].dc, first_dc - last.dc[c]);
     out.copy(scan.data(), first_ac, place.bit);
   }
   return true;
@@ -30,11 +30,10 @@ bool rejoin(BitWriter& out, const Scan& scan, int components, const Place& last,
 
 uint8_t* stuff(Bytes bytes, uint8_t* out) {
   for (const uint8_t *in = bytes.data(), *end = in + bytes.size();;) {
-    const auto* mark = static_cast<const uint8_t*>(std::memchr(in, 0xFF, end - in));
-    if (!mark) return std::copy(in, end, out);
-    out = std::copy(in, mark + 1, out);
+    copy_until_ff(in, end, out);
+    if (in == end) return out;
+    *out++ = *in++;
     *out++ = 0;
-    in = mark + 1;
   }
 }
 
@@ -85,7 +84,7 @@ void Splicer::write_header(const JpegHeader& header, const Scan& scan, Size size
   }
   for (uint8_t slot = 0; slot < 4; ++slot) {
     if (const auto user = std::ranges::find(components, slot, &Component::dc); user != components.end()) {
-      const std::vector<uint8_t>& added = scan.dc_code(static_cast<int>(user - components.begin())).added;
+      const std::vector<uint8_t>& added = scan.parts()[user - components.begin()].dc->added;
       Segment table(header_, marker::kHuffman);
       table.add({slot});
       table.add(header.dc[slot].counts.first(15));

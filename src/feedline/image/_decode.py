@@ -136,7 +136,7 @@ class Decode(BuiltinTransform):
         if self._seek_index is False or not native.LIBJPEG_VERSION or not (self._seek_index or self._renderer.crop):
             return False, False
         context = current()
-        comes_again = context.pass_number > 0 and getattr(context, "revisits", True)
+        comes_again = context.pass_number > 0 and context.revisits
         return True, (self._seek_index or comes_again) and _seek.has_room()
 
     def _through_pillow(self, file: Any, key: int, out: NDArray[Any] | None) -> NDArray[Any]:
