@@ -92,11 +92,11 @@ def test_pad_collate_pads_ragged_fields_and_stacks_the_others():
 
 def test_pad_collate_pads_equal_rows_to_a_fixed_length_on_the_left():
     samples = [{"ids": [1, 2], "image": np.zeros((3, 2, 2))}] * 2
-    batch = collated(samples, collate=fl.pad_collate(4, values={"ids": 9}, side="left"))
+    batch = collated(samples, collate=fl.pad_collate(length=4, values={"ids": 9}, side="left"))
     assert (batch["ids"].tolist(), batch["image"].shape) == ([[9, 9, 1, 2]] * 2, (2, 3, 2, 2))
     assert collated([[1], []], collate=fl.pad_collate(values=-1)).tolist() == [[1], [-1]]
 
 
 def test_pad_collate_never_truncates():
     with pytest.raises(fl.SampleError, match="'ids' has length 3, past length=2"):
-        collated([{"ids": [1, 2, 3]}], collate=fl.pad_collate(2))
+        collated([{"ids": [1, 2, 3]}], collate=fl.pad_collate(length=2))

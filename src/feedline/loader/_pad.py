@@ -113,8 +113,8 @@ def _like(example: Any, batch: NDArray[Any]) -> Any:
 
 
 def pad_collate(
-    length: int | None = None,
     *,
+    length: int | None = None,
     multiple_of: int = 1,
     values: float | Mapping[Any, Any] | None = None,
     side: str = "right",

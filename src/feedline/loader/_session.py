@@ -14,6 +14,7 @@ from feedline.errors import NotReady, SampleError
 from feedline.loader import _state
 from feedline.loader._crew import Crew
 from feedline.loader._options import Options, warn_of_surprises
+from feedline.loader._planner import Slot
 from feedline.loader._report import Recorder
 from feedline.loader._schedule import Cursor, Schedule
 from feedline.loader._share import Share, as_ids
@@ -84,16 +85,9 @@ class Session:
         if epoch == self.cursor.epoch:
             return
         if not self.schedule.endless:
-            cursor = Cursor(epoch, 0, 0)
+            self._go_to(self.schedule.anchored(cursor := Cursor(epoch, 0, 0)), cursor)
         elif self.schedule.steps_per_epoch:
-            cursor = self.schedule.locate(epoch, 0)
-            self._go_to(self.schedule, cursor)
-            return
-        else:  # there are no epochs, so only the label changes
-            cursor = self.cursor._replace(epoch=epoch)
-        micro = self.micro if self.schedule.endless else 0
-        self._go_to(self.schedule.anchored(cursor), cursor)
-        self.micro = micro
+            self._go_to(self.schedule, self.schedule.locate(epoch, 0))
 
     def skip(self, steps: int) -> None:
         self.settle()
@@ -148,17 +142,22 @@ class Session:
             if not window.ready:
                 window.refill(wait=wait)
             ready = window.ready.popleft()
-            failures = self._failures_in(ready) if ready.replaced else ()
+            failures = self._failures_in(ready) if ready.replaced else None
             value = self._delivered(ready)
+            if failures:
+                self._failures += len(failures)
+                self.errors[:] = [*self.errors, *failures][-max(_ERRORS_KEPT, self.options.max_errors) :]
+            self.recorder.batch(asked, perf_counter(), window.finished, window.queued)
+            self._advance(ready.slot)
         except NotReady:
             raise
         except BaseException:
             self._drop_window()
             raise
-        if failures:
-            self._failures += len(failures)
-            self.errors[:] = [*self.errors, *failures][-max(_ERRORS_KEPT, self.options.max_errors) :]
-        step, micro, _ = ready.slot
+        return value
+
+    def _advance(self, slot: Slot) -> None:
+        step, micro, _ = slot
         self._yields_since += 1
         if micro + 1 < self.options.accumulate:
             self.cursor, self.micro = step.at, micro + 1
@@ -167,8 +166,6 @@ class Session:
             if step.after.epoch != step.at.epoch:
                 self.epochs_ended += 1
                 self._rewind_to, self._yields_since, self._failures = step.after, 0, 0
-        self.recorder.batch(asked, perf_counter(), window.finished, window.queued)
-        return value
 
     def _failures_in(self, ready: Ready) -> list[SampleError]:
         failures = []
