@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -35,22 +36,35 @@ def resolved(content: Content, ids: Ids, rows: Ids) -> Iterator[tuple[Content, I
 
 def length_lookup(content: Content) -> Callable[[Ids], Ids] | None:
     """A function from ids to their samples' lengths, if all are known."""
-    if type(content).lengths is Content.lengths:
-        return length_lookup(content.children[0])
-    if not isinstance(content, Subset | Concatenated):
-        known = (lengths for field in _USUAL_FIELDS if (lengths := content.lengths(field)) is not None)
-        return None if (table := next(known, None)) is None else table.__getitem__
-    lookups = {holder: lookup for holder in holders(content) if (lookup := length_lookup(holder)) is not None}
-    if any(holder.size and holder not in lookups for holder in holders(content)):
-        return None
+    lookup = _Lookup(content)
+    return lookup if lookup.is_complete else None
 
-    def gather(ids: Ids) -> Ids:
+
+class _Lookup:
+    """It pickles as its content, since the tables may be large mapped indexes."""
+
+    def __init__(self, content: Content) -> None:
+        self._content = content
+        self._tables = {holder: _table_of(holder) for holder in holders(content) if holder.size}
+        self.is_complete = all(table is not None for table in self._tables.values())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Lookup, (self._content,)
+
+    def __call__(self, ids: Ids) -> Ids:
         lengths = np.empty(len(ids), np.int64)
-        for holder, inner, rows in resolved(content, ids, np.arange(len(ids))):
-            lengths[rows] = lookups[holder](inner)
+        for holder, inner, rows in resolved(self._content, ids, np.arange(len(ids))):
+            table = self._tables[holder]
+            assert table is not None
+            lengths[rows] = table(inner)
         return lengths
 
-    return gather
+
+def _table_of(holder: Content) -> Callable[[Ids], Ids] | None:
+    if type(holder).lengths is Content.lengths:  # it passes its child's on
+        return length_lookup(holder.children[0])
+    known = (lengths for field in _USUAL_FIELDS if (lengths := holder.lengths(field)) is not None)
+    return None if (table := next(known, None)) is None else table.__getitem__
 
 
 def lengths_digest(lengths: Ids) -> str:

@@ -179,7 +179,12 @@ def _stays_inline(spent: float, done: int, left: int) -> bool:
 
 def _on_pool(scan: _Scan, backend: str, chunks: Sequence[int]) -> Iterator[Ids]:
     backend = "process" if backend == "auto" else backend
-    workers = min(usable_cpus(), len(chunks))
+    if backend == "ray":
+        from feedline.workers._ray import machine_cpus
+
+        workers = min(sum(machine_cpus()) or 1, len(chunks))
+    else:
+        workers = min(usable_cpus(), len(chunks))
     seeded, remote = backend != "thread", scan.stage.is_remote() and backend != "ray"
     window: collections.deque[tuple[int, Future[Any]]] = collections.deque()
     with contextlib.closing(open_pool(backend, scan, workers=workers, timeout=_TIMEOUT)) as pool:

@@ -14,7 +14,7 @@ from feedline.plan._types import Ids
 
 POOL_STEPS = 128
 POOL_ROWS = 1 << 20
-_SCAN = 1 << 13
+_SCAN = 1 << 16
 
 
 def costs(lengths: Ids) -> Ids:
@@ -28,11 +28,14 @@ def pool_costs(lengths_at: Callable[[int, int], Ids], start: int, limit: int | N
     `lengths_at(a, b)` gives the lengths at positions a to b. Fewer than half a pool's rows before `limit` join this
     pool, since by themselves they would sort into steps of very mixed lengths.
     """
-    runs, stop, missing = [], start, POOL_STEPS * budget
-    while missing > 0 and stop != limit and stop - start < POOL_ROWS:
-        run = costs(lengths_at(stop, stop + _SCAN if limit is None else min(stop + _SCAN, limit)))
+    runs, stop, tokens = [], start, 0
+    farthest = start + POOL_ROWS if limit is None else min(start + POOL_ROWS, limit)
+    while (missing := POOL_STEPS * budget - tokens) > 0 and stop < farthest:
+        # How far it looks ahead affects only the time taken.
+        ahead = min(POOL_STEPS + missing * (stop - start) // max(tokens, 1), _SCAN)
+        run = costs(lengths_at(stop, min(stop + ahead, farthest)))
         runs.append(run[: np.searchsorted(np.cumsum(run), missing) + 1])
-        stop, missing = stop + len(runs[-1]), missing - int(runs[-1].sum())
+        stop, tokens = stop + len(runs[-1]), tokens + int(runs[-1].sum())
     if limit is not None and 0 < limit - stop < (stop - start) // 2:
         runs.append(costs(lengths_at(stop, limit)))
     return np.concatenate(runs)

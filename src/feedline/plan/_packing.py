@@ -49,11 +49,14 @@ def concat_plan(lengths: Ids, length: int, *, truncate: bool) -> Iterator[Part]:
         kept = np.minimum(whole, length) if truncate else whole
         begins = used + np.cumsum(kept) - kept
         cuts = np.where(kept > 0, (begins + kept - 1) // length - begins // length + 1, 0)
-        documents = np.repeat(np.arange(len(whole)), cuts)
-        begins = begins[documents]
-        places = np.maximum(begins, (begins // length + ramps(cuts)) * length)
-        pieces = np.column_stack([first + documents, places - begins, whole[documents]])
-        yield Part(pieces, np.flatnonzero(places % length == 0))
+        ends = np.cumsum(cuts)
+        for piece in range(0, int(ends[-1]), _SCAN):  # a few documents may be whole files, with millions of pieces
+            numbers = np.arange(piece, min(piece + _SCAN, ends[-1]))
+            documents = np.searchsorted(ends, numbers, side="right")
+            begin, nth = begins[documents], numbers - ends[documents] + cuts[documents]
+            places = np.maximum(begin, (begin // length + nth) * length)
+            pieces = np.column_stack([first + documents, places - begin, whole[documents]])
+            yield Part(pieces, np.flatnonzero(places % length == 0))
         used += int(kept.sum())
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._types import Ids
 from feedline.storage._file import File
-from feedline.storage._read import mapped, read_once, read_through
+from feedline.storage._read import read_once, read_through
 
 _MEGATRON = struct.Struct("<9sQBQ")  # magic, version, dtype code, sequences
 _MEGATRON_MAGIC = b"MMIDIDX\0\0"
@@ -20,6 +20,7 @@ _LLM_C_HEADER = 1024
 _COMPRESSED_MAGICS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
 _HEAD_BYTES = 1 << 16
 _SCAN_BYTES = 1 << 24
+_RUN = 1 << 19  # entries of a table
 _LARGEST_ID = 1 << 24
 _IGNORED_LABEL = -100
 
@@ -55,13 +56,13 @@ def check_declared(file: File, kind: np.dtype[Any], dtype: str | None) -> None:
 
 def index_megatron(index: File) -> dict[str, Any]:
     """The same from a `.idx`, with the `size` that its `.bin` must have."""
-    data = read_through(index, 0, index.size) if index.remote else mapped(index).data
-    magic = bytes(data[: len(_MEGATRON_MAGIC)])
+    (data,) = read_once(index, [0], [min(index.size, _MEGATRON.size + 8)])
+    magic = data[: len(_MEGATRON_MAGIC)]
     if magic.startswith(b"TNTIDX"):
         raise SourceError(f"{index} is in Megatron's old 'lazy' format; write it again with --dataset-impl mmap")
     if not _MEGATRON_MAGIC.startswith(magic):
         raise SourceError(f"{index} is not a Megatron index; if its .bin is a flat file of tokens, move the .idx away")
-    truncated = f"{index} is truncated or damaged: its {len(data):,} bytes do not match its header; copy it again"
+    truncated = f"{index} is truncated or damaged: its {index.size:,} bytes do not match its header; copy it again"
     if len(data) < _MEGATRON.size:
         raise SourceError(truncated)
     _, version, code, count = _MEGATRON.unpack_from(data)
@@ -72,22 +73,48 @@ def index_megatron(index: File) -> dict[str, Any]:
     kind = np.dtype(_MEGATRON_DTYPES[code])
     # fairseq has no table of documents, nor its length. Multimodal data ends with one more byte for each sequence.
     at, marks = _MEGATRON.size, 0
-    if len(data) != at + 12 * count:
+    if index.size != at + 12 * count:
         at, marks = at + 8, int.from_bytes(data[at : at + 8], "little")
-        if len(data) - at - 8 * marks not in (12 * count, 13 * count):
+        if index.size - at - 8 * marks not in (12 * count, 13 * count):
             raise SourceError(truncated)
-    sizes = np.frombuffer(data, "<i4", count, at)
-    edges = np.zeros(count + 1, np.int64)
-    np.cumsum(sizes, out=edges[1:])
-    if (sizes < 0).any() or (np.frombuffer(data, "<i8", count, at + 4 * count) != edges[:-1] * kind.itemsize).any():
-        raise SourceError(f"{index} is truncated or damaged: its offsets do not follow from its sizes; copy it again")
-    if marks > 1:
-        firsts = np.frombuffer(data, "<i8", marks, at + 12 * count)
-        if firsts[0] != 0 or firsts[-1] > count or (firsts[1:] < firsts[:-1]).any():
-            raise SourceError(f"{index} is damaged: its table of documents is out of order; copy it again")
-        edges = edges[firsts if firsts[-1] == count else np.append(firsts, count)]
-    size = int(edges[-1]) * kind.itemsize
-    return {"dtype": kind.str, "offset": 0, "lengths": np.diff(edges), "cut": False, "size": size}
+    tables = _MegatronTables(index, at, count, kind.itemsize)
+    lengths = tables.document_lengths(marks) if marks > 1 else tables.sequence_lengths()
+    return {"dtype": kind.str, "offset": 0, "lengths": lengths, "cut": False, "size": tables.size}
+
+
+class _MegatronTables:
+    """Each sequence's size, each one's byte offset, and each document's first sequence, read a run at a time."""
+
+    def __init__(self, index: File, at: int, count: int, width: int) -> None:
+        self._index, self._at, self._count, self._width = index, at, count, width
+        self.size = 0  # of the .bin
+        for start, sizes in zip(range(0, count, _RUN), self.sequence_lengths(), strict=True):
+            ends = self.size + np.cumsum(sizes) * width
+            if sizes.min() < 0 or (self._offsets(start, start + len(sizes)) != ends - sizes * width).any():
+                raise SourceError(f"{index} is truncated or damaged: its offsets and sizes disagree; copy it again")
+            self.size = int(ends[-1])
+
+    def _table(self, at: int, width: int, start: int, stop: int) -> Ids:
+        data = read_through(self._index, self._at + at + start * width, self._at + at + stop * width)
+        return np.frombuffer(data, f"<i{width}").astype(np.int64)
+
+    def _offsets(self, start: int, stop: int) -> Ids:
+        """The offset after the last sequence is the size of the `.bin`."""
+        offsets = self._table(4 * self._count, 8, start, min(stop, self._count))
+        return np.append(offsets, self.size) if stop > self._count else offsets
+
+    def sequence_lengths(self) -> Iterator[Ids]:
+        return (self._table(0, 4, start, min(start + _RUN, self._count)) for start in range(0, self._count, _RUN))
+
+    def document_lengths(self, marks: int) -> Iterator[Ids]:
+        """Sequences after the last mark are one more document."""
+        for start in range(0, marks - 1, _RUN):
+            firsts = self._table(12 * self._count, 8, start, min(start + _RUN + 1, marks))
+            if (firsts[0] and not start) or firsts[-1] > self._count or (firsts[1:] < firsts[:-1]).any():
+                raise SourceError(f"{self._index} is damaged: its table of documents is out of order; copy it again")
+            if start + len(firsts) == marks and firsts[-1] < self._count:
+                firsts = np.append(firsts, self._count)
+            yield np.diff(self._offsets(int(firsts[0]), int(firsts[-1]) + 1)[firsts - firsts[0]]) // self._width
 
 
 def _npy(file: File, head: bytes) -> tuple[np.dtype[Any], int, tuple[int, ...]]:

@@ -21,7 +21,7 @@ from feedline.plan._types import Ids
 from feedline.sources._indexing import index_files, map_files
 from feedline.sources._token_formats import check_declared, index_flat, index_megatron
 from feedline.storage import _read
-from feedline.storage._file import File, Missing
+from feedline.storage._file import File, Missing, Refused
 from feedline.storage._paths import fingerprint, locate, resolve
 from feedline.storage._urls import plain_path, split_query
 
@@ -95,7 +95,7 @@ def _with_suffix(file: File, suffix: str) -> str:
 def _index_beside(dtype: str | None, file: File) -> File | None:
     try:
         return locate(_with_suffix(file, ".idx"), file.options) if file.name.endswith(".bin") else None
-    except Missing as error:
+    except (Missing, Refused) as error:
         # A store that may not be listed refuses names that do not exist, and flat files there must still open.
         if isinstance(error, Missing) or (file.remote and dtype is not None):
             return None

@@ -1,0 +1,48 @@
+"""The model and the tokenizer that the two language examples train."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch import nn
+from torch.nn import functional as F
+
+EOS = "<eos>"
+
+
+def train_tokenizer(texts, vocab_size=320):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=[EOS], initial_alphabet=pre_tokenizers.ByteLevel.alphabet()
+    )
+    trainer.show_progress = False
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+class TinyTransformer(nn.Module):
+    def __init__(self, vocab_size, length, width=48, heads=4):
+        super().__init__()
+        self.heads = heads
+        self.tokens, self.positions = nn.Embedding(vocab_size, width), nn.Embedding(length, width)
+        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.merge = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocab_size))
+
+    def forward(self, tokens, positions, segment_ids):
+        # A token sees the earlier tokens of its own document, and nothing else in the row.
+        visible = torch.tril(segment_ids[:, :, None] == segment_ids[:, None, :])
+        x = self.tokens(tokens) + self.positions(positions)
+        query, key, value = self.attend(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        seen = F.scaled_dot_product_attention(query, key, value, attn_mask=visible[:, None])
+        x = x + self.merge(seen.transpose(1, 2).flatten(2))
+        return self.head(x + self.mlp(x))
+
+
+def next_token_loss(model, batch):
+    """Position t predicts label t + 1. Labels of -100 (padding, and each document's first token) are left out."""
+    logits = model(batch["tokens"], batch["positions"], batch["segment_ids"])
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), ignore_index=-100)
