@@ -13,6 +13,8 @@
 #include <span>
 #include <stdexcept>
 
+#include "utf8.h"
+
 namespace nb = nanobind;
 
 namespace {
@@ -67,11 +69,52 @@ void touch(Cell cell) {
   for (size_t at = 0; at < cell.size(); at += 64) static_cast<void>(bytes[at]);
 }
 
+// Asks for the start of a cell that is read soon. Rows lie far apart, so the processor cannot foresee it.
+void prefetch(Cell cell) {
+  for (size_t at = 0; at < std::min<size_t>(cell.size(), 2048); at += 64) __builtin_prefetch(cell.data() + at);
+}
+
+template <typename Char>
+bool decode_into(Cell cell, uint8_t* out, size_t length) {
+  return utf8::decode(cell, std::span(reinterpret_cast<Char*>(out), length));
+}
+
+// A string's characters as Python lays them out; null if the text is not valid.
+struct Decoded {
+  utf8::Shape shape;
+  const uint8_t* characters = nullptr;
+};
+
 // One leaf of one batch.
 struct Gathered {
   std::vector<std::optional<Cell>> cells;
+  std::vector<Decoded> decoded;
   std::unique_ptr<uint8_t[]> joined;
   size_t size = 0;
+
+  void decode() {
+    const auto room = [](utf8::Shape shape) { return (shape.length * shape.width() + 3) / 4 * 4; };
+    decoded.resize(cells.size());
+    for (size_t i = 0; i < cells.size(); ++i) {
+      if (i + 2 < cells.size()) prefetch(cells[i + 2].value_or(Cell()));
+      decoded[i].shape = utf8::measure(cells[i].value_or(Cell()));
+      if (decoded[i].shape.widest > 0x7F) size += room(decoded[i].shape);
+    }
+    joined.reset(new uint8_t[size]);
+    uint8_t* out = joined.get();
+    for (size_t i = 0; i < cells.size(); ++i) {
+      if (!cells[i]) continue;
+      auto& [shape, characters] = decoded[i];
+      if (shape.widest == 0x7F) {
+        characters = cells[i]->data();
+        continue;
+      }
+      const size_t width = shape.width();
+      const auto into = width == 1 ? decode_into<uint8_t> : width == 2 ? decode_into<uint16_t> : decode_into<uint32_t>;
+      if (into(*cells[i], out, shape.length)) characters = out;
+      out += room(shape);
+    }
+  }
 
   void join() {
     for (const auto& cell : cells) size += cell ? cell->size() : 0;
@@ -93,22 +136,45 @@ struct Gathered {
     return result;
   }
 
+  PyObject* string(size_t row, bool text) const {
+    if (!cells[row]) return Py_NewRef(Py_None);
+    const char* bytes = cells[row]->empty() ? "" : reinterpret_cast<const char*>(cells[row]->data());
+    const auto count = static_cast<Py_ssize_t>(cells[row]->size());
+    if (!text) return PyBytes_FromStringAndSize(bytes, count);
+    const auto& [shape, characters] = decoded[row];
+    if (!characters) return PyUnicode_DecodeUTF8(bytes, count, nullptr);  // for its error
+    PyObject* value = PyUnicode_New(static_cast<Py_ssize_t>(shape.length), shape.widest);
+    if (value) std::memcpy(PyUnicode_DATA(value), characters, shape.length * shape.width());
+    return value;
+  }
+
   nb::list strings(bool text) const {
     nb::list result;
-    for (const auto& cell : cells) {
-      if (!cell) {
-        result.append(nb::none());
-        continue;
-      }
-      const char* bytes = cell->empty() ? "" : reinterpret_cast<const char*>(cell->data());
-      const auto length = static_cast<Py_ssize_t>(cell->size());
-      PyObject* value = text ? PyUnicode_DecodeUTF8(bytes, length, nullptr) : PyBytes_FromStringAndSize(bytes, length);
+    for (size_t row = 0; row < cells.size(); ++row) {
+      PyObject* value = string(row, text);
       if (!value) throw nb::python_error();
       result.append(nb::steal(value));
     }
     return result;
   }
 };
+
+// The runs between `starts` that hold any of the ids, and how many each holds. NumPy would release the GIL twice.
+nb::dict count_by_run(Ids starts, Ids ids) {
+  const std::span<const int64_t> edges(starts.data(), starts.size());
+  std::vector<size_t> runs;
+  for (const int64_t id : std::span(ids.data(), ids.size())) {
+    if (edges.empty() || id < edges.front() || id >= edges.back()) throw std::out_of_range("an id is not in the data");
+    runs.push_back(std::ranges::upper_bound(edges, id) - edges.begin() - 1);
+  }
+  std::ranges::sort(runs);
+  nb::dict counts;
+  for (auto run = runs.begin(), next = run; run != runs.end(); run = next) {
+    next = std::find_if(run, runs.end(), [&](size_t other) { return other != *run; });
+    counts[nb::int_(*run)] = nb::int_(next - run);
+  }
+  return counts;
+}
 
 nb::capsule make_block(std::vector<int64_t> starts, std::vector<std::vector<Leaf>> pieces) {
   if (starts.size() != pieces.size() + 1 || !std::ranges::is_sorted(starts) || starts.front() < 0) {
@@ -121,21 +187,22 @@ nb::capsule make_block(std::vector<int64_t> starts, std::vector<std::vector<Leaf
 }
 
 nb::list gather(const std::vector<nb::capsule>& blocks, Ids ids, const std::vector<int>& modes) {
-  if (blocks.size() != ids.size()) throw std::invalid_argument("each id needs its block");
-  std::vector<const Block*> homes;
+  std::vector<std::pair<int64_t, const Block*>> homes;  // by the id at which each ends
   for (const auto& block : blocks) {
-    homes.push_back(static_cast<const Block*>(PyCapsule_GetPointer(block.ptr(), kBlockName)));
-    if (!homes.back()) throw nb::python_error();
+    const auto* home = static_cast<const Block*>(PyCapsule_GetPointer(block.ptr(), kBlockName));
+    if (!home) throw nb::python_error();
+    homes.emplace_back(home->starts.back(), home);
   }
 
   std::vector<Gathered> leaves(modes.size());
   {
     nb::gil_scoped_release released;
-    for (auto& leaf : leaves) leaf.cells.reserve(homes.size());
-    for (size_t i = 0; i < homes.size(); ++i) {
-      const auto& [starts, pieces] = *homes[i];
-      const int64_t id = ids.data()[i];
-      if (id < starts.front() || id >= starts.back()) throw std::out_of_range("an id lies outside its block");
+    std::ranges::sort(homes);
+    for (auto& leaf : leaves) leaf.cells.reserve(ids.size());
+    for (const int64_t id : std::span(ids.data(), ids.size())) {
+      const auto home = std::ranges::upper_bound(homes, id, {}, [](const auto& entry) { return entry.first; });
+      if (home == homes.end() || id < home->second->starts.front()) throw std::out_of_range("an id is in no block");
+      const auto& [starts, pieces] = *home->second;
       const size_t piece = std::ranges::upper_bound(starts, id) - starts.begin() - 1;
       for (size_t k = 0; k < leaves.size(); ++k) {
         leaves[k].cells.push_back(cell_at(pieces[piece].at(k), id - starts[piece]));
@@ -144,6 +211,8 @@ nb::list gather(const std::vector<nb::capsule>& blocks, Ids ids, const std::vect
     for (size_t k = 0; k < leaves.size(); ++k) {
       if (modes[k] == kNumbers || modes[k] == kVectors) {
         leaves[k].join();
+      } else if (modes[k] == kText) {
+        leaves[k].decode();
       } else {
         for (const auto& cell : leaves[k].cells) touch(cell.value_or(Cell()));
       }
@@ -171,5 +240,6 @@ NB_MODULE(tables, module) {
   module.attr("TEXT") = static_cast<int>(kText);
   module.attr("BYTES") = static_cast<int>(kBytes);
   module.def("make_block", &make_block);
+  module.def("count_by_run", &count_by_run);
   module.def("gather", &gather);
 }

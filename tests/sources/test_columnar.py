@@ -4,6 +4,7 @@ import datetime
 import decimal
 import gzip
 import pickle
+import random
 import shutil
 import threading
 
@@ -112,6 +113,32 @@ def test_every_type_reads_as_pyarrow_reads_it_in_any_order(form):
                 assert_same(row, expected[index])
             seen += info.ids.tolist()
         assert sorted(seen) == list(range(45))
+
+
+def test_text_is_decoded_exactly_as_python_decodes_it(tmp_path):
+    rng = random.Random(0)
+    sound = [
+        b"a",
+        b"plain text, long enough",
+        *(chr(point).encode() for point in (0, 0x80, 0xFF, 0x100, 0x7FF, 0x800, 0xFFFF, 0x10000, 0x10FFFF)),
+    ]
+    broken = [
+        b"\x80",
+        b"\xc0\x80",
+        b"\xc3",
+        b"\xe0\x9f\xbf",
+        b"\xed\xa0\x80",
+        b"\xf0\x8f\xbf\xbf",
+        b"\xf4\x90\x80\x80",
+        b"\xff",
+    ]
+    cells = [b"".join(rng.choices(sound[: rng.randrange(1, 12)], k=rng.randrange(40))) for _ in range(300)]
+    bad = [before + piece + after for piece in broken for before in (b"", cells[0]) for after in (b"", b"\xc3\xa9" * 9)]
+    ds = fl.read_arrow(Format("arrow-file", tmp_path).write({"text": pa.array(cells + bad).view(pa.string())}, rows=50))
+    assert ds.select(slice(300)).column("text") == [cell.decode() for cell in cells]
+    for index in range(300, len(ds)):
+        with pytest.raises(fl.SampleError, match=rf"row {index}.*decode"):
+            ds[index]
 
 
 def test_a_column_has_one_dtype_whatever_rows_share_a_batch(form):

@@ -1,7 +1,7 @@
 """Decoded blocks of rows, and their form in the cache."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,15 +29,16 @@ def _buffers(leaf: Mapping[str, Any]) -> Any:
     return raw[0], leaf["data"].itemsize, raw[1], 0 if offsets is None else offsets.itemsize, raw[2]
 
 
-def gather(blocks: Sequence[Block], ids: Ids, modes: Sequence[int]) -> list[Any]:
-    """Reads row `ids[i]` of `blocks[i]`, and returns one result for each leaf."""
+def gather(blocks: Collection[Block], ids: Ids, modes: Sequence[int]) -> list[Any]:
+    """Reads the rows `ids` from the blocks that hold them, and returns one result for each leaf."""
     fast = iter(native.gather([block.handle for block in blocks], ids, [mode for mode in modes if mode != OBJECTS]))
     if OBJECTS not in modes:
         return list(fast)
-    places = []
-    for block, index in zip(blocks, ids.tolist(), strict=True):
-        piece = bisect_right(block.starts, index) - 1
-        places.append((block.objects[piece], index - block.starts[piece]))
+    pieces = {start: piece for block in blocks for start, piece in zip(block.starts, block.objects, strict=False)}
+    starts, places = sorted(pieces), []
+    for index in ids.tolist():
+        start = starts[bisect_right(starts, index) - 1]
+        places.append((pieces[start], index - start))
     slow = ([arrays[leaf][row].as_py() for arrays, row in places] for leaf in range(len(modes)))
     return [next(slow if mode == OBJECTS else fast) for mode in modes]
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline._native import tables as native
 from feedline.errors import FeedlineError, SourceError
 from feedline.plan._types import Ids
 from feedline.sources._tables import _kept
@@ -96,15 +97,16 @@ class ColumnarSource(TableSource):
         return notes
 
     def _read(self, ids: Ids, names: tuple[str, ...]) -> dict[str, Any]:
-        places = self._places(self._block_starts, ids)
-        counts = Counter(places)
+        counts = native.count_by_run(self._block_starts, ids)
         blocks = self._kept.take(counts, names)
-        if absent := {block: count for block, count in counts.items() if block not in blocks}:
+        if len(blocks) < len(counts):
+            absent = {block: count for block, count in counts.items() if block not in blocks}
             if len(absent) > 1 and sum(self._block_bytes[block] for block in absent) > _kept.MEMORY_BYTES:
                 return self._read_in_halves(ids, names)
+            places = (np.searchsorted(self._block_starts, ids, side="right") - 1).tolist()
             blocks |= self._open_blocks(absent, dict(zip(places, ids.tolist(), strict=True)), names)
         batch_modes = [mode for name in names for mode in self._modes[name]]
-        gathered = iter(gather([blocks[place] for place in places], ids, batch_modes))
+        gathered = iter(gather(blocks.values(), ids, batch_modes))
         return {name: assemble(gathered, self.types[name]) for name in names}
 
     def _read_in_halves(self, ids: Ids, names: tuple[str, ...]) -> dict[str, Any]:
@@ -165,7 +167,7 @@ class ColumnarSource(TableSource):
             stored = {name: array for name, array in entry.items() if name != "sizes"}
             held = sum(array.nbytes for name, array in stored.items() if array is built.get(name))
             cached = sum(array.nbytes for array in stored.values()) - held
-        starts = list(itertools.accumulate(sizes, initial=self._block_starts[block]))
+        starts = list(itertools.accumulate(sizes, initial=int(self._block_starts[block])))
         return Part(Block(starts, pieces), sum(sizes), cached, held)
 
     def _table(self, block: int, names: Sequence[str]) -> Any:
@@ -177,7 +179,7 @@ class ColumnarSource(TableSource):
             return table
 
     def _first_row(self, block: int) -> int:
-        return self._block_starts[block] - self._file_starts[self._block_in_file(block)[0]]
+        return int(self._block_starts[block]) - self._file_starts[self._block_in_file(block)[0]]
 
     def _pieces(self, block: int, names: Sequence[str]) -> tuple[list[int], list[list[Any]]]:
         table = self._table(block, names)
@@ -206,7 +208,7 @@ class ColumnarSource(TableSource):
             self._asked_ahead = set()
         spans = []
         with contextlib.suppress(FeedlineError, OSError):  # the read itself will report it
-            for block in dict.fromkeys(self._places(self._block_starts, ids)):
+            for block in native.count_by_run(self._block_starts, np.ascontiguousarray(ids, np.int64)):
                 number, local = self._block_in_file(block)
                 if self._files[number].remote and block not in self._asked_ahead and not self._kept.has(block, names):
                     self._asked_ahead.add(block)

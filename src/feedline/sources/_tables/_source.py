@@ -4,7 +4,6 @@ import json
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -83,9 +82,9 @@ class TableSource(BuiltinSource):
             self._add_file(number, index)
             block_rows.append(np.array(index["block_rows"], np.int64))
             self._bytes += index["bytes"]
-        self._block_starts: list[int] = [0, *np.cumsum(np.concatenate(block_rows)).tolist()]
+        self._block_starts = np.cumsum(np.concatenate([[0], *block_rows]))
         self._file_blocks: list[int] = [0, *np.cumsum([len(rows) for rows in block_rows]).tolist()]
-        self._file_starts = [self._block_starts[block] for block in self._file_blocks]
+        self._file_starts: list[int] = self._block_starts[self._file_blocks].tolist()
 
         if not available:
             others = f", nor do the other {len(files) - 1} files" if len(files) > 1 else ""
@@ -138,26 +137,19 @@ class TableSource(BuiltinSource):
         raise NotImplementedError
 
     def __len__(self) -> int:
-        return self._block_starts[-1]
+        return self._file_starts[-1]
 
     def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Columns:
         ids = np.ascontiguousarray(ids, np.int64)
         names = tuple(name for name in self.types if wanted is None or name in wanted)
         return Columns(self._read(ids, names) if names else {}, len(ids))
 
-    def _places(self, starts: list[int], ids: Ids) -> list[int]:
-        """The file or block of each id. NumPy's search would release the GIL, which costs more than it saves here."""
-        places = [place - 1 for place in map(partial(bisect_right, starts), ids.tolist())]
-        if places and not 0 <= min(places) <= max(places) < len(starts) - 1:
-            raise IndexError(f"ids from {ids.min()} to {ids.max()} are not all among the {len(self)} rows")
-        return places
-
     def row_in_file(self, index: int) -> tuple[int, int]:
         number = bisect_right(self._file_starts, index) - 1
         return number, index - self._file_starts[number]
 
     def layout(self) -> tuple[Ids, int]:
-        rows = np.diff(np.array(self._block_starts, np.int64))
+        rows = np.diff(self._block_starts)
         return rows[rows > 0], self._bytes
 
     def wants_lanes(self) -> bool:

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import warnings
 from abc import abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -227,7 +228,7 @@ class TextSource(TableSource):
         """Raises `BadRow` for a row that indexing found to be bad."""
 
     def _locate(self, ids: Ids) -> tuple[list[int], dict[int, Mapping[str, Any]], list[list[int]]]:
-        which = self._places(self._file_starts, ids)
+        which = [bisect_right(self._file_starts, index) - 1 for index in ids.tolist()]
         indexes: dict[int, Mapping[str, Any]] = {number: self._indexes[number] for number in set(which)}
         starts = self._file_starts
         rows = [
