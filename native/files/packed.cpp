@@ -1,5 +1,6 @@
-// An append-only hash table in one file: a table of chain heads, then records that each point to an earlier one.
+// An append-only hash table in one file: tables of chain heads, and records that each point to an earlier one.
 // A record is written before the head that points to it, so readers need no lock and a killed writer harms nothing.
+// When the newest table fills, one 8 times as large is appended; nothing is ever moved.
 #include <algorithm>
 #include <optional>
 
@@ -10,8 +11,13 @@
 namespace feedline {
 namespace {
 
-constexpr int kBucketBits = 19;
-constexpr int64_t kTableBytes = sizeof(int64_t) << kBucketBits;
+constexpr int kMaxTables = 7;
+constexpr int64_t kRecordsPerHead = 4;
+
+struct Header {
+  int64_t tables[kMaxTables];  // offsets; 0 where there is none yet
+  int64_t in_newest;
+};
 
 struct Record {
   uint64_t key;
@@ -20,38 +26,79 @@ struct Record {
   uint64_t checksum;
 };
 
-int64_t head_of(uint64_t key) { return (key * kOdd >> (64 - kBucketBits)) * sizeof(int64_t); }
+constexpr int bits(int table) { return 8 + 3 * table; }
+constexpr int64_t heads(int table) { return int64_t{1} << bits(table); }
+constexpr int64_t table_bytes(int table) { return heads(table) * sizeof(int64_t); }
 
-std::optional<std::string> find(int fd, int64_t end, uint64_t key) {
-  int64_t at;
-  if (read_at(fd, bytes_of(at), head_of(key))) return {};
-  Record record;
-  // Chains only run backwards, so even a damaged one ends.
-  for (int64_t before = INT64_MAX; at >= kTableBytes && at < before; before = at, at = record.previous) {
-    if (read_at(fd, bytes_of(record), at)) return {};
-    if (record.key != key) continue;
-    if (record.size < 0 || record.size > end - at) return {};
-    std::string data(record.size, '\0');
-    if (read_at(fd, data, at + sizeof record) || checksum(data, key) != record.checksum) return {};
-    return data;
+class Packed {
+ public:
+  explicit Packed(int fd) : fd_(fd) {
+    if (read_at(fd, bytes_of(header_), 0)) header_ = {};
+    end_ = size_of(fd);
+    while (count_ < kMaxTables && header_.tables[count_] >= int64_t{sizeof header_} &&
+           header_.tables[count_] <= end_ - table_bytes(count_))
+      ++count_;
   }
-  return {};
-}
 
-int append(int fd, int64_t at, uint64_t key, std::span<const char> data) {
-  Record record{key, 0, static_cast<int64_t>(data.size()), checksum(data, key)};
-  if (read_at(fd, bytes_of(record.previous), head_of(key)) || record.previous >= at) record.previous = 0;
-  if (const int error = write_at(fd, bytes_of(record), at)) return error;
-  if (const int error = write_at(fd, data, at + sizeof record)) return error;
-  return write_at(fd, bytes_of(at), head_of(key));
-}
+  std::optional<std::string> find(uint64_t key) const {
+    for (int table = count_ - 1; table >= 0; --table) {
+      int64_t at;
+      if (read_at(fd_, bytes_of(at), head(table, key))) return {};
+      Record record;
+      // Chains only run backwards, so even a damaged one ends.
+      for (int64_t before = INT64_MAX; at > 0 && at < before; before = at, at = record.previous) {
+        if (read_at(fd_, bytes_of(record), at)) break;
+        if (record.key != key) continue;
+        if (record.size < 0 || record.size > end_ - at) return {};
+        std::string data(record.size, '\0');
+        if (read_at(fd_, data, at + sizeof record) || checksum(data, key) != record.checksum) return {};
+        return data;
+      }
+    }
+    return {};
+  }
+
+  // These two return 0 or an errno.
+  int append(uint64_t key, std::span<const char> data) {
+    if (!count_ || (count_ < kMaxTables && header_.in_newest >= kRecordsPerHead * heads(count_ - 1))) {
+      header_.tables[count_] = std::max<int64_t>(end_, sizeof header_);
+      end_ = header_.tables[count_] + table_bytes(count_);
+      if (::ftruncate(fd_, end_)) return errno;
+      header_.in_newest = 0;
+      ++count_;
+    }
+    int64_t at = end_;
+    Record record{key, 0, static_cast<int64_t>(data.size()), checksum(data, key)};
+    if (read_at(fd_, bytes_of(record.previous), head(count_ - 1, key)) || record.previous >= at) record.previous = 0;
+    if (const int error = write_at(fd_, bytes_of(record), at)) return error;
+    if (const int error = write_at(fd_, data, at + sizeof record)) return error;
+    end_ += sizeof record + data.size();
+    ++header_.in_newest;
+    return write_at(fd_, bytes_of(at), head(count_ - 1, key));
+  }
+
+  int commit() {
+    std::fill(header_.tables + count_, header_.tables + kMaxTables, 0);
+    return write_at(fd_, bytes_of(header_), 0);
+  }
+
+ private:
+  int64_t head(int table, uint64_t key) const {
+    return header_.tables[table] + (absorb(0, key) * kOdd >> (64 - bits(table))) * sizeof(int64_t);
+  }
+
+  int fd_;
+  Header header_;
+  int64_t end_;
+  int count_ = 0;
+};
 
 nb::list packed_get(int fd, Array<uint64_t> keys) {
   std::vector<std::optional<std::string>> found(keys.size());
   {
     nb::gil_scoped_release released;
-    const int64_t end = size_of(fd);
-    for (size_t i = 0; i < found.size(); ++i) found[i] = find(fd, end, keys(i));
+    const Packed packed(fd);
+    for (size_t i = 0; i < found.size(); ++i) found[i] = packed.find(keys(i));
   }
   nb::list result;
   for (const auto& data : found) result.append(data ? nb::object(nb::bytes(data->data(), data->size())) : nb::none());
@@ -65,11 +112,9 @@ void packed_put(int fd, Array<uint64_t> keys, const std::vector<nb::bytes>& blob
   int error = 0;
   {
     nb::gil_scoped_release released;
-    int64_t at = std::max(size_of(fd), kTableBytes);
-    for (size_t i = 0; i < spans.size() && !error; ++i) {
-      error = append(fd, at, keys(i), spans[i]);
-      at += sizeof(Record) + spans[i].size();
-    }
+    Packed packed(fd);
+    for (size_t i = 0; i < spans.size() && !error; ++i) error = packed.append(keys(i), spans[i]);
+    if (!error) error = packed.commit();
   }
   if (error) raise_os_error(error);
 }
@@ -77,8 +122,6 @@ void packed_put(int fd, Array<uint64_t> keys, const std::vector<nb::bytes>& blob
 }  // namespace
 
 void bind_packed(nb::module_& module) {
-  module.attr("PACKED_TABLE_BYTES") = kTableBytes;
-  module.attr("PACKED_RECORD_BYTES") = sizeof(Record);
   module.def("packed_get", &packed_get);
   module.def("packed_put", &packed_put);
 }

@@ -101,7 +101,7 @@ bool read_one_sealed(const char* path, std::span<char> out) {
   Descriptor file;
   uint64_t seal;
   if (file.open(path) || read_at(file.get(), bytes_of(seal), out.size()) || read_at(file.get(), out, 0)) return false;
-  ::futimens(file.get(), nullptr);  // the cache evicts by this time
+  ::futimens(file.get(), nullptr);  // marks it as used
   return seal == checksum(out, 0);
 }
 

@@ -18,7 +18,7 @@ from feedline.cli._main import main
 from feedline.sources._indexing import indexing_on
 from feedline.storage._packed import PackedStore
 from tests.servers import serve_http
-from tests.tars import numbered, rows, write_tar
+from tests.tars import indexed_elsewhere, numbered, rows, write_tar
 
 pytestmark = pytest.mark.filterwarnings("ignore:feedline goes on without caching")
 
@@ -120,7 +120,7 @@ def test_the_least_recently_used_blocks_go_first(tmp_path, monkeypatch):
     write_tar(tmp_path / "a.tar", numbered(12, size=70_000))
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "400kB")
     with serve_http(tmp_path) as server:
-        data = fl.read_tar(f"{server.url}/a.tar")
+        data = indexed_elsewhere(f"{server.url}/a.tar")
         server.requests.clear()
         for index in range(1, 12):
             assert (data[0]["cls"], data[index]["cls"]) == (0, index)
@@ -159,7 +159,8 @@ print(os.path.getsize(f"{cache}/mine"), os.listdir(f"{cache}/feedline-v1/drafts"
 
 
 @pytest.mark.parametrize("taken", [4096, 262144])
-def test_a_full_disk_loses_no_sample_and_leaves_no_partial_entry(shards, cache_dir, taken):
+def test_a_full_disk_loses_no_sample_and_leaves_no_partial_entry(shards, monkeypatch, taken):
+    monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "1GB")
     server, _ = shards
     gzipped(server.folder / "big.tgz", numbered(8, size=70_000))
     # A small file system that only this command sees.

@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import gzip
 import json
 import os
@@ -13,7 +14,7 @@ import pytest
 
 import feedline as fl
 from tests.servers import serve_gcs, serve_http
-from tests.tars import numbered, rows, write_tar
+from tests.tars import indexed_elsewhere, numbered, rows, write_tar
 
 SMALL, LARGE = 3_000, 70_000  # samples that are fetched in blocks, and one by one
 
@@ -30,9 +31,9 @@ def samples(data, **options):
 
 
 def opened(server, size=LARGE, count=1):
-    """A remote shard whose index is built, and its samples."""
+    """A remote shard that another machine has indexed, and its samples."""
     path = write_tar(server.folder / "a.tar", numbered(count, size=size))
-    data = fl.read_tar(f"{server.url}/a.tar")
+    data = indexed_elsewhere(f"{server.url}/a.tar")
     server.requests.clear()
     return data, rows(fl.read_tar(path))
 
@@ -170,19 +171,22 @@ def test_ranks_that_start_together_index_and_fetch_once(server):
     server.delay = 0.02
     script = "import sys, feedline as fl; print(sum(b['cls'].sum() for b in fl.Loader(fl.read_tar(sys.argv[1]), 4)))"
     command = [sys.executable, "-c", script, f"{server.url}/a.tar"]
-    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) for _ in range(3)]
+    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
     assert [rank.communicate()[0] for rank in ranks] == [b"435\n"] * 3
-    assert server.bytes_sent <= 2 * size
+    assert size <= server.bytes_sent < size + 1000
 
 
-def test_samples_are_fetched_before_a_worker_asks_for_them(server):
+def test_later_samples_are_fetched_while_the_only_worker_waits(server):
     data, _ = opened(server, count=32)
-    with fl.Loader(data.shuffle(), 2, workers=1, prefetch=1) as loader:
-        next(iter(loader))
-        deadline = time.monotonic() + 20
-        while server.bytes_sent < 16 * LARGE and time.monotonic() < deadline:
+    server.faults.append("stall")
+    with fl.Loader(data.shuffle(), 1, workers=1, prefetch=8) as loader:
+        batches, deadline = iter(loader), time.monotonic() + 20
+        while len(server.requests) < 6 and time.monotonic() < deadline:
+            with contextlib.suppress(fl.NotReady):
+                batches.poll()
             time.sleep(0.01)
-    assert server.bytes_sent >= 16 * LARGE
+        assert len(server.requests) >= 6
+        server.closing.set()
 
 
 def test_ranks_with_separate_caches_fetch_little_more_than_the_data(server, tmp_path_factory, monkeypatch):
@@ -193,7 +197,9 @@ def test_ranks_with_separate_caches_fetch_little_more_than_the_data(server, tmp_
     for rank in range(4):
         monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path_factory.mktemp("rank")))
         data = fl.read_tar(server.url).shuffle(lanes=8)
-        assert len(samples(data, rank=rank, world_size=4, steps_per_epoch=None)) == 128
+        with fl.Loader(data, 8, rank=rank, world_size=4, workers=0) as loader:
+            # A loop would also read ahead into the next pass.
+            assert sum(len(loader.batch_at(0, step)["cls"]) for step in range(len(loader))) == 128
     assert 0.8 * stored < server.bytes_sent <= 1.15 * stored
 
 
@@ -207,12 +213,15 @@ def test_remote_sources_keep_the_guarantees(server):
 
 
 @pytest.fixture(params=["s3", pytest.param("gcs", marks=pytest.mark.heavy), "memory"])
-def bucket(request, tmp_path):
+def bucket(request, tmp_path, monkeypatch):
     """A function that publishes the temporary folder, and returns its URL and storage options."""
     if request.param == "s3":
         s3 = request.getfixturevalue("s3")
         yield lambda: (s3.upload(tmp_path), s3.options)
     elif request.param == "gcs":
+        # With these and an anonymous token, gcsfs asks no metadata server and opens no gRPC channel.
+        for name, value in ("NO_GCE_CHECK", "true"), ("DO_NOT_TRACK", "1"), ("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "0"):
+            monkeypatch.setenv(name, value)
         pytest.importorskip("gcsfs")
         with serve_gcs(tmp_path) as server:
             yield lambda: ("gs://bucket", server.options)
@@ -241,7 +250,7 @@ def test_object_stores_give_what_the_local_files_give(tmp_path, bucket):
 def test_s3_works_from_process_workers_and_a_replaced_object_is_noticed(tmp_path, s3):
     path = write_tar(tmp_path / "a.tar", numbered(4, size=LARGE))
     url = s3.upload(tmp_path)
-    data = fl.read_tar(url, storage_options=s3.options)
+    data = indexed_elsewhere(url, storage_options=s3.options)
     assert samples(data.select([0, 1]), workers=1, backend="process") == rows(fl.read_tar(path))[:2]
     s3.fs.pipe_file(f"{url}/a.tar", write_tar(path, numbered(4, first=4, size=LARGE)).read_bytes())
     with pytest.raises(fl.SourceError, match=r"a\.tar has changed"):
@@ -253,7 +262,7 @@ def test_s3_reads_go_on_from_the_byte_reached(server):
     (server.folder / "bucket").mkdir()
     path = write_tar(server.folder / "bucket/a.tar", numbered(1, size=10 * LARGE))
     options = {"key": "dummy", "secret": "dummy", "endpoint_url": server.url}
-    data = fl.read_tar("s3://bucket/a.tar", storage_options=options)
+    data = indexed_elsewhere("s3://bucket/a.tar", storage_options=options)
     server.requests.clear()
     server.faults.append("cut")
     assert rows(data) == rows(fl.read_tar(path))

@@ -4,8 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 WRONG_SIZE: int
-PACKED_TABLE_BYTES: int
-PACKED_RECORD_BYTES: int
 
 def read_files(paths: Sequence[bytes], sizes: NDArray[np.int64], limit: int, /) -> list[bytes | int]:
     """Each file's contents, or an errno. A right guess in `sizes` saves a copy; a file above `limit` gives EFBIG."""

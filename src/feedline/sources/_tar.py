@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from feedline.dataset._protocols import BuiltinSource
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._tar_fields import MAX_MEMBER_BYTES, decoder
-from feedline.sources._tar_index import index_shards
+from feedline.sources._tar_index import index_shards, is_downloaded
 from feedline.storage import _cache
 from feedline.storage._compression import decompressed
 from feedline.storage._file import File
@@ -65,6 +66,7 @@ class TarShards(BuiltinSource):
     def __init__(self, files: list[File]) -> None:
         self._files = files
         self._index: dict[str, Any] | None = None
+        self._singly: bool | None = None
         index = self._indexed()
         self._edges = np.concatenate([[0], np.cumsum(index["count"])])
         if not len(self):
@@ -82,7 +84,7 @@ class TarShards(BuiltinSource):
         return int(self._edges[-1])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_index": None, "_plain": _Plain(self._files)}
+        return {**self.__dict__, "_index": None, "_singly": None, "_plain": _Plain(self._files)}
 
     def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Sequence[Any]:
         members = self._members(ids, wanted)
@@ -120,7 +122,7 @@ class TarShards(BuiltinSource):
 
     def read_ahead(self, ids: Ids) -> None:
         members = self._members(ids[self._remote[self._shards(ids)]], None)
-        if self._large:
+        if self._fetches_singly():
             read_ahead(self._files, *_runs(members)[1:], exact=True)
         else:
             read_ahead(self._files, members.shards, members.starts, members.stops)
@@ -129,6 +131,13 @@ class TarShards(BuiltinSource):
         if self._index is None:
             self._index = _cache.arrays("tars1", self._files, functools.partial(index_shards, self._files))
         return self._index
+
+    def _fetches_singly(self) -> bool:
+        """Large samples are shuffled freely, so a block would be mostly other machines' rows."""
+        if self._singly is None:
+            remote = itertools.compress(self._files, self._remote)
+            self._singly = self._large and not all(map(is_downloaded, remote))
+        return self._singly
 
     def _shards(self, ids: Ids) -> Ids:
         return np.searchsorted(self._edges, ids, side="right") - 1
@@ -158,7 +167,7 @@ class TarShards(BuiltinSource):
 
     def _contents(self, members: _Members) -> list[bytes]:
         files = self._plain if self._packed.any() else self._files
-        if not (self._large and self.is_remote()):
+        if not self._fetches_singly():
             return read_spans(files, members.shards, members.starts, members.stops)
         run_of, shards, starts, stops = _runs(members)
         runs = read_spans(files, shards, starts, stops, exact=True)

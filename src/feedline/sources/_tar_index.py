@@ -1,6 +1,7 @@
 """Finds the samples in tar shards: which members belong together, and where their bytes lie."""
 
 import contextlib
+import functools
 import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,9 +12,11 @@ from feedline._native import files as native
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._indexing import Indexes, index_files
+from feedline.storage import _cache
 from feedline.storage._compression import decompressed
 from feedline.storage._file import File
-from feedline.storage._read import open_file, read_through
+from feedline.storage._read import open_file, read_range, read_through
+from feedline.storage._store import local_store
 from feedline.storage._urls import is_junk
 
 _REGULAR, _HARD_LINK, _SYMBOLIC_LINK = (ord("0"), ord("7")), ord("1"), ord("2")
@@ -37,7 +40,8 @@ def index_shards(files: Sequence[File]) -> dict[str, Any]:
 
     Sample i has the members `firsts[i]` to `firsts[i + 1]`, and its key lies likewise in `keys` by `key_edges`.
     """
-    shards = index_files("tar1", _index_shard, files)
+    keep = sum(file.size for file in files if file.remote) <= local_store().limit // 2
+    shards = index_files("tar1", functools.partial(_index_shard, keep=keep), files)
     numbers: dict[str, int] = {}
 
     def fields() -> Iterator[Any]:
@@ -54,6 +58,11 @@ def index_shards(files: Sequence[File]) -> dict[str, Any]:
     }
 
 
+def is_downloaded(file: File) -> bool:
+    """Whether indexing left this remote shard's blocks in this machine's cache."""
+    return _cache.lookup("scanned1", [file], shared=False) is not None
+
+
 def _joined(shards: Indexes, name: str) -> Iterator[Any]:
     return (shard[name] for shard in shards)
 
@@ -66,9 +75,9 @@ def _joined_edges(shards: Indexes, name: str) -> Iterator[Ids]:
         base += int(edges[-1])
 
 
-def _index_shard(stored: File) -> dict[str, Any]:
+def _index_shard(stored: File, *, keep: bool) -> dict[str, Any]:
     file = decompressed(stored)
-    paths, links, table = _members(file)
+    paths, links, table = _members(file, keep)
     samples: dict[str, int] = {}
     names: dict[str, int] = {}
     junk_folders: dict[str, bool] = {}
@@ -134,24 +143,31 @@ def _followed(file: File, paths: list[str], links: list[str], kinds: Ids, rows: 
     return rows
 
 
-def _members(file: File) -> tuple[list[str], list[str], Ids]:
-    """Each member's path, link target, and row of type, start and size."""
+def _members(file: File, keep: bool) -> tuple[list[str], list[str], Ids]:
+    """Each member's path, link target, and row of type, start and size.
+
+    Finding the headers of a remote shard means downloading it, so if `keep`, it stays in the cache for the first pass.
+    """
+    read = read_range if keep else read_through
     text, numbers = bytearray(), bytearray()
     at, span, reason = 0, _MIN_WINDOW, "more"
     with contextlib.nullcontext() if file.remote and file.seekable else open_file(file) as stream:
         while reason == "more":
-            window = b"" if stream else read_through(file, min(at, file.size), min(at + span, file.size))
+            window = b"" if stream else read(file, min(at, file.size), min(at + span, file.size))
             names, table, reached, reason = native.scan_tar(stream.fileno() if stream else -1, window, at, file.size)
             text += names
             numbers += table
             if reached == at and span == _MAX_WINDOW and reason == "more":
                 reason = "oversized"
-            span = _MIN_WINDOW if reached > at + span + _SKIP_FROM else min(span * 4, _MAX_WINDOW)
+            skipping = reached > at + span + _SKIP_FROM
+            span, keep = (_MIN_WINDOW, False) if skipping else (min(span * 4, _MAX_WINDOW), keep)
             at = reached
     if reason != "end":
         if at == 0 and (reason == "damaged" or file.size < 512):
             raise SourceError(f"{file} is {'not a tar archive' if file.size else 'empty'}")
         raise SourceError(f"{file} {_FAULTS[reason].format(at=at, size=file.size)}")
+    if keep and not stream:
+        _cache.arrays("scanned1", [file], dict, shared=False)
     words = text.decode(errors="surrogateescape").split("\0")[:-1]
     paths = [path.removeprefix("./") for path in words[::2]]
     return paths, words[1::2], np.frombuffer(numbers, np.int64).reshape(-1, 3)

@@ -1,9 +1,9 @@
 """Values that are built once, under a lock, and then shared by a machine's processes or by a cluster."""
 
-import contextlib
 import functools
 import hashlib
 import os
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, TypeAlias, cast
@@ -15,6 +15,10 @@ from feedline.storage._store import Draft, NoRoom, Store, local_store, shared_st
 from feedline.storage._urls import is_url
 
 Key: TypeAlias = Sequence[Any]  # strings, numbers, files and other values with a stable `repr`
+
+# Plain files are too large to sum at each use. They get this modification time, which any later write replaces.
+_SEALED = 1_000_000_000
+_unsealed: set[str] = set()  # what this process wrote where times cannot be set
 
 _PROBES = 16
 _PROBE_BYTES = 4096
@@ -60,7 +64,7 @@ def discard(kind: str, key: Key, *, shared: bool = True) -> None:
 def file_entry(kind: str, key: Key, write: Callable[[BinaryIO], None], *, size: int | None = None) -> str:
     """The path of a local entry that `write` fills. It may be evicted, so ask again rather than keep the path.
 
-    An entry that is not `size` bytes long is written again. Raises `NoRoom` if the cache cannot take it.
+    An entry that was changed, or is not `size` bytes long, is written again. Raises `NoRoom` if it cannot be kept.
     """
     store, name = local_store(), entry_name(kind, key)
     path = store.path(name)
@@ -69,6 +73,8 @@ def file_entry(kind: str, key: Key, write: Callable[[BinaryIO], None], *, size: 
         with _draft(store, name) as draft:
             if not _use(path, size):
                 write(cast(BinaryIO, draft))
+                if not _seal(draft.fileno()):
+                    _unsealed.add(path)
                 draft.publish(durable=True)
     return path
 
@@ -95,12 +101,22 @@ def _draft(store: Store, name: str) -> Draft:
 
 def _use(path: str, size: int | None) -> bool:
     try:
-        found = os.stat(path).st_size
+        status = os.stat(path)
     except OSError:
         return False
-    with contextlib.suppress(OSError):
-        os.utime(path)
-    return size in (None, found)
+    if (status.st_mtime != _SEALED and path not in _unsealed) or size not in (None, status.st_size):
+        return False
+    if time.time() - status.st_ctime > 1:
+        _seal(path)  # marks it as used
+    return True
+
+
+def _seal(file: int | str) -> bool:
+    try:
+        os.utime(file, (time.time(), _SEALED))
+        return os.stat(file).st_mtime == _SEALED
+    except OSError:
+        return False
 
 
 def _places(kind: str, key: Key, shared: bool) -> list[tuple[Store, str]]:

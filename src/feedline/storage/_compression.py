@@ -64,8 +64,8 @@ def _inflate(file: File, codec: str, out: BinaryIO) -> None:
         consumed = 0
         try:
             while data := decoder.read(_CHUNK):
-                progress.advance((source.tell() >> 20) - (consumed >> 20))
-                consumed = source.tell()
+                before, consumed = consumed, source.tell()
+                progress.advance((consumed >> 20) - (before >> 20))
                 if out.tell() + len(data) > FREE_BYTES + MAX_RATIO * consumed:
                     raise SourceError(
                         f"{file} expands to more than {MAX_RATIO} times its size, which is past the limit; "

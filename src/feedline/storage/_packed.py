@@ -9,16 +9,17 @@ import numpy as np
 from feedline._native import files as native
 from feedline.plan._types import Keys
 from feedline.storage._cache import entry_name
-from feedline.storage._store import NoRoom, local_store
+from feedline.storage._store import NoRoom, local_store, locked
 
 _SHARE_OF_CACHE = 0.5
+_BYTES_A_RECORD = 48  # its header and its share of the tables
 
 
 class PackedStore:
     """Bytes under 64-bit keys, for a machine's threads and processes together. Any value may be lost at any time."""
 
     def __init__(self, kind: str) -> None:
-        self._name = entry_name(kind, ["packed", 1])
+        self._name = entry_name(kind, ["packed", 2])
 
     def is_empty(self) -> bool:
         return not os.path.exists(local_store().path(self._name))
@@ -42,22 +43,18 @@ class PackedStore:
             used = os.stat(store.path(self._name)).st_size
         except OSError:
             used = 0
-        return max(used, native.PACKED_TABLE_BYTES) + size <= store.limit * _SHARE_OF_CACHE
+        return used + size <= store.limit * _SHARE_OF_CACHE
 
     def put(self, keys: Keys, blobs: Sequence[bytes]) -> int:
         """Returns how many were kept: none once the disk, or this store's share of the cache, is full."""
-        size = sum(map(len, blobs)) + len(blobs) * native.PACKED_RECORD_BYTES
+        size = sum(map(len, blobs)) + len(blobs) * _BYTES_A_RECORD
         if not blobs or not self.has_room(size):
             return 0
         store = local_store()
         path = store.path(self._name)
-        with contextlib.suppress(OSError, NoRoom), store.adding(size + native.PACKED_TABLE_BYTES * self.is_empty()):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            # The lock of `adding` keeps other writers out.
-            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            try:
+        with contextlib.suppress(OSError, NoRoom):
+            store.reserve(size)
+            with locked(path) as fd:
                 native.packed_put(fd, np.ascontiguousarray(keys, np.uint64), blobs)
-            finally:
-                os.close(fd)
             return len(blobs)
         return 0

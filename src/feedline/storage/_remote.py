@@ -135,7 +135,7 @@ async def walk(
     if folders and depth is None:
         raise SourceError(f"{redact(url)} has folders more than {_MAX_DEPTH} deep; do its links run in a circle?")
     unknown = [name for name, found in names.items() if found.size == UNKNOWN]
-    with Progress(f"listing {redact(url)}", len(unknown)) as progress:
+    with Progress(f"asking {redact(url)} for sizes", len(unknown)) as progress:
         sized = await each(lambda name: stat(child(url, name), options), unknown, progress)
     return {name: found for name, found in (names | dict(zip(unknown, sized, strict=True))).items() if found}
 

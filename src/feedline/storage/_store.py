@@ -29,6 +29,8 @@ _DEFAULT_LIMIT = 200 * 10**9
 _DISK_BLOCK = 4096
 # Eviction lists every entry, so it frees a tenth of the limit at a time.
 _LOW_WATER = 0.9
+# A process reserves room beyond its need, so that small entries seldom take the common lock.
+_MAX_CREDIT = 4 << 20
 
 
 class NoRoom(SourceError):
@@ -89,6 +91,7 @@ class Store:
         self._root = os.path.join(folder, _LAYOUT)
         self._drafts = os.path.join(self._root, "drafts")
         self._swept = False
+        self._credit = 0
 
     def path(self, name: str) -> str:
         return f"{self._root}/{name[:2]}/{name}"
@@ -102,7 +105,7 @@ class Store:
             if not self._swept:
                 self._swept = True
                 self._sweep()
-            fd = _lock(path, wait=wait)
+            fd = _lock(path, wait=wait, empty=True)
         except OSError as error:
             raise self.refusal(error) from None
         return None if fd is None else Draft(self, name, path, fd)
@@ -117,21 +120,20 @@ class Store:
         if _on_disk(size) > self.limit:
             raise NoRoom(f"it is larger than the cache's limit of {size_text(self.limit)}; raise FEEDLINE_CACHE_SIZE")
 
-    @contextlib.contextmanager
-    def adding(self, size: int) -> Iterator[None]:
+    def reserve(self, size: int) -> None:
         """Makes room for `size` more bytes. They are counted first, so that a crash can only overstate the total."""
-        path = f"{self._root}/usage"
-        fd = _lock(path, wait=True)
-        assert fd is not None
-        try:
+        size = _on_disk(size)
+        if size <= self._credit:
+            self._credit -= size
+            return
+        credit = min(self.limit // 1000, _MAX_CREDIT)
+        with locked(f"{self._root}/usage") as fd:
             text = os.pread(fd, 20, 0)
             used = int(text) if len(text) == 20 and text.isdigit() else self.evict(self.limit)
-            if used + _on_disk(size) > self.limit:
-                used = self.evict(int(self.limit * _LOW_WATER) - _on_disk(size))
-            os.pwrite(fd, b"%020d" % (used + _on_disk(size)), 0)
-            yield
-        finally:
-            _unlock(fd)
+            if used + size + credit > self.limit:
+                used = self.evict(int(self.limit * _LOW_WATER) - size)
+            os.pwrite(fd, b"%020d" % (used + size + credit), 0)
+        self._credit = credit
 
     def evict(self, target: int) -> int:
         """Deletes the least recently used entries down to `target` bytes, and returns what is left."""
@@ -172,7 +174,7 @@ class Store:
         return True
 
     def entries(self) -> tuple[list[str], np.ndarray[Any, Any], np.ndarray[Any, Any]]:
-        """Each entry's name, bytes on disk and time of last use."""
+        """Each entry's name, bytes on disk and time of last use: each use sets its times, and so its ctime."""
         names, tables = [], [np.empty((0, 3), np.int64)]
         for prefix in _listdir(self._root):
             try:
@@ -184,7 +186,7 @@ class Store:
             names += [found[i] for i in ours]
             tables.append(table[ours])
         table = np.concatenate(tables)
-        return names, _on_disk(table[:, 0]), table[:, 1]
+        return names, _on_disk(table[:, 0]), table[:, 2]
 
     def _sweep(self) -> None:
         """Deletes the drafts of writers that died."""
@@ -233,12 +235,12 @@ class Draft(io.RawIOBase):
         try:
             if durable:
                 os.fsync(self._fd)
-            with self._store.adding(self._size):
-                try:
-                    os.rename(self._path, target)
-                except FileNotFoundError:
-                    os.makedirs(os.path.dirname(target), exist_ok=True)
-                    os.rename(self._path, target)
+            self._store.reserve(self._size)
+            try:
+                os.rename(self._path, target)
+            except FileNotFoundError:
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                os.rename(self._path, target)
         except OSError as error:
             raise self._store.refusal(error) from None
         self._path = None
@@ -253,7 +255,18 @@ class Draft(io.RawIOBase):
         super().close()
 
 
-def _lock(path: str, *, wait: bool) -> int | None:
+@contextlib.contextmanager
+def locked(path: str) -> Iterator[int]:
+    """A file that is changed in place, by one writer at a time."""
+    fd = _lock(path, wait=True)
+    assert fd is not None
+    try:
+        yield fd
+    finally:
+        _unlock(fd)
+
+
+def _lock(path: str, *, wait: bool, empty: bool = False) -> int | None:
     """Opens the file that is at `path` once the lock is won: the last holder may have renamed or deleted its own."""
     while True:
         try:
@@ -265,7 +278,7 @@ def _lock(path: str, *, wait: bool) -> int | None:
             fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             status = os.fstat(fd)
             if os.path.samestat(status, os.stat(path)):
-                if status.st_size and _NAME.fullmatch(os.path.basename(path)):
+                if status.st_size and empty:
                     os.ftruncate(fd, 0)
                 return fd
         except FileNotFoundError:

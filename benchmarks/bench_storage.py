@@ -1,0 +1,206 @@
+"""Tar shards, remote reads, and the cost of large listings."""
+
+import contextlib
+import io
+import itertools
+import math
+import os
+import shutil
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+import feedline as fl
+from benchmarks.harness import CORES, Options, compare, memory_mb, throughput
+from benchmarks.photos import photo_folder, photo_paths
+from benchmarks.slow_server import serving, totals
+
+BATCH = 64
+
+
+def run(options: Options) -> None:
+    once = Options(options.images, options.seconds, 1, options.scratch, options.only)
+    compare(
+        "Shuffled raw samples from tars of photos",
+        options,
+        {
+            "feedline": (tar_ours, {}),
+            "webdataset, no workers": (tar_webdataset, {"workers": 0}),
+            f"webdataset, {CORES} workers": (tar_webdataset, {"workers": CORES}),
+        },
+    )
+    compare(
+        "The image job behind a server that adds 50 ms",
+        options,
+        {
+            "remote, first pass (every image fetched)": (image_job, {"place": "remote"}),
+            "local": (image_job, {"place": "local"}),
+        },
+        unit="images/s",
+    )
+    compare(
+        "The image job on tar shards behind that server",
+        options,
+        {
+            "remote, first pass after indexing here": (image_job, {"place": "remote", "tars": True}),
+            "local": (image_job, {"place": "local", "tars": True}),
+        },
+        unit="images/s",
+    )
+    compare(
+        "The image job on a later pass, behind that server",
+        options,
+        {
+            "remote, from the cache": (image_job, {"place": "cached"}),
+            "local": (image_job, {"place": "local", "count": 2048}),
+        },
+        unit="images/s",
+    )
+    compare(
+        "Bytes that all ranks fetch in a pass over bytes stored: 64 lanes, separate caches, shared indexes",
+        once,
+        {f"{ranks} ranks": (fetched, {"ranks": ranks}) for ranks in (2, 3, 8, 24, 64)},
+    )
+    compare("A listed folder", once, {f"{n:,} files": (listing, {"count": n}) for n in (100_000, 1_000_000)})
+    compare("Ten times the tar data", once, {f"{n} shards": (tar_pass, {"count": n}) for n in (10, 100)})
+
+
+@contextlib.contextmanager
+def empty_folder(options: Options, variable: str = "FEEDLINE_CACHE") -> Iterator[None]:
+    with tempfile.TemporaryDirectory(dir=options.scratch, ignore_cleanup_errors=True) as os.environ[variable]:
+        yield
+
+
+def generated(options: Options, name: str, write: Callable[[Path], None]) -> Path:
+    folder = Path(options.scratch, name)
+    if not folder.exists():
+        partial = Path(tempfile.mkdtemp(dir=options.scratch))
+        write(partial)
+        partial.rename(folder)
+    return folder
+
+
+def shards(options: Options, name: str, count: int, samples: int, contents: Callable[[int], bytes]) -> Path:
+    """`count` shards that are links to one, so that much data takes little disk."""
+
+    def write(folder: Path) -> None:
+        with tarfile.open(folder / "0000.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+            for number in range(samples):
+                for field, data in ("jpg", contents(number)), ("cls", b"%d" % (number % 10)):
+                    info = tarfile.TarInfo(f"{number:06}.{field}")
+                    info.size = len(data)
+                    archive.addfile(info, io.BytesIO(data))
+        for number in range(1, count):
+            os.link(folder / "0000.tar", folder / f"{number:04}.tar")
+
+    return generated(options, f"tars-{name}-{count}-{samples}", write)
+
+
+def photo_shards(options: Options) -> Path:
+    def write(folder: Path) -> None:
+        paths = photo_paths(options)
+        first = shards(options, folder.name, 1, 256, lambda number: paths[number % len(paths)].read_bytes())
+        for number in range(8):  # copies, or they would all fit the processor's cache
+            shutil.copyfile(first / "0000.tar", folder / f"{number:04}.tar")
+        shutil.rmtree(first)
+
+    return generated(options, f"tars-{Path(options.images or 'generated').name}", write)
+
+
+def tar_ours(options: Options) -> dict[str, float]:
+    with empty_folder(options), fl.Loader(fl.read_tar(photo_shards(options)).shuffle().repeat(), BATCH) as loader:
+        return throughput((len(batch["jpg"]) for batch in loader), options.seconds)
+
+
+def tar_webdataset(options: Options, workers: int) -> dict[str, float]:
+    import webdataset
+
+    urls = sorted(map(str, photo_shards(options).iterdir()))
+    data = webdataset.WebDataset(urls, shardshuffle=8).repeat().shuffle(1000).to_tuple("jpg", "cls").batched(BATCH)
+    batches = webdataset.WebLoader(data, batch_size=None, num_workers=workers) if workers else data
+    return throughput((len(batch[0]) for batch in batches), options.seconds)
+
+
+def image_job(options: Options, place: str, count: int | None = None, tars: bool = False) -> dict[str, float]:
+    """`cpu_us` includes the server's share, `server_us`, which runs on the same cores."""
+    # Enough files that the first pass outlasts the measurement.
+    count = 2048 if place == "cached" else count or 1024 * math.ceil(CORES * (options.seconds + 2))
+    folder, read, field = photo_folder(options, count), fl.read_images, "image"
+    if tars:
+        paths = photo_paths(options)
+        name = Path(options.images or "generated").name
+        folder = shards(options, name, count // 256, 256, lambda number: paths[number % len(paths)].read_bytes())
+        read, field = fl.read_tar, "jpg"
+    decode = fl.image.Decode(224, crop="random_resized", flip=True, seek_index=False)
+    with empty_folder(options), serving(str(folder), 0.05) as url:
+        start = time.perf_counter()
+        data = read(folder if place == "local" else url).shuffle().map(decode, field=field)
+        opened = time.perf_counter() - start
+        with fl.Loader(data, BATCH) as loader:
+            if place == "cached":
+                sum(1 for _ in loader)
+            before, seen = totals(url), 0
+
+            def counts() -> Iterator[int]:
+                nonlocal seen
+                for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
+                    seen += len(batch[field])
+                    yield len(batch[field])
+
+            figures = throughput(counts(), options.seconds)
+        if place == "remote" and seen > count:
+            raise SystemExit("the first pass ended during the measurement; the folder needs more files")
+        return {**figures, "server_us": (totals(url)[1] - before[1]) / seen * 1e6, "open_s": opened}
+
+
+def fetched(options: Options, ranks: int) -> dict[str, float]:
+    folder = shards(options, "16kB", 100, 256, lambda number: os.urandom(16_000))
+    stored = sum(path.stat().st_size for path in folder.iterdir())
+    with serving(str(folder), 0) as url, empty_folder(options, "FEEDLINE_SHARED_INDEXES"):
+        with empty_folder(options):
+            data = fl.read_tar(url).shuffle(lanes=64)
+        indexed, seen = totals(url)[0], 0
+        for rank in range(ranks):
+            settings = {"global_batch_size": 1536, "rank": rank, "world_size": ranks, "workers": 0}
+            with empty_folder(options), fl.Loader(data, **settings) as loader:
+                # Not a loop over the loader, which would go on to fetch the start of the next pass.
+                seen += sum(len(loader.batch_at(0, step)["jpg"]) for step in range(len(loader)))
+        assert seen == len(data)
+        return {"pass": (totals(url)[0] - indexed) / stored, "indexing_once": indexed / stored}
+
+
+def listing(options: Options, count: int) -> dict[str, float]:
+    """Names are as long as ImageNet's. Memory is what the process has gained after reading every name."""
+
+    def write(folder: Path) -> None:
+        (first := folder / "n00000000").mkdir()
+        for number in range(1000):
+            (first / f"n00000000_{number:05}.JPEG").touch()
+        for number in range(1, count // 1000):
+            (folder / f"n{number:08}").symlink_to(first.name)
+
+    folder = generated(options, f"listing-{count}", write)
+    with empty_folder(options):
+        list(fl.Loader(fl.read_images(folder / "n00000000"), 1000, workers=0))  # imports everything
+        before, start = psutil.Process().memory_info().rss, time.perf_counter()
+        data = fl.read_images(folder)
+        seconds = time.perf_counter() - start
+        for first in range(0, count, 1000):
+            data.select(slice(first, first + 1000)).column("path")
+        return {"bytes_a_file": (psutil.Process().memory_info().rss - before) / len(data), "seconds": seconds}
+
+
+def tar_pass(options: Options, count: int) -> dict[str, float]:
+    folder = shards(options, "1kB", count, 5000, lambda number: os.urandom(1000))
+    with empty_folder(options):
+        list(fl.Loader(fl.read_tar(folder / "0000.tar"), 256))  # imports everything
+        start = time.perf_counter()
+        data = fl.read_tar(folder).shuffle()
+        indexed = time.perf_counter()
+        with fl.Loader(data, 256) as loader:
+            assert sum(len(batch["jpg"]) for batch in loader) == len(data)
+            return {"index_s": indexed - start, "pass_s": time.perf_counter() - indexed, "mb": memory_mb()}

@@ -1,0 +1,88 @@
+"""A loopback HTTP server that adds a delay to every request, and spends as little CPU as it can.
+
+It shares the cores with the loader that it serves, which a real object store does not.
+"""
+
+import asyncio
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from urllib.parse import quote, unquote
+
+_RANGE = re.compile(rb"\r\nrange: bytes=(\d+)-(\d*)", re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def serving(folder: str, delay: float) -> Iterator[str]:
+    """Yields the folder's URL."""
+    command = [sys.executable, __file__, folder, str(delay)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield f"http://127.0.0.1:{int(process.stdout.readline())}"
+
+
+def totals(url: str) -> tuple[float, float]:
+    """The bytes of files that the server has sent, and its CPU seconds."""
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/.totals") as response:
+        sent, cpu = response.read().split()
+    return float(sent), float(cpu)
+
+
+class _Connection(asyncio.Protocol):
+    sent = 0
+
+    def __init__(self, folder: str, delay: float) -> None:
+        self.folder, self.delay, self.request = folder, delay, b""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self.transport = transport
+        self.fd = transport.get_extra_info("socket").fileno()
+
+    def data_received(self, data: bytes) -> None:
+        self.request += data
+        if self.request.endswith(b"\r\n\r\n"):
+            asyncio.get_running_loop().call_later(self.delay, self.answer, self.request)
+            self.request = b""
+
+    def answer(self, request: bytes) -> None:
+        path = unquote(request.split(b" ", 2)[1].decode())
+        if self.transport.is_closing():
+            return
+        if path == "/.totals":
+            self.page(f"{_Connection.sent} {time.process_time()}")
+        elif path.endswith("/"):
+            names = [entry.name + "/" * entry.is_dir() for entry in os.scandir(self.folder + path)]
+            self.page("\n".join(f'<a href="{quote(name)}"></a>' for name in names))
+        else:
+            with open(self.folder + path, "rb", buffering=0) as file:
+                self.file(file.fileno(), _RANGE.search(request))
+
+    def page(self, text: str) -> None:
+        head = b"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\nContent-Length: %d\r\n\r\n" % len(text)
+        self.transport.write(head + text.encode())
+
+    def file(self, fd: int, asked: re.Match[bytes] | None) -> None:
+        size = os.fstat(fd).st_size
+        start, stop = (int(asked[1]), min(int(asked[2] or size) + 1, size)) if asked else (0, size)
+        status = b"206 Partial\r\nContent-Range: bytes %d-%d/%d" % (start, stop - 1, size) if asked else b"200 OK"
+        self.transport.write(b'HTTP/1.1 %s\r\nETag: "1"\r\nContent-Length: %d\r\n\r\n' % (status, stop - start))
+        _Connection.sent += stop - start
+        if not self.transport.get_write_buffer_size():
+            with contextlib.suppress(OSError):
+                start += os.sendfile(self.fd, fd, start, stop - start)
+        self.transport.write(os.pread(fd, stop - start, start))
+
+
+async def _main(folder: str, delay: float) -> None:
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(lambda: _Connection(folder, delay), "127.0.0.1", 0, backlog=1024)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await loop.run_in_executor(None, sys.stdin.read)
+
+
+if __name__ == "__main__":
+    asyncio.run(_main(sys.argv[1], float(sys.argv[2])))
