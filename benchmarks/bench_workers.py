@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import pickle
 import random
 import signal
 import time
@@ -13,6 +14,8 @@ import psutil
 
 import feedline as fl
 from benchmarks.harness import Options, compare, memory_mb, throughput
+from feedline.loader._report import Recorder
+from feedline.loader._trace import Trace
 
 WORKERS = 2
 
@@ -102,6 +105,23 @@ def first_batch(options: Options, library: str):
     return {"seconds": time.perf_counter() - start}
 
 
+def report_cost(options: Options):
+    """What the report adds to a batch of the cheapest workload above: two clock readings a sample, and its totals."""
+    recorder, clock, rounds = Recorder(), time.perf_counter, 2000
+    start = time.process_time()
+    for step in range(rounds):
+        trace, worst = Trace(0, 64, time.time()), 0.0
+        trace.cpu = time.thread_time() - time.thread_time()
+        for _ in range(64):
+            began = clock()
+            worst = max(worst, clock() - began)
+        trace.ended, trace.stages, trace.slowest = time.time(), {1: 1e-3, 2: 1e-3}, [(worst, 2, step)]
+        recorder.task(pickle.loads(pickle.dumps(trace)))
+        recorder.batch(clock(), clock(), 1, 4)
+    cost = (time.process_time() - start) / rounds * 1e6
+    return {"us_a_batch": cost, "percent_of_cpu": 100 * cost / (64 * large_samples(options, "feedline")["cpu_us"])}
+
+
 def long_run(options: Options, kills: int):
     """100,000 batches. `digest` is the same with and without kills if the batches are."""
     chance, me = random.Random(0), psutil.Process()
@@ -137,5 +157,7 @@ def run(options: Options) -> None:
     compare("torchvision ImageFolder, 2 workers", options, both(image_folder, folder=str(photo_folder(options))))
     compare("3 batches an epoch, 100 ms to load, 60 ms steps", options, both(short_epochs))
     compare("first batch of a NumPy dataset", options, both(first_batch))
+    once = dataclasses.replace(options, rounds=1)
+    compare("the cost of the report", once, {"feedline": (report_cost, {})})
     sides = {"200 workers killed": (long_run, {"kills": 200}), "none killed": (long_run, {"kills": 0})}
-    compare("100,000 batches", dataclasses.replace(options, rounds=1), sides)
+    compare("100,000 batches", once, sides)

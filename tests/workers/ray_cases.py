@@ -33,14 +33,12 @@ os.environ.update(
 
 
 def add_node(cluster, name, cpus=2):
-    os.environ["NODE_NAME"] = name  # inherited by the node's processes
-    try:
+    with pytest.MonkeyPatch.context() as inherited:
+        inherited.setenv("NODE_NAME", name)
+        inherited.delenv("FEEDLINE_CACHE", raising=False)  # so the node shares the trainer's
         # A stated count of TPUs keeps Ray from looking for them, which can involve a cloud's metadata server.
-        return cluster.add_node(
-            num_cpus=cpus, num_gpus=0, resources={"TPU": 0}, include_dashboard=False, no_monitor=True
-        )
-    finally:
-        del os.environ["NODE_NAME"]
+        resources = {"num_cpus": cpus, "num_gpus": 0, "resources": {"TPU": 0}}
+        return cluster.add_node(**resources, include_dashboard=False, no_monitor=True)
 
 
 @pytest.fixture(scope="module")
@@ -87,10 +85,10 @@ def test_without_a_cluster_none_is_started():
 
 def blocks():
     class Blocks:
-        block_sizes = [20] * 40
+        block_sizes = (10,) * 32
 
         def __len__(self):
-            return 800
+            return 320
 
         def read(self, ids):
             if 13 in ids:
@@ -125,13 +123,13 @@ def test_lanes_stay_on_one_node_and_losing_a_node_changes_no_batch(cluster):
         got = list(loader)
         assert_same(got, list(local))
         readers = {
-            (i // 20, node)
+            (i // 10, node)
             for batch, info in got
             for i, node, ok in zip(info.ids, batch["node"], info.valid, strict=True)
             if ok
         }
         assert {node for _, node in readers} == {"a", "b"}
-        assert len(readers) <= 41  # a block may straddle the two halves
+        assert len(readers) == 32
         assert {"reading", "transform `augment`", "collation"} == {stage.name for stage in loader.report().stages}
 
         got = []
@@ -205,6 +203,15 @@ def test_indexes_built_on_the_cluster_serve_the_trainer(cluster, tmp_path, cache
     with fl.Loader(fl.read_jsonl(tmp_path / "*.jsonl"), 20, backend="ray") as loader:
         assert next(iter(loader))["n"].tolist() == list(range(20))
     assert built and sorted(cache_dir.rglob("*")) == built
+
+
+def test_videos_are_indexed_on_the_cluster(cluster, tmp_path, capsys):
+    pytest.importorskip("av")
+    from tests.video.clips import write_video
+
+    write_video(tmp_path / "a.mp4")
+    assert main(["index", str(tmp_path), "--backend", "ray"]) == 0
+    assert "indexed 1 video of 40 frames" in capsys.readouterr().out
 
 
 def test_a_killed_trainer_leaves_nothing_on_the_cluster(cluster, tmp_path):

@@ -106,12 +106,18 @@ def test_tensors_arrive_with_their_type_and_layout():
     torch = pytest.importorskip("torch")
     epoch = torch.zeros(1).share_memory_()
 
+    class Boxes(torch.Tensor):
+        pass
+
     def collate(samples):
         epoch.add_(1)
+        boxes = torch.ones(5000, 4).as_subclass(Boxes)
+        boxes.format = "xyxy"
         block = torch.arange(2 * 3 * 80 * 80).reshape(2, 3, 80, 80).float() + samples[0]
         tensors = [block, block.bfloat16(), block.contiguous(memory_format=torch.channels_last), block[0, 0, 0] > 9]
         return [
             *tensors,
+            boxes,
             torch.tensor(2),
             torch.empty(0, 3),
             torch.ones(2, requires_grad=True),
@@ -124,7 +130,8 @@ def test_tensors_arrive_with_their_type_and_layout():
         assert threads == 1
         for got, sent in zip(tensors, collate([index])[0], strict=True):
             assert torch.equal(got, sent)
-            assert (got.dtype, got.requires_grad) == (sent.dtype, sent.requires_grad)
+            assert (type(got), got.dtype, got.requires_grad) == (type(sent), sent.dtype, sent.requires_grad)
+            assert vars(got) == vars(sent)
         assert tensors[2].is_contiguous(memory_format=torch.channels_last)
 
 

@@ -175,17 +175,35 @@ def test_a_long_list_still_acts_as_a_list():
     pairs = [(f"é{i}\udc80", i) for i in range(60_000)]
     paths = [pathlib.Path(f"{i}.jpg") for i in range(50_000)]
     records = [{"seen": False} for _ in range(50_000)]
-    holder = {"pairs": pairs, "again": pairs}
+    holder, trainer = {"pairs": pairs, "again": pairs}, os.getpid()
 
     def use():
         mine = holder["pairs"]
         facts = [isinstance(mine, list), len(mine), mine[-1], mine[np.int64(5)], mine[2:9:3], paths[7]]
+        facts += [type(paths) is not list or os.getpid() == trainer]
         facts += [mine is holder["again"], sum(i for _, i in mine), ([0] + mine)[1]]  # noqa: RUF005
         mine.append(("new", 0))
         records[0]["seen"] = True
         return [*facts, len(mine), mine[-1], records[0], paths]
 
     assert in_worker(use) == use()
+
+
+def test_long_lists_inside_compiled_types_are_left_alone():
+    names = [f"{i}.jpg" for i in range(60_000)]
+    column, unique, queue = np.array(names, object), set(names), collections.deque(names)
+    assert in_worker(lambda: (column[-1], len(unique), queue[1])) == ("59999.jpg", 60_000, "1.jpg")
+
+
+def test_a_module_that_runs_a_loader_as_it_is_imported_runs_once(tmp_path):
+    (tmp_path / "recipe.py").write_text(
+        "import os, feedline as fl\n"
+        "assert 'IMPORTED' not in os.environ\n"
+        "os.environ['IMPORTED'] = '1'\n"
+        "def double(x): return 2 * x\n"
+        "print(next(iter(fl.Loader(fl.from_sequence(range(3)).map(double), 3, workers=1))))"
+    )
+    assert output_of(tmp_path, "import recipe") == "[0 2 4]"
 
 
 def test_objects_made_for_sharing_between_processes_stay_shared():

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 
+_PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__", "__torch_dispatch__"}
 _INTEGER_OF_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
 
@@ -44,8 +45,15 @@ def reduce_by_copy(array: NDArray[Any]) -> Reduced:
 def reduce_tensor(tensor: Any) -> Reduced | None:
     """An ordinary CPU tensor as a NumPy view of it, which is then pickled as any array is. `None` for all else."""
     torch = sys.modules.get("torch")
-    if torch is None or type(tensor) is not getattr(torch, "Tensor", None):
+    if torch is None or not issubclass(kind := type(tensor), getattr(torch, "Tensor", ())):
         return None
+    if kind is not torch.Tensor:
+        # Subclasses that only tag their data, as torchvision's images and boxes do.
+        if tensor.requires_grad or any(
+            _PICKLING & vars(base).keys() for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]
+        ):
+            return None
+        return _tagged, (tensor.as_subclass(torch.Tensor), kind, vars(tensor))
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return None
     if tensor.requires_grad or tensor.__dict__ or tensor.is_conj() or tensor.is_neg():
@@ -55,6 +63,12 @@ def reduce_tensor(tensor: Any) -> Reduced | None:
     except TypeError:  # a type that NumPy lacks, such as bfloat16
         bits = tensor.view(getattr(torch, _INTEGER_OF_SIZE[tensor.element_size()]))
         return _tensor, (bits.numpy(), str(tensor.dtype).removeprefix("torch."))
+
+
+def _tagged(tensor: Any, kind: type, attributes: dict[str, Any]) -> Any:
+    tagged = tensor.as_subclass(kind)
+    vars(tagged).update(attributes)
+    return tagged
 
 
 def _tensor(array: NDArray[Any], dtype: str | None) -> Any:

@@ -90,7 +90,8 @@ class Buffers(Generic[B]):
             return []
         stale: list[B] = []
         for size, buffers in self._by_size.items():
-            self._by_size[size] = fresh = []
+            fresh: list[B] = []
+            self._by_size[size] = fresh
             for buffer in buffers:
                 age = self._tasks - buffer.last_task
                 (stale if age > (_KEPT_TASKS if buffer.in_use() else _IDLE_TASKS) else fresh).append(buffer)

@@ -75,7 +75,7 @@ class CleanLauncher:
     def __init__(self, job: Job, init: Callable[[int], object] | None) -> None:
         pickler = _LocalPickler()
         previous = multiprocessing.context.get_spawning_popen()
-        multiprocessing.context.set_spawning_popen(pickler)  # type: ignore[arg-type]
+        multiprocessing.context.set_spawning_popen(pickler)
         try:
             data = pickler.ship(job, init)
         finally:
@@ -87,7 +87,7 @@ class CleanLauncher:
         self._path = [entry for entry in sys.path if isinstance(entry, str)]
         self._file = os.fdopen(anonymous_file(0), "wb")
         spans = []
-        for piece in [data, *pickler.buffers]:
+        for piece in [memoryview(data), *pickler.buffers]:
             start = self._file.seek(-self._file.tell() % ALIGNMENT, os.SEEK_CUR)
             spans.append((start, start + self._file.write(piece)))
         self._manifest_at = self._file.tell()
@@ -194,7 +194,8 @@ def _unimportable_classes() -> list[type]:
     found: dict[int, type] = {}
     unvisited: list[type] = [object]
     while unvisited:
-        for kind in type.__subclasses__(unvisited.pop()):
+        children: list[type] = type.__subclasses__(unvisited.pop())
+        for kind in children:
             if id(kind) not in found:
                 found[id(kind)] = kind
                 unvisited.append(kind)

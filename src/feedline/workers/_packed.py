@@ -10,14 +10,16 @@ import marshal
 import operator
 import pathlib
 import pickle
+import types
 from collections import UserList
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-SHORTEST = 50_000
+_SHORTEST = 50_000
+_SMALL_DICT = 100
 _CHUNK = 10_000
 _ATOMS = {str, bytes, int, float, bool, type(None)}
 _PATHS = {pathlib.PosixPath, pathlib.PurePosixPath}
@@ -40,12 +42,43 @@ class Packing:
         return PackedList, self._arguments
 
 
-def packing(items: list[Any]) -> Packing | None:
-    """`None` unless the items are immutable, since only then can nobody tell a fresh copy from the original."""
-    kinds = set(map(type, items))
-    if kinds == {tuple}:
-        kinds = set(map(type, itertools.chain.from_iterable(items)))
-    return Packing(items, kinds <= _ATOMS) if kinds <= _ATOMS | _PATHS else None
+class Packer:
+    """Chooses the lists to pack while a job is pickled.
+
+    They must be held by Python code, which takes any sequence. A list in the pickled state of a compiled type, such as
+    an array of objects, has to stay a real one.
+    """
+
+    def __init__(self) -> None:
+        self._candidates: dict[int, list[Any]] = {}
+        self._packings: dict[int, Packing | None] = {}
+
+    def look_in(self, holder: object) -> None:
+        """Notes the long lists among an object's attributes or a function's variables, and in small dicts of theirs."""
+        for value in _held(holder):
+            for found in value.values() if type(value) is dict and len(value) <= _SMALL_DICT else (value,):
+                if type(found) is list and len(found) >= _SHORTEST:
+                    self._candidates[id(found)] = found
+
+    def packing(self, items: list[Any]) -> Packing | None:
+        """Only immutable items are packed, since only then can nobody tell a fresh copy from the original."""
+        if id(items) in self._candidates and id(items) not in self._packings:
+            kinds = set(map(type, items))
+            if kinds == {tuple}:
+                kinds = set(map(type, itertools.chain.from_iterable(items)))
+            self._packings[id(items)] = Packing(items, kinds <= _ATOMS) if kinds <= _ATOMS | _PATHS else None
+        return self._packings.get(id(items))
+
+
+def _held(holder: Any) -> Iterable[object]:
+    try:
+        if type(holder) is types.FunctionType:
+            return [holder.__globals__.get(name) for name in holder.__code__.co_names]
+        if type(holder) is types.CellType:
+            return [holder.cell_contents]
+        return list(object.__getattribute__(holder, "__dict__").values())
+    except (AttributeError, ValueError):
+        return ()
 
 
 class PackedList(UserList[Any]):
@@ -91,6 +124,12 @@ class PackedList(UserList[Any]):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (list(self),)
+
+    def _reduce_packed(self) -> tuple[Any, ...]:
+        """For a process that passes its job on."""
+        if self._indices is None:
+            return list, (self.data,)
+        return PackedList, (np.asarray(self._encoded), np.asarray(self._bounds), self._loads is marshal.loads)
 
     def _item(self, index: int) -> Any:
         return self._loads(self._encoded[self._bounds[index] : self._bounds[index + 1]])

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import io
+import itertools
 import marshal
 import mmap
 import os
@@ -48,7 +49,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.buffers: list[memoryview] = []
         self.classes: list[type] = []
         self._last: object = None
-        self._packings: dict[int, tuple[list[Any], _packed.Packing | None]] = {}
+        self._packer = _packed.Packer()
         self._modules: dict[str, types.ModuleType | None] = {}  # those looked at; the value if it goes by value
         super().__init__(self._file, protocol=5, buffer_callback=functools.partial(_in_band, self.buffers))
 
@@ -67,17 +68,16 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def persistent_id(self, value: Any) -> _packed.Packing | None:
         """The only hook that sees plain lists."""
-        if type(value) is not list or len(value) < _packed.SHORTEST:
-            return None
-        if id(value) not in self._packings:
-            self._packings[id(value)] = (value, _packed.packing(value))
-        return self._packings[id(value)][1]
+        return self._packer.packing(value) if type(value) is list else None
 
     def reducer_override(self, value: Any) -> Any:
         self._last = value
         kind = type(value)
         if kind is types.CodeType:  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if kind is _packed.PackedList:
+            return value._reduce_packed()
+        self._packer.look_in(value)
         if kind is types.ModuleType:
             self._send_if_unimportable(value.__name__)
         elif kind is types.FunctionType or issubclass(kind, type):
@@ -93,14 +93,19 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduce_tensor(value) or NotImplemented
 
     def _send_if_unimportable(self, name: str) -> None:
-        """A module that was loaded from a path, as configuration files and plug-ins are, goes by value."""
+        """A module that was loaded from a path, as configuration files and plug-ins are, goes by value.
+
+        So does one that is still being imported: it is running this loader, and would run another in the worker.
+        """
         if name in self._modules:
             return
         self._modules[name] = None
         module = sys.modules.get(name)
         if name == "__main__" or not str(getattr(module, "__file__", "")).endswith(".py"):
             return
-        if not _importable(name.partition(".")[0]) and name not in cloudpickle.list_registry_pickle_by_value():
+        lineage = list(itertools.accumulate(name.split("."), "{}.{}".format))
+        by_value = any(map(_half_imported, lineage)) or not _importable(lineage[0])
+        if by_value and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._modules[name] = module
 
@@ -112,14 +117,18 @@ def _in_band(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
     return memory.nbytes < SMALL
 
 
+def _half_imported(name: str) -> bool:
+    return bool(getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False))
+
+
 def _importable(name: str) -> bool:
-    """Whether a fresh `import name` would find the file that this process has under that name."""
+    """Whether a fresh `import name` would find a package, or the file that this process has under that name."""
     for finder in sys.meta_path:
         if spec := finder.find_spec(name, None):
             file = getattr(sys.modules.get(name), "__file__", None)
-            if not (file and spec.origin and spec.has_location):
+            if spec.submodule_search_locations is not None or not (file and spec.origin and spec.has_location):
                 return True
-            return os.path.realpath(file) == os.path.realpath(spec.origin)
+            return os.path.realpath(str(file)) == os.path.realpath(spec.origin)
     return False
 
 
