@@ -142,6 +142,14 @@ def test_arguments_that_cannot_fit_a_bare_file_are_refused(tmp_path, options, me
         fl.read_tokens(tmp_path, **options)
 
 
+def test_a_server_that_refuses_missing_names_still_serves_a_flat_file(tmp_path):
+    np.array(FLAT, "uint16").tofile(tmp_path / "a.bin")
+    (tmp_path / "a.idx").touch()
+    with serve_http(tmp_path) as server:
+        server.faults.extend([None, 403])
+        assert tokens_of(fl.read_tokens(f"{server.url}/a.bin", dtype="uint16", eos=0)) == DOCUMENTS
+
+
 def test_a_dtype_that_contradicts_the_index_is_refused(pair):
     with pytest.raises(fl.ConfigError, match=r"dtype='int32', but .*idx says uint16"):
         fl.read_tokens(pair, dtype="int32")

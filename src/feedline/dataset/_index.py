@@ -24,7 +24,9 @@ class Index:
 
     def __getstate__(self) -> dict[str, Any]:
         size = sum(value.nbytes for value in (self._values or {}).values() if isinstance(value, np.ndarray))
-        return {"_entry": self._entry, "_values": self._values if size <= _LARGEST_COPY else None}
+        if self._values is not None and size <= _LARGEST_COPY:
+            return {"_values": self._values}
+        return {"_entry": self._entry, "_values": None}
 
 
 class IndexArray:

@@ -64,7 +64,8 @@ def token_fields(
                 raise ConfigError(f"{option} names {name!r}, but the fields with a value per token are {list(fields)}")
             if (option, value) != ("first", None) and not _fits(value, fields[name].dtype):
                 raise ConfigError(f"{option}[{name!r}] is {value!r}, which a field of {fields[name].dtype} cannot hold")
-            fields[name] = fields[name]._replace(pad=value) if option == "pad" else fields[name]._replace(first=value)
+            change: dict[str, Any] = {option: value}
+            fields[name] = fields[name]._replace(**change)
     return fields
 
 
