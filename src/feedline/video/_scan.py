@@ -62,6 +62,7 @@ def adopt(key: _cache.Key, index: VideoIndex) -> None:
 
 
 def _scan(media: Media) -> VideoIndex:
+    media.expect(0, media.size)
     check_whole(media)
     with naming_failures(media), open_container(media) as container:
         stream = _video_stream(media, container)
@@ -132,15 +133,14 @@ def _survey(media: Media, container: Any, stream: Any) -> _Survey:
         data, position, cut = bytes(packet), _or(packet.pos, -1), packet.is_corrupt
         times = _or(packet.pts, _NO_TIME), _or(packet.dts, _NO_TIME)
         rows.append((*times, position, len(data), packet.is_keyframe, packet.is_discard))
+        reconfigures = any(side.data_type == "new_extradata" for side in packet.iter_sidedata())
         if units:
             units.add(data)
+            units.regular &= not reconfigures
         if offsets is not None:
-            around = bytes(media.read(position, len(data) + _LARGEST_BLOCK_HEADER)) if position >= 0 else b""
-            offsets.append(position + (gap := around.find(data)))
-            if gap < 0 or packet.has_sidedata("new_extradata"):
+            offsets.append(_offset_of(data, media, position))
+            if offsets[-1] < 0 or reconfigures:
                 offsets = None
-        if units and packet.has_sidedata("new_extradata"):
-            units.regular = False
     if cut:
         raise bad_video(media, f"is truncated: packet {len(rows)} is cut short")
     if not rows:
@@ -148,6 +148,13 @@ def _survey(media: Media, container: Any, stream: Any) -> _Survey:
     if first is None:
         raise bad_video(media, "is damaged: none of its frames can be decoded")
     return _Survey(np.array(rows, _SEEN), offsets, units, first)
+
+
+def _offset_of(data: bytes, media: Media, position: int) -> int:
+    """Where a packet's bytes lie, at or just after its position; -1 if the demuxer changed or gathered them."""
+    around = bytes(media.read(position, len(data) + _LARGEST_BLOCK_HEADER)) if position >= 0 else b""
+    gap = around.find(data[:_LARGEST_BLOCK_HEADER], 0, 2 * _LARGEST_BLOCK_HEADER)
+    return position + gap if gap >= 0 and around.startswith(data, gap) else -1
 
 
 def _or(value: int | None, otherwise: int) -> int:
