@@ -162,6 +162,14 @@ def test_empty_lists_leave_tokens_integers_and_report_their_lengths(form):
     assert rows_of(ds.pack(4))[0]["tokens"] == [1, 2, 3, 4]
 
 
+def test_a_shard_without_values_does_not_make_floats_of_integers(form):
+    form.write({"n": [], "tokens": []}, "a")
+    form.write({"n": [1], "tokens": [[]]}, "b")
+    form.write({"n": [2], "tokens": [[5]]}, "c")
+    for row in form.read(form.folder):
+        assert row["n"].dtype == row["tokens"].dtype == np.int64
+
+
 def test_a_batch_can_be_changed_without_changing_the_data(form):
     ds = form.read(form.write({"x": [1, 2], "tokens": [[1], [2]]}))
     row = ds[0]
@@ -278,6 +286,13 @@ def test_a_rewritten_file_is_read_afresh_and_a_copy_keeps_the_fingerprint(form, 
     assert form.read(form.write({"x": [3, 4]})).column("x").tolist() == [3, 4]
 
 
+def test_a_file_that_changes_while_it_is_open_is_named(parquet):
+    ds = fl.read_parquet(parquet.write(texts(30)))
+    parquet.write(texts(9))
+    with pytest.raises(fl.SourceError, match=r"part\.parquet has changed"):
+        ds[20]
+
+
 def test_a_damaged_or_cleared_cache_is_rebuilt(parquet, cache_dir):
     ds = fl.read_parquet(parquet.write(texts(30)))
     expected = rows_of(ds)
@@ -341,7 +356,9 @@ def test_with_lanes_all_ranks_together_fetch_the_data_about_once(name, monkeypat
         server.requests.clear()
         for rank in range(4):
             monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path_factory.mktemp("rank")))
-            assert len(rows_of(pickle.loads(pickle.dumps(ds)), 16, rank=rank, world_size=4)) == 160
+            # Not a loop, which would also read ahead into the next pass.
+            with fl.Loader(pickle.loads(pickle.dumps(ds)), 16, rank=rank, world_size=4, workers=0) as loader:
+                assert sum(len(loader.batch_at(0, step)["blob"]) for step in range(len(loader))) == 160
         assert server.bytes_sent <= 1.15 * sum(path.stat().st_size for path in paths)
 
 

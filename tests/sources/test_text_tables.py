@@ -152,7 +152,7 @@ def test_a_bad_line_is_named_and_costs_no_other_row(write, suffix, line, cause):
     lines[3:3] = [b"", line]
     with pytest.warns(UserWarning, match=rf"a\.{suffix}, line 5 .*{cause}"):
         ds = read(write(b"\n".join(lines), f"a.{suffix}"))
-    with pytest.raises(fl.SampleError, match=rf"a\.{suffix}, line 5 .*{cause}"):
+    with pytest.raises(fl.SampleError, match=rf"a\.{suffix}, line 5\b.*{cause}"):
         rows_of(ds)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -347,6 +347,8 @@ def test_one_late_cell_or_shard_decides_a_columns_type_for_all(write, tmp_path):
         ("k,n\na,1\nb,2\nc,#DIV/0!\n", "line 4: column 'n' is read as text, because '#DIV/0!'", {"k": "a", "n": "1"}),
         ('k,n\na,"1,234"\nb,5\n', "line 2: column 'n' is read as text", {"k": "a", "n": "1,234"}),
         ("k;n\na;1,234\nb;5\n", "may mark decimals or thousands", {"k": "a", "n": "1,234"}),
+        ("k\tn\na\t1.200\nb\t5\n", "the point in '1.200' is read as a decimal point", {"k": "a", "n": 1.2}),
+        ("My report\n\ntext\na\n", "if it is a title, delete it", {"My report": "text"}),
         ("Report\nk,n\na,1\nb,2\n", "line 1 is taken for a title", {"k": "a", "n": 1}),
         ("k,n\na,1\nTotal,1\n", "line 3 looks like a row of totals", {"k": "a", "n": 1}),
         ("cat.jpg,3\ndog.jpg,4\n", "if the file has no header", {"cat.jpg": "dog.jpg", "3": 4}),
@@ -382,6 +384,7 @@ def test_names_and_delimiter_settle_what_a_file_leaves_open(read_csv):
 
 def test_one_column_an_index_column_and_a_header_of_years_are_read(read_csv):
     assert read_csv('text\n"a, b"\n""\nc; d\n').column("text") == ["a, b", "", "c; d"]
+    assert read_csv("text\nyes, well\nno\nmaybe\n").column("text") == ["yes, well", "no", "maybe"]
     assert rows_of(read_csv(",text\n0,a\n")) == [{"column_1": 0, "text": "a"}]
     assert rows_of(read_csv("#,2023,2024\n1,5,6\n")) == [{"#": 1, "2023": 5, "2024": 6}]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.dataset._dataset import Dataset
-from feedline.errors import SampleError, SourceError
+from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._tables._json import JSON_NAMES, infer, parse, parse_checked, row_texts
 from feedline.sources._tables._source import listed
@@ -68,12 +68,12 @@ class JsonlSource(TextSource):
         parse_checked(text, index["encoding"])
 
     def _lengths(self, name: str) -> Iterator[Ids]:
-        with Progress(f"Measuring {name}", len(self), unit="rows") as bar:
+        for file, index in zip(self._files, self._indexes, strict=True):
+            if index["bad"]:
+                raise SourceError(f"every row's length is needed, but {file}, {index['first_bad']}")
+        with Progress(f"measuring {name}", len(self), unit="rows") as bar:
             for start in range(0, len(self), _MEASURED_ROWS):
-                try:
-                    texts, _ = self._texts(np.arange(start, min(start + _MEASURED_ROWS, len(self))))
-                except SampleError as error:
-                    raise SourceError(f"every row's length is needed, but {error}") from None
+                texts, _ = self._texts(np.arange(start, min(start + _MEASURED_ROWS, len(self))))
                 yield np.array([len(parse(text).get(name) or ()) for text in texts], np.int64)
                 bar.advance(len(texts))
 
@@ -123,5 +123,7 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
             else:
                 rows.add(value, start, stop, line)
         index = rows.finish()
+        if rows.count and not survey.names:
+            raise SourceError(f"{stored} holds only empty objects; export it again")
     types = {name: column.dump() for name, column in (survey.types or {}).items()}
     return index | {"names": list(survey.names), "types": types, "firsts": survey.firsts}

@@ -41,6 +41,8 @@ class Survey:
         self._name = name
         # Spreadsheets separate cells by semicolons exactly where numbers have decimal commas.
         self._commas = delimiter == ";"
+        self._tabs = delimiter == "\t"
+        self._has_integers = False
         self._type = NOTHING
         self._numbers = 0
         self._marks: dict[str, bool] = {}  # the decimal marks seen, and whether each is surely no thousands mark
@@ -68,6 +70,7 @@ class Survey:
         largest = max(map(abs, map(int, integers)), default=0)
         if largest >= 2**63:
             return TEXT
+        self._has_integers |= bool(integers)
         rest = values - integers
         if not rest:
             return Type("int", "int64", huge=largest > EXACT_IN_FLOAT)
@@ -96,7 +99,8 @@ class Survey:
 
     def result(self) -> tuple[Type, str | None]:
         """The type, and a remark if the column may not be what its author meant."""
-        if self._type.kind == "float" and self._commas and not any(self._marks.values()):
+        may_group = self._commas or (self._tabs and self._has_integers)
+        if self._type.kind == "float" and may_group and not any(self._marks.values()):
             if "," in self._marks:
                 return TEXT, (
                     f"column {self._name!r} is read as text, because the comma in {self._example!r} may mark "

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from feedline._native import tables as native
 from feedline.errors import FeedlineError, SourceError
+from feedline.plan._keys import fold
 from feedline.plan._types import Ids
 from feedline.sources._tables import _kept
 from feedline.sources._tables._blocks import Block, from_entry, gather, to_entry
@@ -28,6 +29,7 @@ from feedline.storage._read import read_ahead
 from feedline.workers._context import current
 from feedline.workers._cpus import usable_cpus
 
+_LOCAL_THREADS = 8
 _REMOTE_THREADS = 16
 _MAX_PIECES = 16
 _REMEMBERED_AHEAD = 4096
@@ -123,7 +125,7 @@ class ColumnarSource(TableSource):
         return columns
 
     def _threads(self) -> int:
-        return max(usable_cpus(), _REMOTE_THREADS if self.is_remote() else 1)
+        return _REMOTE_THREADS if self.is_remote() else min(usable_cpus(), _LOCAL_THREADS)
 
     def _open_blocks(self, counts: dict[int, int], rows: dict[int, int], names: tuple[str, ...]) -> dict[int, Block]:
         """The first batch of a full shuffle needs nearly every block, so they are decoded in parallel."""
@@ -137,8 +139,10 @@ class ColumnarSource(TableSource):
         if len(counts) == 1:
             return {block: opened(block) for block in counts}
         pool = ThreadPoolExecutor(min(len(counts), self._threads()), "feedline-blocks")
+        # Each worker has an order of its own, or they would all queue for the same block.
+        order = sorted(counts, key=lambda block: fold(rows[block]))
         try:
-            return dict(zip(counts, pool.map(opened, counts), strict=True))
+            return dict(zip(order, pool.map(opened, order), strict=True))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -196,7 +200,7 @@ class ColumnarSource(TableSource):
             return [list_lengths(chunk) for chunk in self._table(block, [name]).column(0).chunks]
 
         blocks, threads = range(len(self._block_bytes)), self._threads()
-        with ThreadPoolExecutor(threads) as pool, Progress(f"Measuring {name}", len(blocks), unit="blocks") as bar:
+        with ThreadPoolExecutor(threads) as pool, Progress(f"measuring {name}", len(blocks), unit="blocks") as bar:
             for start in blocks[:: 4 * threads]:
                 for parts in pool.map(lengths, blocks[start : start + 4 * threads]):
                     yield from parts

@@ -133,6 +133,10 @@ def find_header(text: Text, delimiter: str | None, names: Sequence[str] | None) 
     cells, record = rows[place]
     padded = record.text.count(f"{dialect.delimiter} ") >= len(cells) - 1 > 0
     dialect = dialect._replace(spaced=padded and dialect.delimiter not in " \t")
+    if not names and width == 1 and " " in cells[0].strip() and place + 1 < len(rows):
+        below, after = rows[place + 1]
+        if after.start > record.stop or not below[0]:
+            notes.append(f"line {record.line} is taken for the header of a single column; if it is a title, delete it")
     if names:
         is_header = [cell.strip() for cell in cells] == list(names)
         return Header(dialect, list(names), list(names), record.stop if is_header else record.start, notes)
@@ -170,8 +174,6 @@ def _usual_width(rows: list[tuple[list[str], Record]]) -> int:
 
 def _guess_delimiter(text: Text, sample: list[Line], names: Sequence[str] | None) -> str:
     """The one under which most rows, the header included, have one width."""
-    if names and len(names) == 1:
-        return "\t" if ".tsv" in text.file.name.lower() else ","
     scores = {}
     for delimiter in _DELIMITERS:
         rows = _sound(text, sample, Dialect(delimiter, spaced=delimiter != "\t"))
@@ -182,12 +184,20 @@ def _guess_delimiter(text: Text, sample: list[Line], names: Sequence[str] | None
                 scores[delimiter] = (sum(record.stop - record.start for record in fitting), delimiter in sample[0][0])
     preferred = "\t" if ".tsv" in text.file.name.lower() or ".tab" in text.file.name.lower() else ","
     if not scores:
-        first = sample[0][0] if sample else ""
-        return max((preferred, *_DELIMITERS), key=lambda delimiter: '"' not in first and delimiter in first)
+        present = [
+            mark for mark in (preferred, *_DELIMITERS) if sample and mark in sample[0][0] and '"' not in sample[0][0]
+        ]
+        # A single column is best read with a delimiter that splits none of its rows.
+        harmless = (mark for mark in (preferred, *_DELIMITERS) if _is_one_column(text, sample, Dialect(mark)))
+        return present[0] if present else next(harmless, preferred)
     best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and not (preferred == "\t" and preferred in best):
         raise SourceError(f"the columns of {text.file} could be separated by any of {listed(best)}; pass `delimiter=`")
     return preferred if preferred in best else best[0]
+
+
+def _is_one_column(text: Text, sample: list[Line], dialect: Dialect) -> bool:
+    return all(len(cells) == 1 for cells, _ in _sound(text, sample, dialect))
 
 
 def _skip_titles(rows: list[tuple[list[str], Record]], width: int, *, named: bool) -> tuple[int, list[str]]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from feedline._native import tables as native
 from feedline.plan._types import Ids
-from feedline.sources._tables._types import EXACT_IN_FLOAT, Type, as_column, merge, records
+from feedline.sources._tables._types import EXACT_IN_FLOAT, NOTHING, Type, as_column, merge, records
 
 # The mode of a leaf that stays an Arrow array, and is converted a value at a time.
 OBJECTS = -1
@@ -60,7 +60,9 @@ def declared_type(arrow: Any, depth: int = 0) -> Type:
     if arrow in _BYTES or pa.types.is_fixed_size_binary(arrow):
         return Type("bytes")
     if is_list(arrow):
-        return Type("list", item=declared_type(arrow.value_type, depth + 1))
+        item = declared_type(arrow.value_type, depth + 1)
+        # A writer that saw only empty lists declares their items null, which is no reason to make floats of integers.
+        return Type("list", item=NOTHING if item.kind == "null" else item)
     if pa.types.is_struct(arrow) and len({part.name for part in arrow}) == arrow.num_fields:
         return Type("record", fields={part.name: declared_type(part.type, depth + 1) for part in arrow})
     if pa.types.is_map(arrow):

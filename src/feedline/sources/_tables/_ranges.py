@@ -1,6 +1,7 @@
 """Lets pyarrow read a file: through a mapping if it is local, and by ranges if it is remote."""
 
 import io
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from feedline.storage._read import mapped, open_file, read_ranges, read_through
 
 # Fetching a gap of this size is cheaper than making another request.
 _GAP = 1 << 14
+_mappings: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
 def joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -27,10 +29,17 @@ def joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 def arrow_file(file: File, ranges: Sequence[tuple[int, int]] | None) -> Any:
     """The `ranges` of a remote file are fetched together, and whatever else when it is asked for. `None` is a scan."""
     if not file.remote:
-        return pa.BufferReader(pa.py_buffer(mapped(file)))
+        return pa.BufferReader(pa.py_buffer(_mapping(file)))
     if ranges is None:
         return pa.PythonFile(open_file(file, cached=False), mode="r")
     return pa.PythonFile(_Fetched(file, ranges), mode="r")
+
+
+def _mapping(file: File) -> Any:
+    """A file's open blocks share one mapping: with one each, a large file would use up the address space."""
+    if (found := _mappings.get(file.identity)) is None:
+        found = _mappings[file.identity] = mapped(file)
+    return found
 
 
 class _Fetched(io.RawIOBase):

@@ -13,7 +13,7 @@ from feedline.dataset._protocols import BuiltinSource
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._types import Ids
 from feedline.sources._indexing import index_files
-from feedline.sources._tables._types import MIXED, Type, merge
+from feedline.sources._tables._types import MIXED, NOTHING, Type, merge
 from feedline.storage import _cache
 from feedline.storage._file import File
 from feedline.storage._paths import fingerprint
@@ -102,6 +102,8 @@ class TableSource(BuiltinSource):
     def _add_types(self, number: int, index: Mapping[str, Any]) -> None:
         """Joins one more file's types to those of the files before it."""
         types = {name: Type.load(dumped) for name, dumped in index["types"].items()}
+        if not any(index["block_rows"]):
+            types = {name: NOTHING if column.kind == "null" else column for name, column in types.items()}
         if self._first is None:
             self.types = types
             return

@@ -239,9 +239,9 @@ class TextSource(TableSource):
     def _texts(self, ids: Ids) -> tuple[list[str], list[Mapping[str, Any]]]:
         which, indexes, rows = self._locate(ids)
         texts, homes = [], [indexes[number] for number in which]
-        for data, index, number, (_, stop, line) in zip(self._fetch(which, rows), homes, which, rows, strict=True):
+        for data, index, (_, stop, line) in zip(self._fetch(which, rows), homes, rows, strict=True):
             if line < 0:
-                self._fail(data, index, f"{self._files[number]}, line {-line}", stop)
+                self._fail(data, index, stop)
             texts.append(data.decode(index["encoding"], "replace"))
         return texts, homes
 
@@ -278,14 +278,14 @@ class TextSource(TableSource):
         data = mapped(decompressed(file)).data
         return Part(data, rows, cache_bytes=len(data))
 
-    def _fail(self, data: bytes, index: Mapping[str, Any], where: str, stop: int) -> None:
+    def _fail(self, data: bytes, index: Mapping[str, Any], stop: int) -> None:
         encoding = index["encoding"]
         text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "surrogatepass")
         try:
             self._check(text, index)
         except BadRow as error:
-            raise SampleError(f"{where} {at_end(error, text) if stop == index['bytes'] else error}") from None
-        raise SampleError(f"{where} is malformed")
+            raise SampleError(f"the line {at_end(error, text) if stop == index['bytes'] else error}") from None
+        raise SampleError("the line is malformed")
 
     def _read(self, ids: Ids, names: tuple[str, ...]) -> dict[str, Any]:
         return self._parse(*self._texts(ids), names)
