@@ -27,11 +27,7 @@ std::optional<JpegHeader> accept(Bytes file, Limits limits) {
 
 bool Decoder::decode(Job& job, Limits limits) {
   const auto header = accept(job.file, limits);
-  if (!header) return false;
-  if (!libjpeg_version()) {
-    refuse_if_cut_short(job.file, *header);
-    return false;
-  }
+  if (!header || !libjpeg_version()) return false;
   const int views = recipe_.rule.views;
   const size_t bytes = recipe_.view_bytes(upright(header->size, header->orientation));
   if (job.out.size() != bytes * views) throw std::invalid_argument("an output has the wrong size");
@@ -77,11 +73,12 @@ bool Decoder::decode_spliced(const JpegHeader& header, int first_view, int views
   return true;
 }
 
-// Pillow fills in the rest of a scan that stops early at a marker.
-void Decoder::refuse_if_cut_short(Bytes file, const JpegHeader& header) {
-  const bool cut_short =
-      scan_.open(header) ? index_.build(scan_, header, file.size()) == SeekIndex::Walk::kCutShort : scan_.lacks_intervals();
-  if (cut_short) throw BadImage(kTruncated);
+std::optional<bool> is_whole(Bytes file, Scan& scan, SeekIndex& index) {
+  const auto header = parse_jpeg_header(file);
+  if (!header) return std::nullopt;
+  if (!scan.open(*header)) return scan.lacks_intervals() ? std::optional(false) : std::nullopt;
+  const SeekIndex::Walk walk = index.build(scan, *header, file.size());
+  return walk == SeekIndex::Walk::kOdd ? std::nullopt : std::optional(walk == SeekIndex::Walk::kWhole);
 }
 
 bool index_only(Job& job, Scan& scan, SeekIndex& index) {

@@ -35,7 +35,6 @@ class Decoder {
  private:
   bool seek(Job& job, const JpegHeader& header, bool pays);
   bool decode_spliced(const JpegHeader& header, int first_view, int views);
-  void refuse_if_cut_short(Bytes file, const JpegHeader& header);
 
   const Recipe& recipe_;
   Painter painter_;
@@ -45,6 +44,9 @@ class Decoder {
   std::vector<Target> targets_;
   std::vector<uint8_t> rows_;
 };
+
+// Whether a JPEG has the data of all its pixels, where a walk can tell.
+std::optional<bool> is_whole(Bytes file, Scan& scan, SeekIndex& index);
 
 // Sets `job.new_entry` without decoding. True if `job.entry` is good as it is.
 bool index_only(Job& job, Scan& scan, SeekIndex& index);

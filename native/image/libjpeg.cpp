@@ -52,7 +52,7 @@ class Session {
               std::vector<uint8_t>& rows) {
     if (setjmp(escape_)) {
       if (errors_.msg_code == JERR_OUT_OF_MEMORY) throw std::bad_alloc();
-      if (cause_) throw BadImage(cause_);
+      if (cause_ || lacks_end_) throw BadImage(cause_ ? cause_ : kTruncated);
       char text[JMSG_LENGTH_MAX];
       errors_.format_message(reinterpret_cast<j_common_ptr>(&info_), text);
       throw BadImage("the JPEG is damaged or of an unsupported kind (" + std::string(text) + "); replace or remove it");
@@ -74,8 +74,9 @@ class Session {
   void warn() {
     switch (errors_.msg_code) {
       case JWRN_JPEG_EOF:
-        // One Huffman scan that lacks only the end marker is whole; if it lacks more, the next warning says so.
-        if (one_huffman_scan_) return;
+        // A file that lacks only its end marker is whole. If a Huffman scan lacks more, the next warning says so.
+        lacks_end_ = true;
+        if (!info_.arith_code) return;
         [[fallthrough]];
       case JWRN_HIT_MARKER:
         fail(kTruncated);
@@ -97,19 +98,18 @@ class Session {
         static_cast<int>(info_.image_height) != header.size.height) {
       fail("the JPEG's header is damaged; replace or remove it");
     }
-    if (jpeg_has_multiple_scans(&info_)) {
-      info_.progress = &progress_;
-    } else {
-      one_huffman_scan_ = !info_.arith_code;
-    }
+    if (jpeg_has_multiple_scans(&info_)) info_.progress = &progress_;
     info_.out_color_space = header.count == 1 ? JCS_GRAYSCALE : header.count == 3 ? JCS_EXT_RGBX : JCS_CMYK;
     jpeg_start_decompress(&info_);
+    if (lacks_end_ && (!info_.progressive_mode || lacks_coefficients(DCTSIZE2))) fail(kTruncated);
   }
 
   void read(const JpegHeader& header, Box box, bool known_whole, Painter& painter, std::vector<uint8_t>& rows) {
     const bool scans_are_read = info_.progress != nullptr;
+    // libjpeg estimates missing low coefficients from neighbouring blocks, which a crop would lack.
+    const bool may_crop = !lacks_coefficients(10);
     JDIMENSION left = 0;
-    if (!known_whole && !is_smoothed()) {
+    if (!known_whole && may_crop) {
       const Box wide = with_margin(header, box);
       JDIMENSION width = wide.width();
       left = wide.left;
@@ -123,7 +123,7 @@ class Session {
     for (int i = 0; i < kRowsAtOnce; ++i) lines[i] = base + i * stride;
 
     // Skipping is left to files whose rows do not depend on their neighbours, where it is exact in every release.
-    if (header.mcu.height == 8 && box.top >= 8 && !is_smoothed()) jpeg_skip_scanlines(&info_, box.top / 8 * 8);
+    if (header.mcu.height == 8 && box.top >= 8 && may_crop) jpeg_skip_scanlines(&info_, box.top / 8 * 8);
     const int end = known_whole || scans_are_read ? box.bottom : header.size.height;
     for (int y = static_cast<int>(info_.output_scanline); y < end;) {
       const int count = static_cast<int>(jpeg_read_scanlines(&info_, lines, std::min(kRowsAtOnce, end - y)));
@@ -134,10 +134,10 @@ class Session {
     }
   }
 
-  // libjpeg estimates low coefficients that a progressive file leaves out from neighbouring blocks, which a crop lacks.
-  bool is_smoothed() const {
+  // Whether the scans of a progressive file left out any bit of the first `count` coefficients.
+  bool lacks_coefficients(int count) const {
     for (int c = 0; info_.coef_bits && c < info_.num_components; ++c) {
-      if (std::any_of(info_.coef_bits[c], info_.coef_bits[c] + 10, [](int missing) { return missing; })) return true;
+      if (std::any_of(info_.coef_bits[c], info_.coef_bits[c] + count, [](int bits) { return bits; })) return true;
     }
     return false;
   }
@@ -147,7 +147,7 @@ class Session {
   jpeg_progress_mgr progress_{};
   std::jmp_buf escape_;
   const char* cause_ = nullptr;
-  bool one_huffman_scan_ = false;
+  bool lacks_end_ = false;
 };
 
 }  // namespace

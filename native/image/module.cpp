@@ -108,6 +108,14 @@ std::optional<Pair> jpeg_size(nb::handle file, bool orient, int64_t max_pixels) 
   return Pair{size.height, size.width};
 }
 
+std::optional<bool> jpeg_is_whole(nb::handle file) {
+  Buffers buffers;
+  const Bytes bytes = buffers.hold(file);
+  nb::gil_scoped_release released;
+  SeekIndex index;
+  return is_whole(bytes, *std::make_unique<Scan>(), index);
+}
+
 // Too quick to be worth releasing the GIL for.
 std::vector<uint64_t> entry_keys(nb::list files) {
   Buffers buffers;
@@ -192,6 +200,7 @@ NB_MODULE(image, m) {
            "interpolation"_a, "channels"_a, "planar"_a, "element"_a, "gain"_a, "bias"_a, "halves"_a, "avx2"_a);
   m.def("paint", paint, "recipe"_a, "pictures"_a, "orientation"_a, "key"_a, "first_view"_a, "out"_a.noconvert());
   m.def("jpeg_size", jpeg_size, "file"_a, "orient"_a, "max_pixels"_a);
+  m.def("jpeg_is_whole", jpeg_is_whole, "file"_a);
   m.def("entry_keys", entry_keys, "files"_a);
   m.def("decode", decode, "recipe"_a, "files"_a, "keys"_a, "outs"_a, "entries"_a, "wants_entries"_a, "orient"_a,
         "max_pixels"_a);

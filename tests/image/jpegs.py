@@ -1,4 +1,4 @@
-"""Makes test images, among them JPEGs of kinds that Pillow cannot write."""
+"""Makes and decodes test images, among them JPEGs of kinds that Pillow cannot write."""
 
 import io
 import itertools
@@ -7,6 +7,8 @@ import struct
 
 import numpy as np
 from PIL import Image
+
+import feedline as fl
 
 SAMPLINGS = {
     "grey": [(1, 1)],
@@ -23,6 +25,10 @@ SAMPLINGS = {
     "coarse luma": [(1, 1), (2, 2), (2, 2)],
     "four inks": [(2, 2), (1, 1), (1, 1), (2, 2)],
 }
+
+
+def decode(data, size=None, *, key=0, layout="HWC", **options):
+    return fl.image.Decode(size, layout=layout, **options).apply([data], np.array([key], np.uint64))[0]
 
 
 def picture(width, height, *, seed=0, noise=24):

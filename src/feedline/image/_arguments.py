@@ -1,25 +1,18 @@
 """Checks of the arguments that `image.Decode` and `video.Clip` share. Each returns its value in a plain form."""
 
 import math
-from collections.abc import Sequence
-from numbers import Integral, Real
-from typing import Any, TypeVar
+from numbers import Real
+from typing import Any
 
 import numpy as np
 
+from feedline._checks import one_of as one_of
+from feedline._checks import whole
 from feedline.errors import ConfigError
 
-T = TypeVar("T")
-
-LARGEST_SIDE = 65_535
+_LARGEST_SIDE = 65_535
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _DTYPES = ("uint8", "float16", "float32")
-
-
-def one_of(name: str, value: T, choices: Sequence[Any]) -> T:
-    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
-        raise ConfigError(f"{name}={value!r} is not known; use one of {', '.join(map(repr, choices))}")
-    return value
 
 
 def switch(name: str, value: object) -> bool:
@@ -28,19 +21,21 @@ def switch(name: str, value: object) -> bool:
     return bool(value)
 
 
-def count(name: str, value: object, *, most: int | None = None) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not 1 <= int(value) <= (most or math.inf):
-        raise ConfigError(f"{name}={value!r} must be a whole number, " + (f"1 to {most:,}" if most else "at least 1"))
-    return int(value)
+def count(name: str, value: object, *, most: int) -> int:
+    number = whole(name, value)
+    if number > most:
+        raise ConfigError(f"{name}={value!r} is too large; use at most {most:,}")
+    return number
 
 
 def height_and_width(size: object) -> tuple[int, int] | None:
     if size is None:
         return None
-    sides = list(size) if isinstance(size, tuple | list) or np.ndim(size) == 1 else [size, size]  # type: ignore
+    size = size.tolist() if isinstance(size, np.ndarray) else size
+    sides = size if isinstance(size, tuple | list) else [size, size]
     if len(sides) != 2:
         raise ConfigError(f"size={size!r} must be a side or (height, width)")
-    return count("size", sides[0], most=LARGEST_SIDE), count("size", sides[1], most=LARGEST_SIDE)
+    return count("size", sides[0], most=_LARGEST_SIDE), count("size", sides[1], most=_LARGEST_SIDE)
 
 
 def _numbers(value: Any) -> list[float] | None:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline._checks import whole
 from feedline._native import image as native
 from feedline.dataset._protocols import BuiltinTransform
 from feedline.errors import ConfigError, SampleError, SourceError
@@ -83,7 +84,7 @@ class Decode(BuiltinTransform):
         self._views = () if views is None else (self._renderer.views,)
         self._orient = check.switch("orient", orient)
         self._seek_index = None if seek_index is None else check.switch("seek_index", seek_index)
-        self._max_pixels = min(check.count("max_pixels", max_pixels), 2**62)
+        self._max_pixels = min(whole("max_pixels", max_pixels), 2**62)
         warn_once_if_slow()
 
     @property

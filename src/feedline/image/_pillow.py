@@ -1,18 +1,22 @@
 """Decoding of whatever libjpeg-turbo does not cover."""
 
+import contextlib
 import io
-import struct
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
 
+from feedline._native import image as native
 from feedline.errors import SampleError
+from feedline.image._notes import without_notes
 
 # Pillow renders these by running another program on the file, or by opening a file nested in it as any format.
 _NEVER = frozenset({"EPS", "WMF", "IPTC"})
 _REMEDY = "replace or remove it"
+_END_OF_JPEG = b"\xff\xd9"
+_UNDO = {6: 8, 8: 6}  # every other orientation undoes itself
 
 
 class _File(io.BytesIO):
@@ -29,6 +33,18 @@ class _File(io.BytesIO):
 
 def decode(data: Any, *, grey: bool, orient: bool, max_pixels: int) -> tuple[NDArray[np.uint8], int]:
     """The first frame as stored, in HWC with 1 or 3 channels, and the EXIF orientation that is still to be applied."""
+    try:
+        return _decode(data, grey, orient, max_pixels)
+    except SampleError:
+        # Pillow refuses a whole file for a fault in one of its notes.
+        bare = without_notes(bytes(data))
+        if len(bare) < len(data):
+            with contextlib.suppress(SampleError):
+                return _decode(bare, grey, orient, max_pixels)
+        raise
+
+
+def _decode(data: Any, grey: bool, orient: bool, max_pixels: int) -> tuple[NDArray[np.uint8], int]:
     file = _File(data)
     with _open(file) as image:
         if image.width * image.height > max_pixels:
@@ -36,6 +52,10 @@ def decode(data: Any, *, grey: bool, orient: bool, max_pixels: int) -> tuple[NDA
                 f"the image has {image.width} x {image.height} pixels, more than max_pixels={max_pixels:,}; "
                 "raise max_pixels, or remove it"
             )
+        if image.format in ("JPEG", "MPO"):
+            _vouch_for_jpeg(data, file)
+        # Pillow turns a TIFF upright as it loads it, whatever we want.
+        turned = _orientation(image) if image.format == "TIFF" and not orient else 1
         try:
             # Many training scripts set this flag, with which Pillow would fill in what a file lacks.
             file.strict = ImageFile.LOAD_TRUNCATED_IMAGES
@@ -43,9 +63,21 @@ def decode(data: Any, *, grey: bool, orient: bool, max_pixels: int) -> tuple[NDA
             pixels = _levels(image, grey)
         except MemoryError:
             raise
+        except Image.DecompressionBombError as error:
+            raise SampleError(f"{error} Raise PIL.Image.MAX_IMAGE_PIXELS, or remove it") from error
         except Exception as error:
             raise SampleError(f"the {image.format} file is truncated or damaged ({error}); {_REMEDY}") from error
-        return pixels.reshape(*pixels.shape[:2], -1), _orientation(image) if orient else 1
+        return pixels.reshape(*pixels.shape[:2], -1), _orientation(image) if orient else _UNDO.get(turned, turned)
+
+
+def _vouch_for_jpeg(data: Any, file: _File) -> None:
+    """Pillow fills in a scan that stops early at a marker, and refuses a whole one that lacks only the end marker."""
+    whole = native.jpeg_is_whole(data)
+    if whole is False:
+        raise SampleError(f"the JPEG is truncated: its data ends before the image does; {_REMEDY}")
+    if whole and bytes(data[-2:]) != _END_OF_JPEG:
+        file.seek(0, io.SEEK_END)
+        file.write(_END_OF_JPEG)
 
 
 def _open(file: _File) -> ImageFile.ImageFile:
@@ -53,6 +85,8 @@ def _open(file: _File) -> ImageFile.ImageFile:
     start = file.read(16)
     if not start:
         raise SampleError(f"the image is empty (0 bytes); {_REMEDY}")
+    if start == b"version https://":
+        raise SampleError("the file is a Git LFS pointer, not an image; run `git lfs pull`")
     cause = f"the data is not an image in a known format (it starts with {start!r})"
     tried = set(_NEVER)
     for register in (Image.preinit, Image.init):
@@ -66,7 +100,9 @@ def _open(file: _File) -> ImageFile.ImageFile:
                 if claimed or accepts is None:
                     file.seek(0)
                     return factory(file, "")
-            except (SyntaxError, OSError, ValueError, IndexError, TypeError, RuntimeError, struct.error) as error:
+            except MemoryError:
+                raise
+            except Exception as error:  # Each format has its own way to refuse a file.
                 if claimed:
                     cause = f"the {name} file is truncated, damaged or of an unsupported kind ({error})"
     raise SampleError(f"{cause}; {_REMEDY}")

@@ -34,7 +34,7 @@ class Renderer:
         channels_first: bool = True,
     ) -> None:
         self.size = check.height_and_width(size)
-        self.crop = check.one_of("crop", crop, (None, "center", "random_resized"))
+        self.crop = None if crop is None else check.one_of("crop", crop, ("center", "random_resized"))
         if crop and not self.size:
             raise ConfigError(f"crop={crop!r} needs a size, such as size=224")
         self.scale = check.interval("scale", scale, from_zero=True)
