@@ -13,8 +13,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 
-from benchmarks.harness import CORES, Options, compare, memory_mb, throughput
+from benchmarks.harness import CORES, Options, compare, throughput
 from benchmarks.photos import photo_folder
 
 FRAMES, STRIDE, SIZE, BATCH = 16, 4, 224, 2
@@ -126,7 +127,9 @@ def memory_growth(options: Options, folder: str) -> dict[str, float]:
         for name, clips in (("mb_after_500", 500), ("mb_after_5000", 4500)):
             for _ in itertools.islice(batches, clips // BATCH):
                 pass
-            figures[name] = memory_mb()
+            # Resident size, since proportional size moves with whatever else on the machine maps the same libraries.
+            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            figures[name] = sum(process.memory_info().rss for process in family) / 1e6
         return figures
 
 
