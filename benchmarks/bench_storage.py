@@ -63,7 +63,7 @@ def run(options: Options) -> None:
     compare(
         "Bytes that all ranks fetch in a pass over bytes stored: 64 lanes, separate caches, shared indexes",
         once,
-        {f"{ranks} ranks": (fetched, {"ranks": ranks}) for ranks in (2, 3, 8, 24, 64)},
+        {f"{ranks} ranks": (fetched, {"ranks": ranks}) for ranks in (2, 8, 24, 64)},
     )
     compare("A listed folder", once, {f"{n:,} files": (listing, {"count": n}) for n in (100_000, 1_000_000)})
     compare("Ten times the tar data", once, {f"{n} shards": (tar_pass, {"count": n}) for n in (10, 100)})
@@ -158,7 +158,7 @@ def image_job(options: Options, place: str, count: int | None = None, tars: bool
 
 
 def fetched(options: Options, ranks: int) -> dict[str, float]:
-    folder = shards(options, "16kB", 100, 256, lambda number: os.urandom(16_000))
+    folder = shards(options, "16kB", 100, 128, lambda number: os.urandom(16_000))
     stored = sum(path.stat().st_size for path in folder.iterdir())
     with serving(str(folder), 0) as url, empty_folder(options, "FEEDLINE_SHARED_INDEXES"):
         with empty_folder(options):

@@ -156,6 +156,16 @@ def test_read_file_takes_relative_and_absolute_paths_and_urls_in_one_batch(tmp_p
             assert next(iter(fl.Loader(data, 4, workers=0))) == [b"a b.bin", b"c.bin"] * 2
 
 
+def test_read_file_sends_a_roots_credentials_to_that_server_only(tmp_path):
+    tree(tmp_path, "a.bin")
+    with serve_http(tmp_path, authorization="key") as home, serve_http(tmp_path, authorization="key") as other:
+        read = fl.ReadFile(home.url, storage_options={"headers": {"Authorization": "key"}})
+        data = fl.from_sequence(["a.bin", f"{other.url}/a.bin"]).map(read)
+        assert data[0] == b"a.bin"
+        with pytest.raises(fl.SourceError, match="refused"):
+            data[1]
+
+
 def test_read_file_names_what_it_cannot_read(tmp_path):
     (tmp_path / "folder").mkdir()
     os.mkfifo(tmp_path / "pipe")

@@ -103,6 +103,14 @@ def test_arguments_that_name_no_files_are_refused(paths, message):
         fl.read_tar(paths)
 
 
+@pytest.mark.parametrize("user", ["me:hunter2", "me:hun/ter2", "me:hun@ter2", "me:hun?ter2", "hunter2"])
+def test_a_password_of_any_shape_stays_out_of_messages(user):
+    with pytest.raises(fl.ConfigError, match="nosuchscheme://place/a@b") as caught:
+        fl.read_tar(f"nosuchscheme://{user}@place/a@b.tar")
+    assert "hun" not in str(caught.value)
+    assert "ter2" not in str(caught.value)
+
+
 def test_a_pipe_a_broken_link_and_a_folder_without_shards_are_named(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(fl.SourceError, match="pipe or device"):

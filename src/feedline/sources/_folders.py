@@ -116,7 +116,8 @@ class Listing:
                     sizes += folder.sizes.tobytes()
                     stamps += folder.stamps.tobytes()
                     seekable &= folder.seekable
-                    progress.advance(len(folder.names))
+                    if not self.remote:  # a remote walk has ended before its first folder comes
+                        progress.advance(len(folder.names))
         empty = [top for top, count in counts.items() if top and not count]
         counts = {top: count for top, count in counts.items() if count}
         if not counts:

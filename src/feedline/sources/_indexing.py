@@ -85,12 +85,12 @@ class _FileJob:
         common = shared_store()
         self._common = common.folder if common else None
 
-    def __call__(self, file: File) -> Any:
+    def __call__(self, task: File) -> Any:
         if self._common and SHARED_VARIABLE not in os.environ:  # a cluster's workers do not inherit our variables
             os.environ[SHARED_VARIABLE] = self._common
         # Indexing that `work` starts stays in this worker.
         with indexing_on("inline"):
-            return self._work(file)
+            return self._work(task)
 
     def blame(self, task: File, stage: int, sample: int) -> str:
         return f"the indexing of {task}"

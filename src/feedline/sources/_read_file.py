@@ -56,14 +56,19 @@ class ReadFile(BuiltinTransform):
             return plain_path(path)
         return path if path.startswith("/") or is_url(path) else child(self._root, path.removeprefix("./"))
 
+    def _options_for(self, url: str) -> Mapping[str, Any]:
+        """A manifest may name any server, and a remote root's credentials are for that root's alone."""
+        elsewhere = is_url(self._root) and redact(url).split("/")[:3] != redact(self._root).split("/")[:3]
+        return {} if elsewhere else self._options
+
     def _fetch(self, urls: list[str]) -> list[bytes]:
         from feedline.storage import _remote
 
         for url in urls:
-            _remote.connect(url, self._options)
+            _remote.connect(url, self._options_for(url))
         try:
             contents = _remote.run(
-                _remote.each(lambda url: _remote.fetch_url(url, self._options, MAX_FILE_BYTES), urls)
+                _remote.each(lambda url: _remote.fetch_url(url, self._options_for(url), MAX_FILE_BYTES), urls)
             )
         except Missing as error:
             raise FileNotFoundError(str(error)) from None

@@ -22,7 +22,7 @@ from feedline.storage._urls import is_junk
 _REGULAR, _HARD_LINK, _SYMBOLIC_LINK = (ord("0"), ord("7")), ord("1"), ord("2")
 _JUNK_FOLDERS = (".ipynb_checkpoints", ".git", ".AppleDouble", ".Trashes")
 _MAX_LINK_HOPS = 16
-_MIN_WINDOW, _MAX_WINDOW = 1 << 16, 16 << 20
+_MIN_WINDOW, _MAX_WINDOW = 1 << 16, 8 << 20
 # Below this size it is quicker to download a member than to ask again for the header behind it.
 _SKIP_FROM = 4 << 20
 _BLOCK_BYTES = 32 << 20
@@ -81,7 +81,7 @@ def _index_shard(stored: File, *, keep: bool) -> dict[str, Any]:
     samples: dict[str, int] = {}
     names: dict[str, int] = {}
     junk_folders: dict[str, bool] = {}
-    rows = []
+    rows: list[int] = []
     for row, (path, kind) in enumerate(zip(paths, table[:, 0].tolist(), strict=True)):
         folder, slash, base = path.rpartition("/")
         stem, dot, field = base.partition(".")

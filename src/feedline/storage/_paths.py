@@ -133,7 +133,11 @@ def _expand(
             count += 1
     root, pattern = "/".join(parts[:count]) + "/" + query, [part for part in parts[count:] if part]
     if is_url(root):
-        files = _glob_remote(root, [unquote(part) for part in pattern] if is_http(root) else pattern, endings, options)
+        pattern = [unquote(part) for part in pattern] if is_http(root) else pattern
+        # "*.tar" is after files, and need not list all that lies in the folders beside them.
+        shallow = "**" not in pattern and pattern[-1].lower().endswith(endings)
+        files = _glob_remote(root, pattern, endings, options, len(pattern)) if shallow else []
+        files = files or _glob_remote(root, pattern, endings, options, None)
     else:
         files = _glob_local(root, pattern, endings)
     if not files:
@@ -157,10 +161,14 @@ def _glob_local(root: str, pattern: list[str], endings: tuple[str, ...]) -> list
     return files
 
 
-def _glob_remote(root: str, pattern: list[str], endings: tuple[str, ...], options: Mapping[str, Any]) -> list[File]:
+def _glob_remote(
+    root: str, pattern: list[str], endings: tuple[str, ...], options: Mapping[str, Any], depth: int | None
+) -> list[File]:
     """A pattern takes the files that it names, and the data files inside the folders that it names."""
     files = []
-    for folder in walk(root, options, lambda name: fnmatch.fnmatchcase(name, pattern[-1]) or _ends(name, endings)):
+    for folder in walk(
+        root, options, lambda name: fnmatch.fnmatchcase(name, pattern[-1]) or _ends(name, endings), depth
+    ):
         above = folder.path.split("/")[:-1]
         inside = any(_matches(above[:count], pattern) for count in range(1, len(above) + 1))
         for name, size, stamp in zip(folder.names, folder.sizes.tolist(), folder.stamps.tolist(), strict=True):

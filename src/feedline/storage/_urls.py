@@ -13,7 +13,8 @@ from feedline.errors import ConfigError
 MAX_EXPANSION = 1_000_000
 
 _SCHEME = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
-_USER = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?<=http://)[^/\s]*@|(?<=https://)[^/\s]*@")
+# A colon that starts no port starts a password, which may hold a slash, as Amazon's secrets do.
+_USER = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+(?:[/?\s]|$))[^@\s]*@)?(?:[^/?\s]*@)?")
 _QUERY = re.compile(r"(https?://[^?\s]*)\?[^\s'\"]*")
 _SIGNATURE = re.compile(
     r"x-amz-.*|x-goog-.*|.*(token|signature|secret|accesskeyid)|expires|policy|key-pair-id|s[et]|sig"
@@ -70,7 +71,7 @@ def is_junk(name: str) -> bool:
 
 def redact(url: str) -> str:
     """`url` without its password and query, for messages."""
-    return _USER.sub("", split_query(url)[0]) if is_url(url) else url
+    return split_query(_USER.sub("", url))[0] if is_url(url) else url
 
 
 def unsigned(url: str) -> str:
