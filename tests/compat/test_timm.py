@@ -2,6 +2,8 @@ import collections
 import io
 import json
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,8 @@ from PIL import Image
 
 import feedline as fl
 from feedline.compat import ReaderHfids
+from tests.servers import running
+from tests.sources.hub import Hub
 
 CLASSES = ["cat", "dog", "owl"]
 
@@ -59,14 +63,11 @@ def rows(reader):
 
 def in_workers(reader, workers, **options):
     torch = pytest.importorskip("torch")
-
-    class Wrapper(torch.utils.data.IterableDataset):
-        def __iter__(self):
-            return ((image.width - 1, torch.utils.data.get_worker_info().id) for image, _ in reader)
+    from tests.compat.timm_worker import Rows
 
     reader.set_loader_cfg(num_workers=workers)
     options = {"multiprocessing_context": "fork"} | options
-    return torch.utils.data.DataLoader(Wrapper(), batch_size=None, num_workers=workers, **options)
+    return torch.utils.data.DataLoader(Rows(reader), batch_size=None, num_workers=workers, **options)
 
 
 def test_evaluation_is_one_pass_in_order_with_the_count_read_from_the_files(uneven):
@@ -210,12 +211,37 @@ def test_bad_columns_and_images_are_named(tmp_path):
         ReaderHfids(folder, batch_size=0)
 
 
-def test_download_reads_the_copy_under_root(tmp_path):
-    pytest.importorskip("huggingface_hub")
-    repository, commit = tmp_path / "datasets--someone--pets", "a" * 40
-    write(repository / "snapshots" / commit, [3])
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-    assert rows(ReaderHfids("someone/pets", root=str(tmp_path), download=True)) == [0, 1, 2]
-    with pytest.raises(fl.SourceError, match="someone/other is no folder"):
-        ReaderHfids("someone/other", root=str(tmp_path), download=True)
+@pytest.mark.heavy
+def test_set_epoch_and_the_rank_reach_spawned_workers(uneven, become):
+    pytest.importorskip("torch")
+    from tests.compat.timm_worker import forget_rank
+
+    become(1, 2)
+    reader = ReaderHfids(uneven, is_training=True)
+    loader = in_workers(reader, 1, persistent_workers=True, multiprocessing_context="spawn", worker_init_fn=forget_rank)
+    for epoch in (0, 1):
+        reader.set_epoch(epoch)
+        assert [index for index, _ in loader] == rows(reader)
+
+
+@pytest.mark.heavy
+def test_a_hub_dataset_is_streamed_or_downloaded_to_root(tmp_path):
+    pytest.importorskip("datasets")
+    write(tmp_path / "hub" / "ann" / "pets" / "main", [2, 1])
+    code = """
+import pathlib, sys
+
+def loopback_only(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] not in ("127.0.0.1", b"127.0.0.1"):
+        raise SystemExit(f"tried to reach {arguments[0]}")
+
+sys.addaudithook(loopback_only)
+from feedline.compat import ReaderHfids
+for download in (False, True):
+    reader = ReaderHfids("ann/pets", root=sys.argv[1], download=download)
+    print([(image.width, label) for image, label in reader], len(list(pathlib.Path(sys.argv[1]).rglob("*.parquet"))))
+"""
+    with running(Hub(tmp_path / "hub", "unused")) as hub:
+        command = [sys.executable, "-c", code, tmp_path / "root"]
+        done = subprocess.run(command, env=hub.environment(tmp_path / "home"), capture_output=True, text=True)
+    assert done.stdout.splitlines() == [f"[(1, 0), (2, 1), (3, 2)] {files}" for files in (0, 2)], done.stderr

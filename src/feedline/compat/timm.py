@@ -13,7 +13,6 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from feedline._checks import optional_whole, whole
-from feedline._optional import require
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
 from feedline.loader._topology import detect
@@ -63,7 +62,7 @@ class ReaderHfids:
         self.target_key, self.target_img_mode = target_key, target_img_mode
         self.num_workers = 1
 
-        self._source = HfSource(find_split(_downloaded(name, root) if download else name, split, None, None, {}))
+        self._source = HfSource(find_split(name, split, None, None, {}, download=download, cache_dir=root))
         for argument, column in (("input_key", input_key), ("target_key", target_key)):
             if column not in self._source.names:
                 raise ConfigError(f"{argument}={column!r} is not among the columns, {listed(self._source.names)}")
@@ -225,16 +224,6 @@ def _image(cell: Any, mode: str) -> Image.Image:
 def _default_shuffle_size() -> int:
     text = os.environ.get("HFIDS_SHUFFLE_SIZE") or str(_DEFAULT_SHUFFLE_SIZE)
     return whole("HFIDS_SHUFFLE_SIZE", int(text) if text.strip().isdecimal() else text)
-
-
-def _downloaded(name: str, root: str | None) -> str:
-    if os.path.isdir(name):
-        return name
-    hub = require("huggingface_hub", "download=True", extra="hf")
-    try:
-        return str(hub.snapshot_download(name, repo_type="dataset", cache_dir=root))
-    except (OSError, ValueError) as error:
-        raise SourceError(f"{name} is no folder, and could not be downloaded from the Hub: {error}") from error
 
 
 def _class_map(class_map: Any, root: str | None) -> dict[Any, int]:
