@@ -15,7 +15,7 @@ import pytest
 
 import feedline as fl
 from feedline.sources._tables import _kept, _source
-from tests.servers import serve_http
+from tests.servers import serve_http, serve_s3
 from tests.sources.tables import assert_same, batches, check_guarantees, plain, rows_of
 
 
@@ -334,6 +334,16 @@ def test_remote_files_give_the_same_order_through_faults(form):
         remote = form.read(server.url)
         server.faults.extend(["cut", 503])
         assert rows_of(remote.shuffle(lanes=2), 8, workers=2) == rows_of(form.read(form.folder).shuffle(lanes=2), 8)
+
+
+@pytest.mark.heavy
+def test_files_on_s3_read_the_same(parquet):
+    pytest.importorskip("moto")
+    parquet.write(texts(30), "a")
+    parquet.write(texts(30, 30), "b")
+    with serve_s3() as server:
+        ds = fl.read_parquet(server.upload(parquet.folder), storage_options=server.options)
+        assert rows_of(ds.shuffle(), workers=2) == rows_of(fl.read_parquet(parquet.folder).shuffle())
 
 
 def test_only_the_columns_asked_for_are_fetched(parquet):

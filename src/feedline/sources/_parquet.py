@@ -15,7 +15,7 @@ from feedline.dataset._dataset import Dataset
 from feedline.errors import SourceError
 from feedline.sources._tables._columnar import ColumnarSource, blaming, schema_notes, schema_types
 from feedline.sources._tables._leaves import depends_on_values, is_huge, observed_type, plain_type
-from feedline.sources._tables._ranges import arrow_file, joined
+from feedline.sources._tables._ranges import copying_file, joined
 from feedline.sources._tables._sniff import checked_head
 from feedline.sources._tables._source import block_bounds
 from feedline.sources._tables._types import Type
@@ -77,7 +77,7 @@ def _parsed(footer: _Footer) -> Any:
 def _read_groups(
     file: File, metadata: Any, groups: Sequence[int], names: Sequence[str], ranges: Sequence[tuple[int, int]]
 ) -> Any:
-    with arrow_file(file, ranges) as stream:
+    with copying_file(file, ranges) as stream:
         reader = pq.ParquetFile(stream, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
         return reader.read_row_groups(list(groups), columns=list(names), use_threads=False).select(names)
 

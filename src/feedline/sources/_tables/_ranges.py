@@ -1,6 +1,8 @@
-"""Lets pyarrow read a file: through a mapping if it is local, and by ranges if it is remote."""
+"""Lets pyarrow read a file: directly if it is local, and by ranges if it is remote."""
 
+import errno
 import io
+import os
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,8 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline._native.files import WRONG_SIZE
 from feedline.storage._file import File
-from feedline.storage._read import mapped, open_file, read_ranges, read_through
+from feedline.storage._read import local_error, mapped, open_file, read_ranges, read_through
 
 # Fetching a gap of this size is cheaper than making another request.
 _GAP = 1 << 14
@@ -33,6 +36,20 @@ def arrow_file(file: File, ranges: Sequence[tuple[int, int]] | None) -> Any:
     if ranges is None:
         return pa.PythonFile(open_file(file, cached=False), mode="r")
     return pa.PythonFile(_Fetched(file, ranges), mode="r")
+
+
+def copying_file(file: File, ranges: Sequence[tuple[int, int]]) -> Any:
+    """For bytes that are decoded once and then dropped, where a plain read costs less than a mapping's page faults."""
+    if file.remote or file.recipe is not None:
+        return arrow_file(file, ranges)
+    try:
+        stream = pa.OSFile(os.fsencode(file.url))
+    except OSError as error:
+        raise local_error(file, error.errno or errno.EIO) from None
+    if stream.size() != file.size:
+        stream.close()
+        raise local_error(file, WRONG_SIZE)
+    return stream
 
 
 def _mapping(file: File) -> Any:
