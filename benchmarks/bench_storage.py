@@ -203,4 +203,6 @@ def tar_pass(options: Options, count: int) -> dict[str, float]:
         indexed = time.perf_counter()
         with fl.Loader(data, 256) as loader:
             assert sum(len(batch["jpg"]) for batch in loader) == len(data)
-            return {"index_s": indexed - start, "pass_s": time.perf_counter() - indexed, "mb": memory_mb()}
+            times = {"index_s": indexed - start, "pass_s": time.perf_counter() - indexed}
+            memory = psutil.Process().memory_info()
+            return {**times, "mb": memory_mb(), "unmapped_mb": (memory.rss - getattr(memory, "shared", 0)) / 1e6}

@@ -176,6 +176,16 @@ def test_ranks_that_start_together_index_and_fetch_once(server):
     assert size <= server.bytes_sent < size + 1000
 
 
+def test_a_program_that_ends_with_requests_under_way_exits_quietly(server):
+    for number in range(200):
+        (server.folder / f"{number}.jpg").write_bytes(bytes(1000))
+    server.delay = 0.05
+    script = "import sys, feedline as fl; print(next(iter(fl.Loader(fl.read_images(sys.argv[1]), 2)))['path'])"
+    result = subprocess.run([sys.executable, "-c", script, server.url], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (0, "['0.jpg', '1.jpg']\n")
+    assert [line for line in result.stderr.splitlines() if "for sizes" not in line] == []
+
+
 def test_later_samples_are_fetched_while_the_only_worker_waits(server):
     data, _ = opened(server, count=32)
     server.faults.append("stall")

@@ -41,7 +41,7 @@ def arrays(kind: str, key: Key, build: Callable[[], Mapping[str, Any]], *, share
                     if values is None or any(isinstance(value, Iterator) for value in values.values()):
                         values = build()
                     _entry.write(draft, values)
-                    found = _entry.read(store.path(name))
+                    found = _entry.read(store.path(name), checked=False)
             if found is not None:
                 return found
         except NoRoom as error:

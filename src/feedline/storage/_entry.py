@@ -73,7 +73,7 @@ def in_memory(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def read(path: str) -> dict[str, Any] | None:
+def read(path: str, *, checked: bool = True) -> dict[str, Any] | None:
     """The entry's values, or `None` if it is missing or damaged."""
     try:
         with open(path, "rb", buffering=0) as file:
@@ -83,7 +83,7 @@ def read(path: str) -> dict[str, Any] | None:
             if magic != _MAGIC or length > end:
                 return None
             text = os.pread(fd, length, end - length)
-            if checksum != _checksum(fd, end, text):
+            if checked and checksum != _checksum(fd, end, text):
                 return None
             table = json.loads(text)
             data = np.frombuffer(os.pread(fd, end, 0), np.uint8) if end < _MAP_FROM else map_in_use(fd, end)
