@@ -205,3 +205,16 @@ def test_list_columns_give_the_lengths_for_padded_batches(tmp_path):
 def test_data_that_cannot_keep_to_a_budget_is_refused(ds, message):
     with pytest.raises(fl.ConfigError, match=message):
         steps(loader(ds, 10, workers=1), 1)
+
+
+def test_a_trainer_that_stops_at_another_epochs_length_is_warned():
+    made, lengths = loader(fl.Dataset(Sized(typical(4000))).shuffle(), 4096), {}
+    for epoch in range(6):
+        made.set_epoch(epoch)
+        lengths[epoch] = len(made)
+    made.set_epoch(min(lengths, key=lengths.get))
+    told = len(made)
+    made.set_epoch(max(lengths, key=lengths.get))
+    made.skip(told)
+    with pytest.warns(UserWarning, match="its last samples are left out"):
+        made.set_epoch(made.epoch + 1)

@@ -128,3 +128,20 @@ def test_a_copy_of_a_running_loader_has_its_position(clone):
     source = loader(DATA.map(lambda value: value), 3, workers=1, backend="thread")
     epoch(source)
     assert epoch(clone(source)) == EPOCHS[1]
+
+
+@pytest.mark.parametrize("phantom_steps", [0, 1])
+def test_a_trainer_that_cuts_short_the_epoch_after_a_resume_loses_no_rows(phantom_steps):
+    first, second, unbroken = (loader(DATA, 3, steps_per_epoch=3) for _ in range(3))
+    seen = epoch(first)
+    second.load_state_dict(first.state_dict())
+    second.sampler.set_epoch(1)
+    seen += take(second, phantom_steps)
+    second.sampler.set_epoch(2)
+    assert seen + epoch(second) == take(unbroken, 6 + phantom_steps)
+    assert second.epoch == 3
+
+
+def test_a_skip_past_the_last_row_that_can_be_numbered_is_refused():
+    with pytest.raises(fl.ConfigError, match="a run ends at"):
+        loader(DATA.repeat(), 4).skip(2**62)

@@ -143,3 +143,11 @@ def test_operations_that_need_random_access_are_refused(attempt):
 def test_an_iterator_is_refused():
     with pytest.raises(fl.ConfigError, match="only once"):
         fl.from_iterable(iter([1]))
+
+
+def test_a_resume_whose_rest_is_dropped_ends_the_epoch():
+    first, second = loader(fl.from_iterable(range(10)), 3), loader(fl.from_iterable(range(10)), 5, tail="drop")
+    take(first, 2)
+    second.load_state_dict(first.state_dict())
+    assert (epoch(second), second.epoch) == ([], 1)
+    assert (flat(epoch(second)), second.epoch) == (list(range(10)), 2)

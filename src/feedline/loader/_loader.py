@@ -88,7 +88,7 @@ class Loader:
     def __len__(self) -> int:
         """The yields in a whole epoch, which are the same on every rank."""
         self._session.warn()
-        steps = self._session.schedule.length(self.epoch)
+        steps = self._session.length()
         if steps is None:
             raise UnsizedError("a loader over endless data or a stream has no length; give it steps_per_epoch=")
         return steps * self._accumulate
@@ -131,7 +131,7 @@ class Loader:
     @property
     def sampler(self) -> _Sampler:
         """For code that calls `loader.sampler.set_epoch`."""
-        return _Sampler(self.set_epoch)
+        return _Sampler(lambda epoch: self._session.announce_epoch(whole("epoch", epoch, least=0)))
 
     def set_epoch(self, epoch: int) -> None:
         """Jumps to the start of an epoch. Naming the current one changes nothing."""

@@ -82,6 +82,8 @@ class Options:
         one_of("tail", self.tail, ("keep", "drop", "pad"))
         one_of("on_error", self.on_error, ("raise", "replace"))
         one_of("backend", self.backend, ("auto", "thread", "process", "ray"))
+        if self.seed_globals not in (None, True, False):
+            raise ConfigError(f"seed_globals={self.seed_globals!r} must be True, False or None; the seed is seed=")
         if self.tail == "pad" and not self.with_info:
             raise ConfigError('tail="pad" adds copies of rows; pass with_info=True, so that info.valid marks them')
         for name in ("collate", "worker_init"):
@@ -163,7 +165,7 @@ def warn_of_surprises(schedule: Schedule, share: Share) -> None:
                 "scale the loss by info.global_rows"
             )
         left = 0 if size is None else (size - schedule.anchor.position) % schedule.batch or size % schedule.batch
-        if schedule.tail == "keep" and 0 < left < shares:
+        if schedule.tail == "keep" and 0 < left < shares and share.addressed is None:
             messages.append(
                 f"an epoch's last step has {left} rows for {shares} shares, so some batches will have zero rows; "
                 'use tail="pad" or tail="drop" if the training step cannot take them'

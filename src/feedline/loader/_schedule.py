@@ -115,6 +115,8 @@ class Schedule(ABC):
 
     def next_on_endless(self, cursor: Cursor, steps: int, position: int, detail: Any = None) -> Cursor:
         """The cursor some steps later, with `steps_per_epoch` as labels."""
+        if position >= 2**63:
+            raise ConfigError(f"that step starts at row {position}, and a run ends at 2**63 rows")
         if self.steps_per_epoch is None:
             return Cursor(cursor.epoch, cursor.step + steps, position, detail)
         epochs, step = divmod(cursor.step + steps, self.steps_per_epoch)

@@ -50,6 +50,7 @@ class Session:
         self._rewind_to, self._yields_since = self.cursor, 0
         self._failures = 0  # in this epoch
         self._warned = False
+        self._told_steps: int | None = None  # the last answer to `len`
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"crew": None, "_window": None, "recorder": Recorder()}
@@ -71,6 +72,10 @@ class Session:
             self._warned = True
             warn_of_surprises(self.schedule, share)
 
+    def length(self) -> int | None:
+        self._told_steps = self.schedule.length(self.cursor.epoch)
+        return self._told_steps
+
     def state(self, after: Cursor | None = None) -> dict[str, Any]:
         if self.share is None:
             self.settle()
@@ -85,9 +90,29 @@ class Session:
         if epoch == self.cursor.epoch:
             return
         if not self.schedule.endless:
+            if (epoch - 1, self._told_steps) == self.cursor[:2] and self.cursor.step:
+                warnings.warn(
+                    f"epoch {epoch - 1} stopped after the {self._told_steps} steps that len(loader) gave for another "
+                    "epoch, so its last samples are left out; under global_batch_tokens, epochs differ in length: "
+                    "ask for it in every epoch, or give steps_per_epoch=",
+                    stacklevel=3,
+                )
             self._go_to(self.schedule.anchored(cursor := Cursor(epoch, 0, 0)), cursor)
         elif self.schedule.steps_per_epoch:
             self._go_to(self.schedule, self.schedule.locate(epoch, 0))
+
+    def announce_epoch(self, epoch: int) -> None:
+        """`set_epoch` for trainers. Resumed at an epoch's end, Lightning runs a phantom epoch of at most one step.
+
+        Where epochs are only labels, the next one then starts right here, so that no rows are lost.
+        """
+        self.settle()
+        cursor, loaded = self.cursor, self.schedule.anchor
+        just_resumed = loaded.position > 0 and loaded[:2] == (cursor.epoch, 0) and cursor.step <= 1
+        if self.schedule.steps_per_epoch and just_resumed and epoch == cursor.epoch + 1:
+            self._go_to(self.schedule.anchored(cursor := cursor._replace(epoch=epoch, step=0)), cursor)
+        else:
+            self.set_epoch(epoch)
 
     def skip(self, steps: int) -> None:
         self.settle()
@@ -141,6 +166,10 @@ class Session:
         try:
             if not window.ready:
                 window.refill(wait=wait)
+            if (start := window.ready[0].slot.step.at).epoch != self.cursor.epoch:
+                # A stream was resumed with a batch that its last items do not fill, and they were dropped.
+                self._start_epoch(start)
+                raise StopIteration
             ready = window.ready.popleft()
             failures = self._failures_in(ready) if ready.replaced else None
             value = self._delivered(ready)
@@ -149,7 +178,7 @@ class Session:
                 self.errors[:] = [*self.errors, *failures][-max(_ERRORS_KEPT, self.options.max_errors) :]
             self.recorder.batch(asked, perf_counter(), window.finished, window.queued)
             self._advance(ready.slot)
-        except NotReady:
+        except (NotReady, StopIteration):
             raise
         except BaseException:
             self._drop_window()
@@ -164,8 +193,11 @@ class Session:
         else:
             self.cursor, self.micro = step.after, 0
             if step.after.epoch != step.at.epoch:
-                self.epochs_ended += 1
-                self._rewind_to, self._yields_since, self._failures = step.after, 0, 0
+                self._start_epoch(step.after)
+
+    def _start_epoch(self, cursor: Cursor) -> None:
+        self.epochs_ended += 1
+        self.cursor, self._rewind_to, self._yields_since, self._failures = cursor, cursor, 0, 0
 
     def _failures_in(self, ready: Ready) -> list[SampleError]:
         failures = []
