@@ -22,19 +22,25 @@ def photo_paths(options: Options) -> list[Path]:
     return paths
 
 
-def photo_folder(options: Options, count: int = 2048, *, classes: int = 8) -> str:
-    """A folder with a subfolder for each class and `count` files in all: the photos, as often over as that takes."""
+def photo_folder(options: Options, count: int = 2048, *, classes: int = 8, distinct: bool = False) -> str:
+    """A folder with a subfolder for each class and `count` files in all: the photos, as often over as that takes.
+
+    Repeats are hard links, or with `distinct` copies that differ in a comment, so that no cache confuses them.
+    """
     source = Path(options.images).name if options.images else "generated"
-    folder = Path(options.scratch, f"photos-{source}-{count}-{classes}")
+    folder = Path(options.scratch, f"photos-{source}-{count}-{classes}{'-distinct' * distinct}")
     if not folder.exists():
         paths, partial = photo_paths(options), Path(f"{folder}.{os.getpid()}")
         for number in range(count):
+            first = number % len(paths)
             target = partial / f"class_{number % classes}" / f"{number:07}.jpg"
             target.parent.mkdir(parents=True, exist_ok=True)
-            if number < len(paths):
+            if number == first:
                 shutil.copyfile(paths[number], target)
+            elif distinct:
+                data = paths[first].read_bytes()
+                target.write_bytes(data[:2] + b"\xff\xfe\x00\x09%07d" % number + data[2:])
             else:
-                first = number % len(paths)
                 os.link(partial / f"class_{first % classes}" / f"{first:07}.jpg", target)
         partial.rename(folder)
     return str(folder)

@@ -64,7 +64,8 @@ View choose_view(const CropRule& rule, Size image, uint64_t key, int view) {
   if (rule.crop == Crop::kCenter) return center_view(rule, image, view, flip);
   const Box box = rule.crop == Crop::kNone ? Box{0, 0, image.width, image.height} : random_box(rule, image, draws);
   const Size size = rule.result(image);
-  return {{box.left, box.width(), size.width, 0, size.width}, {box.top, box.height(), size.height, 0, size.height}, flip};
+  return {{box.left, box.width(), size.width, 0, size.width},
+          {box.top, box.height(), size.height, 0, size.height}, flip};
 }
 
 }  // namespace feedline

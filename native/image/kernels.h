@@ -31,7 +31,8 @@ struct Kernels {
   // `row` starts at input `filter.begin`.
   void (*resize_row)(const RowPass& pass, const uint8_t* row, uint8_t* out);
   // `count` is a multiple of 32.
-  void (*blend_rows)(const uint8_t* const* rows, const int16_t* weights, int taps, int shift, uint8_t* out, size_t count);
+  void (*blend_rows)(const uint8_t* const* rows, const int16_t* weights, int taps, int shift, uint8_t* out,
+                     size_t count);
   // out[i] = in[i] * gain[i] + bias[i]
   void (*to_float)(const uint8_t* in, const float* gain, const float* bias, float* out, size_t count);
 };

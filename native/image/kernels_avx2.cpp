@@ -24,7 +24,9 @@ AVX2 void prepare(RowPass& pass) {
   const size_t count = filter.first.size(), taps = filter.taps;
   pass.offsets.resize(count);
   pass.lanes.resize(count * taps * 2);
-  for (size_t i = 0; i < count; ++i) pass.offsets[i] = static_cast<uint32_t>(filter.first[i] - filter.begin) * pass.step;
+  for (size_t i = 0; i < count; ++i) {
+    pass.offsets[i] = static_cast<uint32_t>(filter.first[i] - filter.begin) * pass.step;
+  }
   uint32_t* lanes = pass.lanes.data();
   for (size_t group = 0; group < count; group += 8) {
     for (size_t j = group; j < group + 4; ++j) {
@@ -101,7 +103,8 @@ template <int kTaps>
 AVX2 void blend(const uint8_t* const* __restrict rows, const int16_t* __restrict weights, int any_taps, int bits,
                 uint8_t* __restrict out, size_t count) {
   const int taps = kTaps ? kTaps : any_taps;
-  const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(1 << (bits - 1)), shift = _mm256_set1_epi32(bits);
+  const __m256i zero = _mm256_setzero_si256();
+  const __m256i half = _mm256_set1_epi32(1 << (bits - 1)), shift = _mm256_set1_epi32(bits);
   for (size_t x = 0; x < count; x += 32) {
     __m256i sums[4] = {half, half, half, half};
     for (int t = 0; t < taps; t += 2) {
@@ -126,7 +129,8 @@ AVX2 void to_float(const uint8_t* in, const float* gain, const float* bias, floa
   size_t i = 0;
   for (; i + 8 <= count; i += 8) {
     const __m256 levels = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(in + i)));
-    _mm256_storeu_ps(out + i, _mm256_add_ps(_mm256_mul_ps(levels, _mm256_loadu_ps(gain + i)), _mm256_loadu_ps(bias + i)));
+    const __m256 scaled = _mm256_mul_ps(levels, _mm256_loadu_ps(gain + i));
+    _mm256_storeu_ps(out + i, _mm256_add_ps(scaled, _mm256_loadu_ps(bias + i)));
   }
   for (; i < count; ++i) out[i] = in[i] * gain[i] + bias[i];
 }

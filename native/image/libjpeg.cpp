@@ -29,7 +29,7 @@ Box with_margin(const JpegHeader& header, Box box) {
 namespace {
 
 constexpr int kMostScans = 500;  // each costs a pass over the image, however few bytes it has
-constexpr int kRowsAtOnce = 16;
+constexpr int kRowsAtOnce = 8;
 
 // One image's decoder. Tables outlive an image in libjpeg, so sharing one would let a sample affect the next.
 class Session {
@@ -102,6 +102,10 @@ class Session {
     info_.out_color_space = header.count == 1 ? JCS_GRAYSCALE : header.count == 3 ? JCS_EXT_RGBX : JCS_CMYK;
     jpeg_start_decompress(&info_);
     if (lacks_end_ && (!info_.progressive_mode || lacks_coefficients(DCTSIZE2))) fail(kTruncated);
+    // A component gets its table with its first scan.
+    for (int c = 0; c < info_.num_components; ++c) {
+      if (!info_.comp_info[c].quant_table) fail(kTruncated);
+    }
   }
 
   void read(const JpegHeader& header, Box box, bool known_whole, Painter& painter, std::vector<uint8_t>& rows) {
@@ -117,12 +121,12 @@ class Session {
     }
     const size_t step = info_.output_components, stride = round_up<size_t>(info_.output_width * step + kRowSlack, 64);
     rows.resize(stride * kRowsAtOnce + 64);
-    // libjpeg-turbo writes to rows aligned to 32 bytes with stores that bypass the cache, and we read them at once.
+    // Misaligned on purpose: libjpeg-turbo's AVX2 code writes past the cache to aligned rows, and we read them at once.
     uint8_t* base = rows.data() + (-reinterpret_cast<uintptr_t>(rows.data()) & 31) + 16;
     JSAMPROW lines[kRowsAtOnce];
     for (int i = 0; i < kRowsAtOnce; ++i) lines[i] = base + i * stride;
 
-    // Skipping is left to files whose rows do not depend on their neighbours, where it is exact in every release.
+    // Rows are skipped only where none is interpolated from its neighbours.
     if (header.mcu.height == 8 && box.top >= 8 && may_crop) jpeg_skip_scanlines(&info_, box.top / 8 * 8);
     const int end = known_whole || scans_are_read ? box.bottom : header.size.height;
     for (int y = static_cast<int>(info_.output_scanline); y < end;) {

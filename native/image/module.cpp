@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <deque>
+#include <memory>
 
 #include "decoder.h"
 
@@ -64,7 +65,8 @@ using Picture = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;
 void paint(const Recipe& recipe, const std::vector<Picture>& pictures, int orientation, uint64_t key, int first_view,
            nb::ndarray<nb::ndim<5>, nb::device::cpu> out) {
   require(!pictures.empty() && pictures.size() == out.shape(1), "there must be one output for each picture");
-  require(first_view >= 0 && out.shape(0) > 0 && first_view + out.shape(0) <= size_t(recipe.rule.views), "no such view");
+  const size_t views = recipe.rule.views;
+  require(first_view >= 0 && out.shape(0) > 0 && first_view + out.shape(0) <= views, "no such view");
   require(orientation >= 1 && orientation <= 8, "bad orientation");
   const size_t height = pictures[0].shape(0), width = pictures[0].shape(1), step = pictures[0].shape(2);
   require(height > 0 && width > 0 && height < 1 << 29 && width < 1 << 29, "bad picture size");

@@ -74,7 +74,9 @@ void make_filter(const Stretch& axis, Interpolation kind, Filter& filter, std::v
 void mirror(Filter& filter) {
   std::ranges::reverse(filter.first);
   std::ranges::reverse(filter.weights);
-  for (auto at = filter.weights.begin(); at != filter.weights.end(); at += filter.taps) std::reverse(at, at + filter.taps);
+  for (auto at = filter.weights.begin(); at != filter.weights.end(); at += filter.taps) {
+    std::reverse(at, at + filter.taps);
+  }
 }
 
 }  // namespace

@@ -93,7 +93,8 @@ void Scouts::scout(const Scan& scan, size_t room) {
     }
   }
   for (Trail& trail : trails_) {
-    trail.next = trail.begin + std::min(round_up<ptrdiff_t>(trail.next - trail.begin, period_), trail.end - trail.begin);
+    const ptrdiff_t voided = round_up<ptrdiff_t>(trail.next - trail.begin, period_);
+    trail.next = trail.begin + std::min(voided, trail.end - trail.begin);
   }
 }
 

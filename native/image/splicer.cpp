@@ -80,7 +80,9 @@ void Splicer::write_header(const JpegHeader& header, const Scan& scan, Size size
   {
     Segment frame(header_, marker::kExtended);
     frame.add({8, size.height >> 8, size.height, size.width >> 8, size.width, header.count});
-    for (const Component& c : components) frame.add({c.id, header.count == 1 ? 0x11 : c.across << 4 | c.down, c.quantisation});
+    for (const Component& c : components) {
+      frame.add({c.id, header.count == 1 ? 0x11 : c.across << 4 | c.down, c.quantisation});
+    }
   }
   for (uint8_t slot = 0; slot < 4; ++slot) {
     if (const auto user = std::ranges::find(components, slot, &Component::dc); user != components.end()) {

@@ -8,7 +8,7 @@ from PIL import Image, ImageFile, ImageOps
 
 import feedline as fl
 from feedline._native import image as native
-from tests.image.jpegs import SAMPLINGS, decode, encoded, exif, handmade, picture, with_segment
+from tests.image.jpegs import SAMPLINGS, decode, encoded, exif, handmade, picture, segment, with_segment
 
 IMAGE = picture(160, 120)
 JPEG = encoded(IMAGE, quality=90)
@@ -165,6 +165,15 @@ def test_a_jpeg_that_was_cut_and_closed_is_not_silently_grey(restarts, jpeg_path
 def test_a_progressive_jpeg_that_lacks_only_its_end_marker_is_whole():
     data = encoded(IMAGE, progressive=True)
     assert np.array_equal(decode(data[:-2]), decode(data))
+
+
+@pytest.mark.skipif(not native.LIBJPEG_VERSION, reason="Pillow does not notice")
+def test_a_jpeg_that_ends_before_its_colour_scans_is_an_error():
+    grey = encoded(IMAGE.convert("L"))
+    at = grey.index(b"\xff\xc0")
+    frame = segment(0xC0, grey[at + 4 : at + 9] + bytes([3, 1, 0x11, 0, 2, 0x11, 0, 3, 0x11, 0]))
+    with pytest.raises(fl.SampleError, match="truncated"):
+        decode(grey[:at] + frame + grey[at + 13 :])
 
 
 def test_a_progressive_jpeg_cut_between_scans_is_an_error(jpeg_path):

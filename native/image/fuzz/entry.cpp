@@ -4,6 +4,12 @@
 
 using namespace feedline;
 
+static Box chosen_box(Bytes input, Size size) {
+  const Bytes tail = input.last(4);
+  const int left = tail[0] * size.width / 256, top = tail[1] * size.height / 256;
+  return {left, top, left + 1 + tail[2] * (size.width - left) / 256, top + 1 + tail[3] * (size.height - top) / 256};
+}
+
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const Bytes input(data, size);
   const size_t length = size < 2 ? 0 : data[0] | data[1] << 8;

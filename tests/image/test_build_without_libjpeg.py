@@ -1,0 +1,47 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.image.jpegs import decode, encoded, picture
+
+SCRIPT = """
+import sys, warnings
+import numpy as np
+import feedline._native
+feedline._native.__path__.insert(0, sys.argv[1])
+import feedline as fl
+from feedline.image._backend import describe
+
+warnings.simplefilter("always")
+for seek_index in (True, None):
+    decode = fl.image.Decode(32, crop="random_resized", layout="HWC", seek_index=seek_index)
+    np.save("row.npy", decode.apply([open("photo.jpg", "rb").read()], np.zeros(1, np.uint64))[0])
+print(describe())
+"""
+
+
+@pytest.mark.heavy
+def test_a_build_without_libjpeg_gives_the_same_pixels_and_says_once_what_to_install(tmp_path):
+    nanobind = pytest.importorskip("nanobind")
+    if not shutil.which("cmake"):
+        pytest.skip("needs CMake")
+    settings = [
+        "-DFEEDLINE_LIBJPEG=OFF",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dnanobind_DIR={nanobind.cmake_dir()}",
+    ]
+    subprocess.run(["cmake", "-S", Path(__file__).parents[2], "-B", tmp_path, *settings], check=True)
+    subprocess.run(["cmake", "--build", tmp_path, "--target", "image", "--parallel", "2"], check=True)
+    photo = encoded(picture(200, 150))
+    (tmp_path / "photo.jpg").write_bytes(photo)
+
+    command = [sys.executable, "-c", SCRIPT, tmp_path / "native" / "image"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+
+    assert "built without libjpeg-turbo" in result.stdout
+    assert result.stderr.count("apt install libjpeg-dev") == 1
+    assert np.array_equal(np.load(tmp_path / "row.npy"), decode(photo, 32, crop="random_resized"))
