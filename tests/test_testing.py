@@ -64,3 +64,26 @@ def stateful(**topology):
 def test_a_broken_guarantee_is_named(make, message):
     with pytest.raises(AssertionError, match=message):
         fl.testing.check_loader(make)
+
+
+class Ragged:
+    lengths = (9, 1, 2, 3, 4)
+
+    def __len__(self):
+        return 5
+
+    def read(self, ids):
+        return ids.tolist()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: fl.Loader(DATA, 7, mesh=fl.Mesh({"dp": 2, "tp": 2}, rank=3), split_by="dp"),
+        lambda: fl.Loader(fl.Dataset(Ragged()), global_batch_tokens=9, tail="pad", with_info=True, backend="thread"),
+        lambda: fl.Loader(fl.mix({"a": fl.Dataset(Ragged()).shuffle()}), global_batch_tokens=20, backend="thread"),
+    ],
+    ids=["mesh", "filler under a budget", "mix under a budget"],
+)
+def test_meshes_and_token_budgets_raise_no_false_alarm(make):
+    fl.testing.check_loader(make, max_steps=13)

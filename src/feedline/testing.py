@@ -24,6 +24,7 @@ _ENDLESS_STEPS = 12
 class _Step(NamedTuple):
     label: tuple[int, int]  # epoch and step
     rows: list[tuple[int, bool, bytes]]  # id, valid, hash
+    real_rows: int
     state: str
 
 
@@ -56,7 +57,7 @@ class _Checker:
         if self._batch is None and options.global_batch_tokens is None:
             self._batch = options.global_batch_size or (options.batch_size or 1) * options.accumulate
         sizes = {"batch_size": None, "global_batch_size": self._batch}
-        loader._reconfigure(**settings, **sizes, with_info=True, output="numpy", device=None)
+        loader._reconfigure(**settings, **sizes, mesh=None, split_by=None, with_info=True, output="numpy", device=None)
         # Set afterwards, so that it does not count as user code in the choice of backend.
         loader._session.options.collate = list
         return loader
@@ -77,7 +78,10 @@ class _Checker:
             label, state = parts[0].label, parts[0].state
             _expect(all(part.label == label for part in parts), f"lockstep: {where}, ranks differ at {_at(label)}")
             _expect(all(part.state == state for part in parts), f"resume: {where}, states differ after {_at(label)}")
-            joined.append(_Step(label, [row for part in parts for row in part.rows], state))
+            rows, real = [row for part in parts for row in part.rows], parts[0].real_rows
+            if not self._batch:  # under a token budget, the amount of filler depends on the world size
+                rows[real:] = [(sample, valid, hashed) for sample, valid, hashed in rows[real:] if valid]
+            joined.append(_Step(label, rows, real, state))
         return joined
 
     def run(self) -> None:
@@ -110,7 +114,7 @@ def _steps(loader: Loader, count: int | None, max_steps: int) -> Iterator[_Step]
             first, yields = info.step if first is None else first, yields + 1
             rows += zip(info.ids.tolist(), info.valid.tolist(), map(_hash, samples), strict=True)
             if info.micro + 1 == loader._accumulate:
-                yield _Step((info.epoch, info.step), rows, json.dumps(loader.state_dict()))
+                yield _Step((info.epoch, info.step), rows, info.global_rows, json.dumps(loader.state_dict()))
                 rows, count = [], count - 1
                 if not count:
                     return
@@ -126,6 +130,8 @@ def _check_each_once(loader: Loader, steps: list[_Step], max_steps: int) -> None
         whole_passes = False
     else:
         whole_passes = len(steps) < max_steps and (schedule.endless or options.tail != "drop")
+    if schedule.endless and json.loads(steps[-1].state)["detail"]:
+        whole_passes = False  # a token budget has given only part of a pool, which may hold several passes of a source
     passes: dict[int, list[int]] = collections.defaultdict(list)
     for step in steps:
         passes[0 if schedule.endless else step.label[0]] += [sample for sample, valid, _ in step.rows if valid]

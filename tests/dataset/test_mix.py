@@ -1,5 +1,6 @@
 import collections
 
+import numpy as np
 import pytest
 
 import feedline as fl
@@ -87,3 +88,9 @@ def test_a_source_that_changed_under_its_name_is_named():
 def test_bad_weights_are_refused(weights, message):
     with pytest.raises(fl.ConfigError, match=message):
         fl.mix({"a": SOURCES["a"], "b": SOURCES["b"]}, weights=weights)
+
+
+@pytest.mark.parametrize("weights", [{"a": 1e-12, "b": 1}, {"a": 1, "b": 10**13}])
+def test_a_vanishing_weight_gets_one_row_of_the_longest_period(weights):
+    data = fl.mix({"a": fl.from_arrays(x=[1]), "b": fl.from_arrays(x=np.zeros(10**5, int))}, weights=weights)
+    assert next(iter(loader(data, 2**18 + 1)))["x"].sum() == 1

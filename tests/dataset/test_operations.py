@@ -190,3 +190,24 @@ def test_getitems_serves_only_when_globals_are_not_seeded():
 def test_a_recipe_that_cannot_work_is_refused_with_the_remedy(attempt, message):
     with pytest.raises(fl.ConfigError, match=message):
         attempt(numbers(6))
+
+
+def test_arrays_keep_their_masks_and_their_large_integers():
+    [batch] = loader(fl.from_arrays(masked=np.ma.array([1, 2], mask=[False, True]), large=[-1, 2**63 + 1]), 2)
+    assert (batch["masked"].tolist(), batch["large"]) == ([1, None], [-1, 2**63 + 1])
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: numbers(5).select(slice(0, 2.5)), "select cannot take"),
+        (lambda: numbers(5).select([[1], [1, 2]]), "flat sequence"),
+        (lambda: numbers(5).map(abs, field=["a", "b"]), "must name one field"),
+        (lambda: fl.concat({"a": numbers(5)}), "a list of datasets"),
+        (lambda: fl.concat([numbers(2**62)] * 2), "ids end at"),
+        (lambda: fl.from_arrays(tokens=[[1], None]).pack(2), "measure"),
+    ],
+)
+def test_an_argument_of_the_wrong_form_is_refused(attempt, message):
+    with pytest.raises(fl.ConfigError, match=message):
+        attempt()

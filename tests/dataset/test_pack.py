@@ -184,3 +184,20 @@ def test_a_state_does_not_load_into_another_packing():
 def test_what_cannot_be_packed_is_refused_with_the_remedy(build, message):
     with pytest.raises(fl.ConfigError, match=message):
         build(in_memory(numbered([3, 9])))
+
+
+@pytest.mark.parametrize("mode", ["concat", "best_fit"])
+def test_the_pieces_of_a_document_come_from_the_same_random_draw(mode):
+    documents = in_memory(numbered([20, 3, 13])).random_map(lambda tokens, rng: rng.permutation(tokens), field="tokens")
+    rows = documents.pack(4, mode=mode).shuffle().repeat()
+    with fl.Loader(rows, 1, workers=0) as loader:
+        tokens = np.concatenate([loader.batch_at(0, step)["tokens"][0] for step in range(18)])
+    first, second = tokens.reshape(2, 36).tolist()
+    assert sorted(first) == sorted(second) == list(range(1, 37))
+    assert {tuple(row) for row in tokens[:36].reshape(9, 4)} != {tuple(row) for row in tokens[36:].reshape(9, 4)}
+
+
+def test_packed_datasets_that_are_zipped_or_repeated_draw_apart():
+    rows = in_memory(numbered([9])).random_map(lambda tokens, rng: rng.permutation(tokens), field="tokens").pack(9)
+    views = [*fl.zip(a=rows, b=rows)[0].values(), *rows.repeat(2)]
+    assert len({tuple(view["tokens"]) for view in views}) == 4

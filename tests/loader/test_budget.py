@@ -218,3 +218,14 @@ def test_a_trainer_that_stops_at_another_epochs_length_is_warned():
     made.skip(told)
     with pytest.warns(UserWarning, match="its last samples are left out"):
         made.set_epoch(made.epoch + 1)
+
+
+def test_a_small_mixed_source_does_not_crowd_its_copies_into_one_step():
+    lengths = np.concatenate([typical(50_000), typical(400, seed=1)])
+    ds = fl.Dataset(Sized(lengths))
+    parts = {"large": ds.select(slice(50_000)).shuffle(), "small": ds.select(slice(50_000, None)).shuffle()}
+    batches = steps(loader(fl.mix(parts, weights={"large": 4, "small": 1}), 2**16), 130)
+    rows = flat(batches)
+    assert max(collections.Counter(rows).values()) >= 8
+    assert sum(len(set(batch)) for batch in batches) > 0.97 * len(rows)
+    assert lengths[rows].sum() > 0.85 * sum(len(batch) * lengths[batch].max() for batch in batches)

@@ -100,3 +100,8 @@ def test_pad_collate_pads_equal_rows_to_a_fixed_length_on_the_left():
 def test_pad_collate_never_truncates():
     with pytest.raises(fl.SampleError, match="'ids' has length 3, past length=2"):
         collated([{"ids": [1, 2, 3]}], collate=fl.pad_collate(length=2))
+
+
+def test_a_filler_for_a_misspelt_field_is_refused():
+    with pytest.raises(fl.ConfigError, match=r"'input_id', but the fields are \['input_ids'\]"):
+        collated([{"input_ids": [1]}, {"input_ids": []}], collate=fl.pad_collate(values={"input_id": 9}))

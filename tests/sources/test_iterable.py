@@ -1,6 +1,7 @@
 import itertools
 import threading
 
+import numpy as np
 import pytest
 
 import feedline as fl
@@ -151,3 +152,17 @@ def test_a_resume_whose_rest_is_dropped_ends_the_epoch():
     second.load_state_dict(first.state_dict())
     assert (epoch(second), second.epoch) == ([], 1)
     assert (flat(epoch(second)), second.epoch) == (list(range(10)), 2)
+
+
+def test_an_iterator_may_fill_the_same_sample_again():
+    def refill():
+        sample = {"x": np.zeros(1, int)}
+        for sample["x"][0] in range(6):
+            yield sample
+
+    assert [batch["x"].ravel().tolist() for batch in loader(fl.from_iterable(refill), 4)] == [[0, 1, 2, 3], [4, 5]]
+
+
+def test_a_path_is_not_read_as_a_stream_of_letters():
+    with pytest.raises(fl.ConfigError, match="a path is not a stream"):
+        fl.from_iterable("data.txt")

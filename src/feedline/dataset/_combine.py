@@ -29,7 +29,7 @@ def _checked(operation: str, datasets: Iterable[Any]) -> list[Dataset]:
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
     """Finite datasets end to end."""
-    if isinstance(datasets, Dataset):
+    if isinstance(datasets, Dataset | Mapping) or not isinstance(datasets, Iterable):
         raise ConfigError("fl.concat takes a list of datasets: fl.concat([a, b])")
     parts = _checked("fl.concat", datasets)
     content = Concatenated([part._content for part in parts])

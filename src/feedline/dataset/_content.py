@@ -37,11 +37,12 @@ class Wanted:
 class Request(NamedTuple):
     ids: Ids  # in the numbering of the content that is asked
     keys: Keys
+    passes: Keys  # the key of each row's pass, for draws that several rows must share
     origin: Ids  # the same rows in the whole dataset's numbering
     wanted: Wanted | None = None  # other fields may be left out or left raw; `None` wants all
 
     def take(self, rows: Any) -> "Request":
-        return Request(self.ids[rows], self.keys[rows], self.origin[rows], self.wanted)
+        return Request(self.ids[rows], self.keys[rows], self.passes[rows], self.origin[rows], self.wanted)
 
 
 class Layout(NamedTuple):

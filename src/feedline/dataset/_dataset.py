@@ -72,10 +72,10 @@ class Dataset:
         return self._content
 
     def _fetch(self, positions: range, wanted: Wanted | None = None) -> Any:
-        draw = self._order.draw(np.arange(positions.start, positions.stop), pass_of(0, 0))
+        ids, keys, passes, _ = self._order.draw(np.arange(positions.start, positions.stop), pass_of(0, 0))
         seeded = self._content.runs_user_code
         with globals_kept() if seeded else contextlib.nullcontext():
-            return gathered(self._content.fetch(Request(draw.ids, draw.keys, draw.ids, wanted), Run(seeded=seeded)))
+            return gathered(self._content.fetch(Request(ids, keys, passes, ids, wanted), Run(seeded=seeded)))
 
     def __len__(self) -> int:
         return self._finite("len()")

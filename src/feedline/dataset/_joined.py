@@ -8,6 +8,7 @@ import numpy as np
 from feedline.dataset._columns import Columns, gathered
 from feedline.dataset._content import Content, Layout, Request, digest
 from feedline.dataset._run import Run
+from feedline.errors import ConfigError
 from feedline.plan._keys import fold, fold_each
 from feedline.plan._types import Ids
 
@@ -21,6 +22,13 @@ def groups(owners: Ids) -> Iterator[tuple[int, Any]]:
             yield owner, np.flatnonzero(owners == owner)
 
 
+def starts_of(sizes: Sequence[int]) -> Ids:
+    """Where each part begins when they lie end to end, and where the last one ends."""
+    if sum(sizes) >= 2**63:
+        raise ConfigError(f"these datasets hold {sum(sizes)} samples in all, and ids end at 2**63; use smaller ones")
+    return np.cumsum([0, *sizes])
+
+
 class _Several(Content):
     def fingerprint(self) -> str:
         return digest(*(child.fingerprint() for child in self.children))
@@ -32,7 +40,7 @@ class _Several(Content):
 
 class Concatenated(_Several):
     def __init__(self, children: Sequence[Content]) -> None:
-        self.starts = np.cumsum([0, *(child.size for child in children)])
+        self.starts = starts_of([child.size for child in children])
         super().__init__(int(self.starts[-1]), *children)
 
     def _owners(self, ids: Any) -> Any:
@@ -76,6 +84,10 @@ def joined_layout(layouts: Sequence[Layout | None]) -> Layout | None:
     return Layout(np.concatenate(sizes), sum(nbytes), any(wants))
 
 
+def _side(request: Request, key: int) -> Request:
+    return request._replace(keys=fold_each(key, request.keys), passes=fold_each(key, request.passes), wanted=None)
+
+
 class Zipped(_Several):
     def __init__(self, children: Mapping[str, Content]) -> None:
         super().__init__(next(iter(children.values())).size, *children.values())
@@ -83,7 +95,7 @@ class Zipped(_Several):
 
     def fetch(self, request: Request, run: Run) -> Iterable[Any]:
         columns = {
-            name: gathered(child.fetch(request._replace(keys=fold_each(fold(name), request.keys), wanted=None), run))
+            name: gathered(child.fetch(_side(request, fold(name)), run))
             for name, child in zip(self.names, self.children, strict=True)
             if request.wanted is None or name in request.wanted
         }

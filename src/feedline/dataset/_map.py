@@ -1,7 +1,7 @@
 """`map` and `random_map`."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,9 @@ class MapMany(_Stage):
 
 
 def mapped(child: Content, fn: Any, field: Any, out: Any, *, random: bool) -> Content:
+    for option, name in (("field", field), ("out", out)):
+        if not isinstance(name, Hashable):
+            raise ConfigError(f"{option}={name!r} must name one field; for several, map each, or the whole sample")
     if isinstance(fn, type) and issubclass(fn, Transform):
         raise ConfigError(f"{fn.__name__} is a class; pass an instance: {fn.__name__}(...)")
     # torch modules have an unrelated `apply`, so a callable is a Transform only if it says so by inheritance.

@@ -39,6 +39,7 @@ class Route(NamedTuple):
 class Draw(NamedTuple):
     ids: Ids
     keys: Keys
+    passes: Keys
     pass_number: int  # of the first row
 
 
@@ -71,13 +72,14 @@ class Order(ABC):
         """Refuses a position that this order no longer describes."""
 
     def draw(self, positions: Ids, at: Pass) -> Draw:
-        ids, keys = np.empty(len(positions), np.int64), np.empty(len(positions), np.uint64)
-        number = None
-        for route in self.routes(positions, at) if len(positions) else ():
+        count, number = len(positions), None
+        ids, keys, passes = np.empty(count, np.int64), np.empty(count, np.uint64), np.empty(count, np.uint64)
+        for route in self.routes(positions, at) if count else ():
             ids[route.rows] = route.order.ids(route.positions, route.at) + route.first_id
-            keys[route.rows] = fold_each(route.at.key, route.positions)
+            passes[route.rows] = key = route.at.key
+            keys[route.rows] = fold_each(key, route.positions)
             number = route.at.number if number is None else number
-        return Draw(ids, keys, number or 0)
+        return Draw(ids, keys, passes, number or 0)
 
     def by_lane(self, start: int, stop: int, rows: Ids, at: Pass) -> Ids:
         """Entries `rows` of the global batch `range(start, stop)`, once that is stably sorted by lane."""

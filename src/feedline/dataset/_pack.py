@@ -173,8 +173,9 @@ class Packed(Content):
 
     def _copy_documents(self, fields: dict[str, Any], spans: Spans, request: Request, run: Run) -> None:
         child, pieces = self.children[0], request.take(spans.rows)
-        keys = fold_each(fold("document"), pieces.keys ^ fold_each(0, spans.documents))
-        samples = child.fetch(Request(spans.documents, keys, pieces.origin, Wanted(fields)), run)
+        # Every row that holds a piece of a document must see the same draws, or the pieces would not fit together.
+        keys = fold_each(fold("document", self._key[0]), pieces.passes ^ fold_each(0, spans.documents))
+        samples = child.fetch(pieces._replace(ids=spans.documents, keys=keys, wanted=Wanted(fields)), run)
 
         def copy(piece: tuple[Any, ...]) -> None:
             sample, document, start, count, length, place = piece

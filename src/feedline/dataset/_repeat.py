@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline._checks import amount
 from feedline.dataset._content import Layout
-from feedline.dataset._joined import groups, joined_layout
+from feedline.dataset._joined import groups, joined_layout, starts_of
 from feedline.dataset._order import Order, Pass, Route, descend, shifted_spans
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold
@@ -69,7 +69,7 @@ class Chained(Order):
 
     def __init__(self, parts: Sequence[Order], first_ids: Sequence[int]) -> None:
         self._parts, self._first_ids = parts, first_ids
-        self._starts = np.cumsum([0, *(part.size or 0 for part in parts)])
+        self._starts = starts_of([part.size or 0 for part in parts])
         self.size, self.once = int(self._starts[-1]), all(part.once for part in parts)
         self.shuffled, self.lanes = any(part.shuffled for part in parts), max(part.lanes for part in parts)
 

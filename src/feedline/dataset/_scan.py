@@ -115,8 +115,8 @@ class _Scan:
 
     def __call__(self, task: tuple[int, bool]) -> Ids:
         chunk, seeded = task
-        ids, keys, _ = Stored(self.stage).draw(self.ids(chunk), pass_of(0, 0))
-        request, run = Request(ids, keys, ids), Run(seeded=seeded)
+        ids, keys, passes, _ = Stored(self.stage).draw(self.ids(chunk), pass_of(0, 0))
+        request, run = Request(ids, keys, passes, ids), Run(seeded=seeded)
         values: list[int] = []
         for start in range(0, len(ids), _ROWS_AT_ONCE):
             values.extend(self.stage.fetch(request.take(slice(start, start + _ROWS_AT_ONCE)), run))

@@ -79,9 +79,18 @@ class Subset(Content):
         self.children[0].read_ahead(self._inner(ids))
 
 
+def _array(values: Any, what: str) -> np.ndarray[Any, Any]:
+    if isinstance(values, Iterable) and not hasattr(values, "__getitem__"):
+        values = list(values)
+    try:
+        return np.asarray(values).copy()
+    except ValueError:
+        raise ConfigError(f"{what} must be a flat sequence of whole numbers; got {values!r:.80}") from None
+
+
 def checked_ids(values: Any, size: int, what: str) -> Ids:
     """`values` as a new vector of ids below `size`."""
-    ids = np.array(values if hasattr(values, "__getitem__") or not isinstance(values, Iterable) else list(values))
+    ids = _array(values, what)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ConfigError(f"{what} must be a flat sequence of whole numbers; got {ids.dtype} of shape {ids.shape}")
     if ids.size and (ids.min() < 0 or ids.max() >= size):
@@ -92,16 +101,18 @@ def checked_ids(values: Any, size: int, what: str) -> Ids:
 
 def selected(child: Content, which: Any) -> Content:
     if isinstance(which, slice):
-        return Subset(child, range(child.size)[which])
+        try:
+            return Subset(child, range(child.size)[which])
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"select cannot take {which}: {error}") from None
     if isinstance(which, range):
         checked_ids([*which[:1], *which[-1:]], child.size, "the selected ids")
         return Subset(child, which)
-    if isinstance(which, set | frozenset):
-        which = sorted(which)
-    if hasattr(which, "__getitem__") and (mask := np.asarray(which)).dtype == bool:
-        if mask.shape != (child.size,):
-            raise ConfigError(f"a mask of shape {mask.shape} cannot select from {child.size} samples")
-        which = np.flatnonzero(mask)
+    which = _array(sorted(which) if isinstance(which, set | frozenset) else which, "the selected ids")
+    if which.dtype == bool:
+        if which.shape != (child.size,):
+            raise ConfigError(f"a mask of shape {which.shape} cannot select from {child.size} samples")
+        which = np.flatnonzero(which)
     return Subset(child, checked_ids(which, child.size, "the selected ids"))
 
 

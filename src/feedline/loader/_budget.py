@@ -102,11 +102,12 @@ class TokenSchedule(Schedule):
         )
         key = fold(at.key, "steps", start) if order.shuffled else None
         left = np.arange(len(costs))
+        ids = left if order.once else order.draw(start + left, at).ids  # they only tell copies apart
         for budget, taken in earlier:
-            left = np.sort(left[np.concatenate(_budget.cut(costs[left], budget, key)[taken:])])
+            left = np.sort(left[np.concatenate(_budget.cut(costs[left], ids[left], budget, key)[taken:])])
         if len(overlong := left[costs[left] > self._budget]):
             self._check_fits(order.draw(start + overlong, at).ids)
-        steps = [left[step] for step in _budget.cut(costs[left], self._budget, key)]
+        steps = [left[step] for step in _budget.cut(costs[left], ids[left], self._budget, key)]
         return _Pool(costs, steps, [lengths_digest(costs)[:8], *map(list, earlier)])
 
     def _after(self, cursor: Cursor, pool: _Pool, taken: int, steps: int) -> Cursor:
@@ -167,8 +168,8 @@ class TokenSchedule(Schedule):
         for step, rows in picks:
             positions = step.at.position + step.extra.members[as_ids(rows) % step.rows]
             draws.append(self._order_at(step.at.position).draw(positions, self.pass_at(step.at)))
-        ids, keys, passes = zip(*draws, strict=True)
-        return Rows(np.concatenate(ids), np.concatenate(keys), passes[0])
+        ids, keys, passes, numbers = zip(*draws, strict=True)
+        return Rows(np.concatenate(ids), np.concatenate(keys), np.concatenate(passes), numbers[0])
 
     def edges(self, step: Step, shares: int) -> Ids:
         if step.rows < shares:
@@ -204,7 +205,7 @@ class TokenSchedule(Schedule):
 
 
 def _end_of_pass(order: Order, position: int) -> int | None:
-    """A pool stays within one pass. Otherwise the copies of a sample would sort into the same step."""
+    """A pool stays within one pass, so that each pass ends before the next begins."""
     if not isinstance(order, Repeated):
         return order.size
     inside = position % order._period

@@ -55,10 +55,7 @@ class LaneJob:
             return None
         ways = min(ways, len(rows.ids))
         edges = [len(rows.ids) * way // ways for way in range(ways + 1)]
-        return [
-            _Slice(Task(rows._replace(ids=rows.ids[a:b], keys=rows.keys[a:b]), [Part(0, b - a, False, None)]))
-            for a, b in itertools.pairwise(edges)
-        ]
+        return [_Slice(Task(rows.cut(a, b), [Part(0, b - a, False, None)])) for a, b in itertools.pairwise(edges)]
 
     def joined(self, task: Task, results: list[Done]) -> _Join:
         return _Join(task, results)

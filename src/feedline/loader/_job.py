@@ -102,7 +102,7 @@ class _Loading:
 
     def __init__(self, job: LoadJob, task: Task) -> None:
         self._job, self._rows = job, task.rows
-        self._request = Request(task.rows.ids, task.rows.keys, task.rows.ids)
+        self._request = Request(task.rows.ids, task.rows.keys, task.rows.passes, task.rows.ids)
         self.run = Run(seeded=job.seeded, items=task.rows.items)
         self.replaced: list[Replaced] = []
         start = time.perf_counter()
@@ -138,7 +138,7 @@ class _Loading:
             for other in others:
                 with contextlib.suppress(SampleError):
                     ids = np.array([other])
-                    sample = gathered(self._fetch(Request(ids, request.keys, ids)))[0]
+                    sample = gathered(self._fetch(request._replace(ids=ids, origin=ids)))[0]
                     self.replaced.append(Replaced(row, other, str(error), error.stage))
                     return sample
             error.args = (f"{error}; the {len(others)} samples tried in its place failed too",)

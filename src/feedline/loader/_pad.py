@@ -49,6 +49,9 @@ class PadCollate:
         if len(rows) < len(samples) or any(row.keys() != rows[0].keys() for row in rows):
             return stacked(list(samples))  # which says what is wrong
         columns = {name: [row[name] for row in rows] for name in rows[0]}
+        for name in self.values if isinstance(self.values, Mapping) else ():
+            if name not in columns:
+                raise ConfigError(f"pad_collate's values name the field {name!r}, but the fields are {list(columns)}")
         padded = self._chosen(columns)
         batch = {}
         for name, values in columns.items():

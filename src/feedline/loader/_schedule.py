@@ -34,10 +34,14 @@ class Step(NamedTuple):
 class Rows(NamedTuple):
     ids: Ids
     keys: Keys
+    passes: Keys
     pass_number: int
     # For streams: the raw items by id, and for each key the ids that may stand in for its row.
     items: Mapping[int, Any] | None = None
     stand_ins: Mapping[int, list[int]] | None = None
+
+    def cut(self, start: int, stop: int) -> "Rows":
+        return self._replace(ids=self.ids[start:stop], keys=self.keys[start:stop], passes=self.passes[start:stop])
 
 
 class Schedule(ABC):

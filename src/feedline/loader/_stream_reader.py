@@ -10,6 +10,7 @@ import numpy as np
 from feedline.dataset._order import Pass
 from feedline.dataset._run import RETRY_WAITS, is_transient
 from feedline.dataset._stream import Stream
+from feedline.dataset._tree import detached
 from feedline.errors import SourceError
 from feedline.plan._keys import fold, fold_each
 from feedline.plan._permutation import permute
@@ -31,7 +32,7 @@ def _raw(stream: Stream, shard: int | None) -> Iterator[Any]:
             for seen, value in enumerate(stream.make(*arguments), 1):
                 if seen > given:
                     given, waits = seen, iter(RETRY_WAITS)
-                    yield value
+                    yield detached(value)  # the iterator may fill the same dict or array again
                 mark((shard or 0) + 1, seen)
         except Exception as error:
             if not is_transient(error) or (wait := next(waits, None)) is None:

@@ -81,7 +81,7 @@ class StreamSchedule(FixedSchedule):
     def rows(self, picks: Sequence[tuple[Step, range | Ids]]) -> Rows:
         [(step, rows)] = picks
         positions, at, lanes = self.positions(step, rows), self.pass_at(step.at), max(self.order.lanes, 1)
-        keys = fold_each(at.key, positions)
+        keys, passes = fold_each(at.key, positions), np.full(len(positions), at.key, np.uint64)
         found: list[Item] = []
         items, stand_ins = {}, {}
         places = zip(lane_of(positions, lanes).tolist(), (positions // lanes).tolist(), keys.tolist(), strict=True)
@@ -94,4 +94,4 @@ class StreamSchedule(FixedSchedule):
                 items.update(near)
                 stand_ins[key] = list(near)
         items.update(found)
-        return Rows(np.array([item[0] for item in found], np.int64), keys, at.number, items, stand_ins)
+        return Rows(np.array([item[0] for item in found], np.int64), keys, passes, at.number, items, stand_ins)

@@ -41,9 +41,10 @@ def pool_costs(lengths_at: Callable[[int, int], Ids], start: int, limit: int | N
     return np.concatenate(runs)
 
 
-def cut(pool: Ids, budget: int, key: int | None) -> list[Ids]:
+def cut(pool: Ids, ids: Ids, budget: int, key: int | None) -> list[Ids]:
     """Steps, as indices into a pool of costs that are each within the budget. Without a key, longest rows first."""
     order = np.argsort(-pool, kind="stable")
+    order = order[_copies_apart(pool[order], ids[order], budget)]
     sums = np.concatenate([[0], np.cumsum(pool[order])])
     edges = [0]
     while (first := edges[-1]) < len(pool):
@@ -59,6 +60,25 @@ def cut(pool: Ids, budget: int, key: int | None) -> list[Ids]:
     if key is not None:
         steps = permute(steps, len(steps), key)
     return [order[edges[step] : edges[step + 1]] for step in steps.tolist()]
+
+
+def _copies_apart(costs: Ids, ids: Ids, budget: int) -> Ids | slice:
+    """Reorders rows that are sorted longest first, so that the copies of a sample do not crowd into one step.
+
+    Copies move forward until they lie two steps apart, or evenly where there is less room. None passes a row of over
+    twice its length, and none moves back, where it would make a step of short rows pad to its own length.
+    """
+    listed = np.sort(ids)
+    if costs[0] == costs[-1] or (listed[1:] != listed[:-1]).all():
+        return slice(None)
+    offsets = np.cumsum(costs) - costs
+    rows = np.argsort(ids, kind="stable")
+    stops = np.searchsorted(listed, listed, "right")
+    copies, later = stops - np.searchsorted(listed, listed), stops - 1 - np.arange(len(rows))
+    last = offsets[rows[stops - 1]]
+    room = last - offsets[np.searchsorted(-costs, -2 * costs[rows])]
+    offsets[rows] = np.minimum(offsets[rows], last - later * np.minimum(room // copies, 2 * min(budget, last.max())))
+    return np.argsort(offsets, kind="stable")
 
 
 def _round_down(rows: int) -> int:

@@ -22,7 +22,8 @@ def shares_of(weights: Sequence[float]) -> list[int]:
     """The rows of each source in the shortest period that is exact, or in a long one that rounds the weights."""
     # Through `str`, 0.1 is a tenth; the limit makes a third of 1 / 3.
     exact = [Fraction(str(weight)) for weight in weights]
-    exact = [(part / sum(exact)).limit_denominator(10**9) for part in exact]
+    exact = [part / sum(exact) for part in exact]
+    exact = [part.limit_denominator(10**9) or part for part in exact]
     period = math.lcm(*(part.denominator for part in exact))
     if period > _LONGEST_PERIOD:
         rarest = min(part for part in exact if part)

@@ -28,7 +28,9 @@ def as_rows(name: str, values: Any) -> Any:
             array = np.asarray(values)
         except (ValueError, TypeError):
             return values
-        return array if array.dtype.kind in "biufc" else values
+        # NumPy rounds whole numbers to floats where no integer type holds them all.
+        rounded = array.dtype.kind == "f" and array.ndim == 1 and all(type(value) is int for value in values)
+        return array if array.dtype.kind in "biufc" and not rounded else values
     array = values if isinstance(values, np.ndarray) else np.asarray(values)
     if not array.ndim:
         raise ConfigError(f"{name} is a single {type(values).__name__}; it needs one entry for each sample")
@@ -40,6 +42,8 @@ def take_rows(values: Any, ids: Ids) -> Any:
         return [detached(values[index]) for index in ids.tolist()]
     if values.dtype.kind in "UST":
         return values[ids].tolist()
+    if isinstance(values, np.ma.MaskedArray):
+        return values[ids]
     if not (values.flags.c_contiguous and values.flags.aligned):  # `take` would copy the whole array first
         return np.ascontiguousarray(values[ids])
     rows = current().empty((len(ids), *values.shape[1:]), values.dtype)
@@ -65,7 +69,14 @@ class _Arrays(BuiltinSource):
             for name, values in self._columns.items()
             if field in (None, name) and self._size and isinstance(values[0], list | np.ndarray)
         ]
-        return np.fromiter(map(len, ragged[0]), np.int64, self._size) if len(ragged) == 1 else None
+        if len(ragged) != 1:
+            return None
+        if isinstance(values := ragged[0], np.ndarray) and values.ndim > 1:
+            return np.broadcast_to(np.int64(values.shape[1]), self._size)
+        try:
+            return np.fromiter(map(len, values), np.int64, self._size)
+        except TypeError:  # some entry is no sequence
+            return None
 
 
 def from_arrays(**arrays: Any) -> Dataset:

@@ -1,6 +1,7 @@
 """`from_iterable`: data with no random access."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ def from_iterable(
     """
     if isinstance(make, Iterator):
         raise ConfigError("an iterator can be read only once; pass the function that makes it, without calling it")
+    if isinstance(make, str | bytes | os.PathLike):
+        raise ConfigError("a path is not a stream; pass a function that opens it, or use fl.read_jsonl or the like")
     if shards is None:
         if isinstance(make, Iterable):
             make = functools.partial(iter, make)
