@@ -94,13 +94,14 @@ def test_close_from_another_thread_ends_a_wait_with_an_error():
     assert not family.all()
 
 
-def test_ctrl_c_at_any_moment_leaves_workers_that_still_work():
+@pytest.mark.parametrize("backend", ["process", "thread"])
+def test_ctrl_c_at_any_moment_leaves_workers_that_still_work(backend):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     previous = signal.signal(signal.SIGVTALRM, interrupt)
     try:
-        with fl.Loader(fl.from_sequence(range(60)).map(lambda x: x), 2, workers=2, timeout=20) as loader:
+        with fl.Loader(fl.from_sequence(range(60)).map(lambda x: x), 2, workers=2, backend=backend) as loader:
             start = loader.state_dict()
             list(loader)
             for _ in range(20):

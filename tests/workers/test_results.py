@@ -61,10 +61,20 @@ def test_buffers_are_given_back_once_the_caller_lets_go_of_many():
     gc.collect()
     before = shared_buffers()
     with fl.Loader(images(), 2, workers=1, prefetch=2) as loader:
-        assert len(list(loader)) == sum(1 for _ in loader)
+        kept = list(loader)
+        assert shared_buffers() - before >= len(kept)
+        del kept
+        assert sum(1 for _ in loader) == 200
         assert shared_buffers() - before < 20
 
 
+def test_batches_arrive_on_systems_without_memfd(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with fl.Loader(images(8), 2, workers=1, worker_init=lambda _: vars(os).pop("memfd_create", None)) as loader:
+        assert [batch["image"][1, -1, -1] for batch in list(loader)] == [1, 3, 5, 7]
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_a_forked_child_that_drops_a_batch_does_not_free_it():
     with fl.Loader(images(), 2, workers=1) as loader:
         batches = iter(loader)

@@ -24,7 +24,7 @@ from feedline.workers._pool import Job
 from feedline.workers._shipping import Cargo, JobPickler
 
 # Parallelism comes from the workers. A thread pool in each would fight over the CPUs, and is not safe to fork.
-ONE_THREAD = {
+_ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -33,6 +33,8 @@ ONE_THREAD = {
     "OPENCV_FOR_THREADS_NUM": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+# Left alone, glibc gives each sample's scratch memory back to the kernel and faults it in again for the next.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[5:]; "
     "from feedline.workers._template import main; main(*map(int, sys.argv[1:5]))"
@@ -83,7 +85,7 @@ class CleanLauncher:
         self.classes = pickler.classes
         self._inherited = pickler.inherited
         self._keeps_those_open = (job, init)
-        self._environment = os.environ | ONE_THREAD
+        self._environment = {**_KEEP_MEMORY, **os.environ, **_ONE_THREAD}
         self._path = [entry for entry in sys.path if isinstance(entry, str)]
         self._file = os.fdopen(anonymous_file(0), "wb")
         spans = []

@@ -3,11 +3,12 @@
 import contextlib
 import os
 import time
-from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures import CancelledError, InvalidStateError
 from typing import Any
 
 from feedline.errors import WorkerError
 from feedline.workers._context import NO_SAMPLE
+from feedline.workers._future import new_future
 from feedline.workers._pool import Job
 
 CLOSE_SECONDS = 1.5  # the longest that `close` waits, which leaves a margin under the promised 2
@@ -23,7 +24,7 @@ class Task:
 
     def __init__(self, work: Any) -> None:
         self.work = work
-        self.future: Future[Any] = Future()
+        self.future = new_future()
         self._started = False
         self.careful = False
         self.deaths: tuple[int | None, ...] = ()  # the sample at each death; None where it could have been any
