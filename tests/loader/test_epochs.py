@@ -1,11 +1,12 @@
 import copy
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import feedline as fl
-from tests.support import epoch, loader, numbers, take
+from tests.support import epoch, flat, loader, numbers, take
 
 DATA = numbers(12).shuffle()
 EPOCHS = [take(loader(DATA, 3), 16)[start : start + 4] for start in range(0, 16, 4)]
@@ -145,3 +146,9 @@ def test_a_trainer_that_cuts_short_the_epoch_after_a_resume_loses_no_rows(phanto
 def test_a_skip_past_the_last_row_that_can_be_numbered_is_refused():
     with pytest.raises(fl.ConfigError, match="a run ends at"):
         loader(DATA.repeat(), 4).skip(2**62)
+
+
+def test_threads_that_share_an_iterator_get_each_batch_once():
+    batches = iter(loader(numbers(600), 2, workers=1))
+    with ThreadPoolExecutor(3) as pool:
+        assert sorted(flat(flat(pool.map(epoch, [batches] * 3)))) == list(range(600))

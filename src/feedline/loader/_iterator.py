@@ -1,6 +1,7 @@
 """One loop over a loader."""
 
 import contextlib
+import threading
 from time import perf_counter
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ class LoaderIterator:
         self._loop: int | None = None
         self._epochs_ended = 0
         self._done = False
+        self._turn = threading.Lock()  # threads that share the iterator each get batches of their own
 
     def __iter__(self) -> Self:
         return self
@@ -53,6 +55,10 @@ class LoaderIterator:
             await arrived.wait()
 
     def _take(self, wait: bool, asked: float) -> Any:
+        with self._turn:
+            return self._next(wait, asked)
+
+    def _next(self, wait: bool, asked: float) -> Any:
         session = self._session
         if self._loop is None:
             session.begin_loop()

@@ -66,4 +66,5 @@ def sorted_positions(spans: Sequence[Span], rows: Ids) -> Ids:
             keys.append(reverse[turn % _HALF] * _HALF + reverse[turn // _HALF])
             positions.append(span.outer(inner))
     listed = np.concatenate(positions)
-    return listed[np.lexsort((listed, np.concatenate(keys)))[rows - (ends[low] - totals[low])]]
+    chosen: Ids = listed[np.lexsort((listed, np.concatenate(keys)))[rows - (ends[low] - totals[low])]]
+    return chosen
