@@ -1,5 +1,6 @@
 """Shuffled Parquet text against Hugging Face streaming, and how each table format scales with its data."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -111,6 +112,8 @@ def run(options: Options) -> None:
                 "datasets streaming, shuffled": (streaming, given | {"shuffled": True}),
                 "datasets streaming, not shuffled": (streaming, given | {"shuffled": False}),
             }
+            if later:  # the slower peer, which keeps nothing between epochs
+                del sides["datasets streaming, shuffled"]
             compare(title, options, sides, unit="rows/s")
     for suffix, most in (("parquet", ROWS), ("arrow", ROWS), ("jsonl", ROWS // 4), ("csv", ROWS // 4)):
         title = f"ten times the data: {suffix}, indexing and first epoch"
@@ -122,4 +125,4 @@ def run(options: Options) -> None:
                 )
                 for rows in (most, most // 10)
             }
-            compare(title, options, sides, unit="rows/s")
+            compare(title, dataclasses.replace(options, rounds=1), sides, unit="rows/s")

@@ -116,7 +116,7 @@ class ColumnarSource(TableSource):
         order = np.argsort(ids, kind="stable")
         low, high = (self._read(ids[half], names) for half in np.array_split(order, 2))
         back = np.argsort(order)
-        columns = {}
+        columns: dict[str, Any] = {}
         for name in names:
             if isinstance(low[name], np.ndarray):
                 columns[name] = np.concatenate([low[name], high[name]])[back]
@@ -169,7 +169,7 @@ class ColumnarSource(TableSource):
             entry = _cache.arrays("rows1", key, build, shared=False)
             sizes, pieces = from_entry(entry)
             stored = {name: array for name, array in entry.items() if name != "sizes"}
-            held = sum(array.nbytes for name, array in stored.items() if array is built.get(name))
+            held = sum(array.nbytes for name, array in stored.items() if name in built and array is built[name])
             cached = sum(array.nbytes for array in stored.values()) - held
         starts = list(itertools.accumulate(sizes, initial=int(self._block_starts[block])))
         return Part(Block(starts, pieces), sum(sizes), cached, held)

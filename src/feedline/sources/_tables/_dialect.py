@@ -157,7 +157,7 @@ def _sample(text: Text) -> list[Line]:
 
 def _sound(text: Text, sample: list[Line], dialect: Dialect) -> list[tuple[list[str], Record]]:
     """The sample's records up to the first bad quote, which may only be where the sample ends."""
-    rows = []
+    rows: list[tuple[list[str], Record]] = []
     for record in records(text, sample, dialect):
         if isinstance(record.cells, BadQuote):
             if record.cells.unclosed or not rows:

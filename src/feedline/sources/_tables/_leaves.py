@@ -186,7 +186,7 @@ def _strings(array: Any) -> Leaf:
     _, starts, data = array.buffers()
     offsets = np.frombuffer(starts, dtype, len(array) + 1, array.offset * dtype.itemsize)
     first = offsets[0]
-    leaf = {"data": np.frombuffer(data or b"", np.uint8)[first : offsets[-1]]}
+    leaf: Leaf = {"data": np.frombuffer(data or b"", np.uint8)[first : offsets[-1]]}
     leaf["offsets"] = offsets - first if first else offsets
     if array.null_count:
         leaf["missing"] = _missing(array)
