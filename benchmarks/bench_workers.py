@@ -1,13 +1,11 @@
 """Python datasets in worker processes, against torch's DataLoader."""
 
 import dataclasses
-import itertools
 import os
 import pickle
 import random
 import signal
 import time
-import zlib
 
 import numpy as np
 import psutil
@@ -44,12 +42,14 @@ class Slow:
         return index
 
 
-class Noise:
+class Ramps:
+    """Batches of two are just large enough to travel in shared buffers."""
+
     def __len__(self) -> int:
-        return 10**9
+        return 200_000
 
     def __getitem__(self, index: int):
-        return np.random.bytes(16)[0] + np.arange(4096, dtype=np.float32), index
+        return np.arange(index, index + 4096, dtype=np.int32)
 
 
 def _loader(library: str, data, batch_size: int, **arguments):
@@ -122,19 +122,20 @@ def report_cost(options: Options):
     return {"us_a_batch": cost, "percent_of_cpu": 100 * cost / (64 * large_samples(options, "feedline")["cpu_us"])}
 
 
-def long_run(options: Options, kills: int):
-    """100,000 batches. `digest` is the same with and without kills if the batches are."""
-    chance, me = random.Random(0), psutil.Process()
-    moments = set(chance.sample(range(5_000, 95_000), kills))
-    digest = 0
-    with _loader("feedline", Noise(), 2) as loader:
-        for step, (values, ids) in enumerate(itertools.islice(loader, 100_000)):
-            digest = zlib.crc32(ids, zlib.crc32(values[:, ::512].copy(), digest))
+def long_run(options: Options):
+    """Checks every batch against the samples that it should hold."""
+    chance, me, data = random.Random(0), psutil.Process(), Ramps()
+    moments = set(chance.sample(range(5_000, 95_000), 200))
+    wrong = 0
+    with fl.Loader(data, 2, workers=WORKERS) as loader:
+        for step, batch in enumerate(loader):
+            wrong += not np.array_equal(batch, [data[2 * step], data[2 * step + 1]])
             if step in moments:
                 _kill_a_worker(me, chance)
             if step == 4_000:
                 memory, descriptors = memory_mb(), me.num_fds()
-        return {"growth_mb": memory_mb() - memory, "more_fds": me.num_fds() - descriptors, "digest": digest % 9973}
+        growth = {"growth_mb": memory_mb() - memory, "more_fds": me.num_fds() - descriptors}
+    return growth | {"wrong_or_missing": wrong + abs(step + 1 - 100_000)}
 
 
 def _kill_a_worker(trainer: psutil.Process, chance: random.Random) -> None:
@@ -153,11 +154,10 @@ def run(options: Options) -> None:
         names = {"feedline": "feedline", "torch": "torch DataLoader"}
         return {name: (side, {"library": library, **arguments}) for library, name in names.items()}
 
+    once = dataclasses.replace(options, rounds=1)
     compare("602 KB float samples, batch 64, 2 workers", options, both(large_samples))
     compare("torchvision ImageFolder, 2 workers", options, both(image_folder, folder=str(photo_folder(options))))
-    compare("3 batches an epoch, 100 ms to load, 60 ms steps", options, both(short_epochs))
-    compare("first batch of a NumPy dataset", options, both(first_batch))
-    once = dataclasses.replace(options, rounds=1)
+    compare("3 batches an epoch, 100 ms to load, 60 ms steps", once, both(short_epochs))
+    compare("first batch of a NumPy dataset", once, both(first_batch))
     compare("the cost of the report", once, {"feedline": (report_cost, {})})
-    sides = {"200 workers killed": (long_run, {"kills": 200}), "none killed": (long_run, {"kills": 0})}
-    compare("100,000 batches", once, sides)
+    compare("100,000 batches, 200 workers killed", once, {"feedline": (long_run, {})})
