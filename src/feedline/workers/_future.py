@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 
-class _Condition(_thread.RLock):
+class _Condition(_thread.RLock):  # type: ignore[misc]  # final in the stubs only
     """What a future needs of `threading.Condition`, whose `__enter__` is Python code.
 
     An interrupt can land there after the lock is taken. It is then never released, and the thread that next completes
