@@ -33,6 +33,11 @@ def test_structure_is_kept_numbers_are_stacked_and_the_rest_is_listed():
     assert rest == {"raw": [b"x", b"x"], "list": [[1], [2]], "none": [None, None]}
 
 
+def test_metadata_whose_fields_differ_is_listed():
+    records = [{"exif": {}}, {"exif": {"Make": "x"}}]
+    assert collated([{"json": record} for record in records]) == {"json": {"exif": [{}, {"Make": "x"}]}}
+
+
 @pytest.mark.parametrize("values", [[1, None], [2**63, -1], [2**70, 1], [1, "a"]])
 def test_values_that_no_array_holds_exactly_are_listed(values):
     assert collated(values) == values
@@ -59,7 +64,7 @@ def test_tensors_stack(size):
     [
         ([{"x": np.zeros(2)}, {"x": np.zeros(3)}], r"samples 0, 1 .*sample\['x'\] has the shape \(2,\).*pad_collate"),
         ([np.zeros(20_000), np.zeros(20_001)], "pad_collate"),
-        ([{"x": 1}, {"y": 1}], r"fields \['x'\] in one row and \['y'\]"),
+        ([{"x": 1}, {"y": 1}], r"fields \['x'\] and another \['y'\]"),
     ],
 )
 def test_samples_that_do_not_stack_get_the_remedy(samples, message):

@@ -99,12 +99,13 @@ def stacked(values: Any, path: str = "") -> Any:
         _check_shapes([tuple(value.shape) for value in values], path)
         return sys.modules["torch"].stack(list(values))
     rows = [children for value in values if (children := branches(value)) is not None]
-    if len(rows) < len(values):
+    # Inside a sample, records with differing fields are free-form metadata, such as the JSON beside a web image.
+    if len(rows) < len(values) or (path and any(row.keys() != rows[0].keys() for row in rows)):
         return [map_leaves(_unplaced, value, lists=False) for value in values]
     for row in rows:
         if row.keys() != rows[0].keys():
             raise ValueError(
-                f"sample{path} has the fields {list(rows[0])} in one row and {list(row)} in another; "
+                f"one sample has the fields {list(rows[0])} and another {list(row)}; "
                 "map them to the same fields, or pass collate=list"
             )
     return rebuilt(first, {name: stacked([row[name] for row in rows], f"{path}[{name!r}]") for name in rows[0]})

@@ -14,6 +14,7 @@ from feedline.loader._report import Recorder
 from feedline.loader._schedule import Cursor, Schedule
 from feedline.loader._share import Share
 from feedline.plan._types import Ids
+from feedline.workers._future import new_future
 from feedline.workers._open import open_pool
 
 _MOVED_AHEAD = 2  # tasks whose batches are on the device before the trainer asks
@@ -44,7 +45,7 @@ class _Entry:
 
     def then(self, start: "Callable[[Any], Future[Any]]") -> None:
         """Adds a stage, which `start` begins from the result so far."""
-        before, after, links = self.future, Future[Any](), self.links
+        before, after, links = self.future, new_future(), self.links
         self.future = after
         links.append(before)
 
