@@ -88,3 +88,12 @@ def test_metrics_by_batch_are_told_of_the_last_one(ranks):
 
 def test_predictions_come_in_the_order_of_the_data(ranks):
     assert ranks[0]["predicted"] == ranks[1]["predicted"] == list(range(13))
+
+
+def test_the_mixin_is_refused_where_trainer_would_hide_it():
+    from transformers import Trainer
+
+    with pytest.raises(fl.ConfigError, match=r"class Late\(TrainerMixin, Trainer\)"):
+
+        class Late(Trainer, fl.torch.TrainerMixin):
+            pass
