@@ -9,7 +9,7 @@ import pytest
 
 import feedline as fl
 from feedline.storage._read import read_range
-from tests.video.clips import number_in, write_audio, write_video
+from tests.video.clips import av, number_in, write_audio, write_video
 
 
 def refusal(path, cause):
@@ -26,14 +26,37 @@ def refusal(path, cause):
         ("a.avi", {"codec": "mpeg4"}),
         ("a.ts", {}),
         ("a.flv", {}),
+        ("a.wmv", {"codec": "wmv2"}),
+        ("a.ogv", {"codec": "libvpx", "options": {"cpu-used": "8"}}),
+        ("mpeg1.mpg", {"codec": "mpeg2video"}),
+        ("mpeg2.vob", {"codec": "mpeg2video"}),
     ],
 )
 def test_a_truncated_file_is_named(tmp_path, name, settings):
     path = write_video(tmp_path / name, **settings)
+    assert len(fl.video.Reader(path)) == 40
     data = path.read_bytes()
     path.write_bytes(data[: len(data) * 2 // 3 | 1])
     with refusal(path, "is truncated"):
         fl.video.Reader(path)
+
+
+def test_a_flash_video_that_is_cut_between_packets_is_truncated(tmp_path):
+    path = write_video(tmp_path / "a.flv")
+    with av.open(str(path)) as container:
+        cut = [packet.pos for packet in container.demux()][20]
+    path.write_bytes(path.read_bytes()[:cut])
+    with refusal(path, "is truncated"):
+        fl.video.Reader(path)
+
+
+def test_blank_and_missing_paths_and_folders_spoil_only_their_own_rows(tmp_path):
+    good = write_video(tmp_path / "a.mp4", 3)
+    paths = [good, "", good, tmp_path, good, tmp_path / "absent.mp4", good, good]
+    clips = fl.from_sequence(paths).map(fl.video.Clip(2))
+    with fl.Loader(clips, 8, workers=0, on_error="replace", with_info=True) as loader:
+        ((_, info),) = loader
+    assert info.valid.tolist() == [path == good for path in paths]
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,16 @@ def test_any_read_of_real_files_equals_the_sequential_decode(media):
         assert_random_reads_are_exact(path, rounds=2)
 
 
+def test_a_palette_that_is_stored_once_colours_every_frame(tmp_path):
+    palette = np.random.default_rng(0).integers(256, size=(256, 4), dtype=np.uint8)
+    with av.open(str(tmp_path / "a.avi"), "w") as container:
+        stream = container.add_stream("rawvideo", 25, width=64, height=48, pix_fmt="pal8")
+        for number in range(10):
+            frame = av.VideoFrame.from_ndarray((picture(number)[..., 0].copy(), palette), format="pal8")
+            container.mux(stream.encode(frame))
+    assert_random_reads_are_exact(tmp_path / "a.avi")
+
+
 def _without_presentation_times(packets):
     for number, packet in enumerate(packets):
         packet.pts = packet.dts = number * packet.duration

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from feedline._optional import require
 from feedline.errors import SampleError
+from feedline.video._framing import declared_size
 from feedline.video._media import Media
 
 MAX_PIXELS = 2**26
@@ -69,7 +70,7 @@ def open_container(media: Media) -> Any:
             _File(media),
             "r",
             container_options={"format_whitelist": _DEMUXERS, "protocol_whitelist": "none", "enable_drefs": "0"},
-            options={"max_pixels": str(MAX_PIXELS)},
+            options={"max_pixels": str(MAX_PIXELS), "skip_loop_filter": "all"},  # for the frames that probing decodes
             io_open=refuse,
             metadata_errors="ignore",
         )
@@ -99,55 +100,12 @@ def _points_elsewhere(media: Media) -> SampleError:
 
 def check_whole(media: Media) -> None:
     """Refuses what is plainly not a whole video. FFmpeg would play a truncated file as if it were merely short."""
-    head = bytes(media.read(0, 1024))
+    head = bytes(media.read(0, 4096))
     if not head:
         raise bad_video(media, "is empty")
     if _PLAYLIST.match(head):
         raise _points_elsewhere(media)
     if head.startswith(b"version https://git-lfs"):
         raise bad_video(media, "is a Git LFS pointer, not a video", "run `git lfs pull`")
-    if (declared := _declared_size(media, head)) > media.size:
+    if (declared := declared_size(media, head)) > media.size:
         raise bad_video(media, f"is truncated: it has {media.size:,} of at least {declared:,} bytes")
-
-
-def _declared_size(media: Media, head: bytes) -> int:
-    """How long the container's own framing says that the file is, or 0 if it does not say."""
-    if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
-        return _end_of_boxes(media)
-    if head.startswith(b"\x1a\x45\xdf\xa3"):
-        return _end_of_segment(head)
-    if head.startswith(b"RIFF"):
-        size = int.from_bytes(head[4:8], "little")
-        return 0 if size == 0xFFFFFFFF else 8 + size
-    for sync, step in ((0, 188), (4, 192)):  # MPEG-TS, and M2TS with a time before each packet
-        if head[sync::step][:5] == b"GGGGG":
-            return -(-media.size // step) * step
-    return 0
-
-
-def _end_of_boxes(media: Media) -> int:
-    end = 0
-    while len(header := bytes(media.read(end, 16))) >= 8:
-        size = int.from_bytes(header[:4])
-        size = int.from_bytes(header[8:]) if size == 1 else size
-        # Some cameras append data of their own, which is not a box.
-        if size < 8 or (end + size > media.size and header[4:8] not in (b"mdat", b"moov", b"moof")):
-            break
-        end += size
-    return end
-
-
-def _end_of_segment(head: bytes) -> int:
-    """Matroska is a header element and then a segment element: each is a 4-byte id, a size and the contents."""
-    end = 0
-    for _ in range(2):
-        field = head[end + 4 : end + 12]
-        if not field or not field[0]:
-            return 0
-        width = 9 - field[0].bit_length()
-        unknown = (1 << 7 * width) - 1
-        size = int.from_bytes(field[:width]) & unknown
-        if size == unknown:
-            return 0
-        end += 4 + width + size
-    return end

@@ -1,7 +1,7 @@
 """Reads the unit headers of H.264 and HEVC packets, to prove where decoding can start and what it can leave out."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,14 +64,14 @@ class UnitScan:
         """The packets that no other depends on. In HEVC, a higher temporal layer may refer to any lower picture."""
         return np.equal(self._unreferenced_in, self._top_layer)
 
-    def _units(self, packet: bytes) -> Iterator[bytes]:
+    def _units(self, packet: bytes) -> Iterable[bytes]:
         if not self._length_bytes:
-            yield from filter(None, packet.split(_START_CODE)[1:])
-            return
-        end = 0
+            return filter(None, packet.split(_START_CODE)[1:])
+        units, end = [], 0
         while (start := end + self._length_bytes) < len(packet):
             end = start + int.from_bytes(packet[end:start])
             if end == start or end > len(packet):
                 self.regular = False
-                return
-            yield packet[start:end]
+                break
+            units.append(packet[start:end])
+        return units

@@ -30,6 +30,7 @@ from feedline.video._pixels import checksum, orientation
 _TIMED_CONTAINERS = {"mov", "matroska", "mpegts", "flv", "ivf", "nut"}
 # Codecs whose packets show one frame each, and whose decoders need nothing from the container but extradata.
 _PLAIN_CODECS = {"h264", "hevc", "vp9", "av1"}
+_LASTING_SIDE_DATA = {"new_extradata", "palette", "param_change"}
 _LARGEST_BLOCK_HEADER = 16
 _NO_TIME = -(2**63)
 _PROGRESSIVE_OR_UNKNOWN = (0, 1)
@@ -45,6 +46,7 @@ class _Survey:
     offsets: list[int] | None  # where each packet's bytes lie, if all lie in the file unchanged
     units: UnitScan | None
     first_frame: Any
+    reconfigured: bool  # by side data, which a seek would pass by
 
 
 def cache_key(video: File | bytes) -> _cache.Key:
@@ -115,7 +117,7 @@ def _video_stream(media: Media, container: Any) -> Any:
     if context.width * context.height > MAX_PIXELS:
         problem = f"has frames of {context.width}x{context.height}, past the limit of {MAX_PIXELS:,} pixels"
         raise bad_video(media, problem, "scale it down")
-    prepare_decoder(context, {})
+    prepare_decoder(context, {"skip_loop_filter": "all"})  # the survey looks at no pixel
     return stream
 
 
@@ -124,37 +126,41 @@ def _survey(media: Media, container: Any, stream: Any) -> _Survey:
     codec = context.codec.canonical_name
     units = UnitScan(codec, context.extradata or b"") if codec in ("h264", "hevc") else None
     offsets: list[int] | None = [] if codec in _PLAIN_CODECS else None
-    rows, first, cut = [], None, False
-    for packet in itertools.chain(packets_of(container, stream), [None]):
+    rows: list[tuple[int, int, int, int, bool, bool]] = []
+    first, cut, reconfigured = None, False, False
+    for packet in packets_of(container, stream):
         if first is None:
-            first = next(iter(decode_in_order(context, packet, started=False)), None)
-        if packet is None:
-            break
+            first = _first_frame(context, packet, alone=bool(units) and not rows)
         data, position, cut = bytes(packet), _or(packet.pos, -1), packet.is_corrupt
         times = _or(packet.pts, _NO_TIME), _or(packet.dts, _NO_TIME)
         rows.append((*times, position, len(data), packet.is_keyframe, packet.is_discard))
-        reconfigures = any(side.data_type == "new_extradata" for side in packet.iter_sidedata())
+        for side in packet.iter_sidedata():
+            reconfigured |= side.data_type in _LASTING_SIDE_DATA
         if units:
             units.add(data)
-            units.regular &= not reconfigures
         if offsets is not None:
-            offsets.append(_offset_of(data, media, position))
-            if offsets[-1] < 0 or reconfigures:
+            offsets.append(media.find(data, position, _LARGEST_BLOCK_HEADER) if position >= 0 else -1)
+            if offsets[-1] < 0:  # the demuxer changed or gathered the bytes
                 offsets = None
+    if first is None:
+        first = _first_frame(context, None, alone=False)
     if cut:
         raise bad_video(media, f"is truncated: packet {len(rows)} is cut short")
     if not rows:
         raise bad_video(media, "holds no frames: it is truncated, or points to other files, which are not followed")
     if first is None:
         raise bad_video(media, "is damaged: none of its frames can be decoded")
-    return _Survey(np.array(rows, _SEEN), offsets, units, first)
+    return _Survey(np.array(rows, _SEEN), offsets, units, first, reconfigured)
 
 
-def _offset_of(data: bytes, media: Media, position: int) -> int:
-    """Where a packet's bytes lie, at or just after its position; -1 if the demuxer changed or gathered them."""
-    around = bytes(media.read(position, len(data) + _LARGEST_BLOCK_HEADER)) if position >= 0 else b""
-    gap = around.find(data[:_LARGEST_BLOCK_HEADER], 0, 2 * _LARGEST_BLOCK_HEADER)
-    return position + gap if gap >= 0 and around.startswith(data, gap) else -1
+def _first_frame(context: Any, packet: Any, *, alone: bool) -> Any:
+    """With `alone`, a key frame is drained at once, since a decoder that reorders would want several more packets."""
+    if alone and context.reorder_depth and packet.is_keyframe and not packet.is_discard:
+        frames = decode_in_order(context, packet, started=False) or decode_in_order(context, None, started=False)
+        if frames:
+            return frames[0]
+        context.flush_buffers()
+    return next(iter(decode_in_order(context, packet, started=False)), None)
 
 
 def _or(value: int | None, otherwise: int) -> int:
@@ -166,7 +172,7 @@ def _times_name_frames(container: Any, context: Any, survey: _Survey) -> bool:
     seen, units = survey.packets, survey.units
     pts, dts = seen["pts"], seen["dts"][seen["dts"] != _NO_TIME]
     in_order = bool(np.all(pts[1:] > pts[:-1]))
-    if context.field_order not in _PROGRESSIVE_OR_UNKNOWN or np.any(pts == _NO_TIME):
+    if survey.reconfigured or context.field_order not in _PROGRESSIVE_OR_UNKNOWN or np.any(pts == _NO_TIME):
         return False
     if context.codec.intra_only:
         return in_order
