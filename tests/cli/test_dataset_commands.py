@@ -5,6 +5,8 @@ import io
 import json
 import os
 import re
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -143,7 +145,7 @@ def test_a_command_that_cannot_work_says_why(feedline, tmp_path, monkeypatch, wo
 def test_inspect_describes_images_and_what_it_left_out(feedline, photos):
     WRITERS["a.csv"](photos / "labels.csv")
     report = feedline("inspect", photos)
-    for text in ("2: cat, dog", "bytes (image)", "JPEG 320x240 RGB", "1 csv file; see them with --format csv"):
+    for text in ("2: cat, dog", "bytes (image)", "JPEG 320x240 RGB", "1 csv file; give --format csv"):
         assert text in report
     assert re.search(r"samples +3\n", feedline("inspect", photos / "dog" / "*.jpg"))
 
@@ -191,6 +193,48 @@ def test_check_decodes_the_images_in_shards_and_manifests(feedline, tmp_path, ph
         line, summary = feedline("check", tmp_path / name, "--workers=0", *options, status=1).splitlines()
         assert re.match(rf"sample 1 \(.*{name}", line)
         assert summary == "checked 3 samples: 1 unreadable"
+
+
+def test_check_decodes_lists_of_images(feedline, tmp_path):
+    lists = [[], [jpeg(), jpeg()], [jpeg(), b"junk"]]
+    rows = [[{"bytes": data, "path": None} for data in images] for images in lists]
+    pq.write_table(pa.table({"pages": rows}), tmp_path / "a.parquet")
+    assert re.fullmatch(r"sample 2 .*\n.*: 1 unreadable\n", feedline("check", tmp_path, "--workers=0", status=1))
+    assert "a list of 2, first JPEG 320x240" in feedline("inspect", tmp_path, "--sheet", tmp_path / "sheet.png")
+
+
+def test_check_says_what_it_did_not_look_at(feedline, photos):
+    manifest = write(photos / "a.csv", b"file,label\ncat/absent.jpg,0\n")
+    assert "not checked: 1 csv file; give --format csv" in feedline("check", photos, "--workers=0")
+    assert "not checked: the files in the field file; give --path" in feedline("check", manifest, "--workers=0")
+    assert "not indexed: the files in the field file" in feedline("index", manifest)
+
+
+def test_a_manifest_may_begin_with_bad_rows(feedline, videos, tmp_path):
+    manifest = write(tmp_path / "a.csv", b"file,label\n,0\nrun/0.mp4,0\nrun/1.mp4\nswim/3.mp4,1\n")
+    options = ["--path-field=file", f"--root={videos}"]
+    assert "indexed 2 videos of 28 frames; 2 failed" in feedline("index", manifest, *options, "--workers=0", status=1)
+    assert re.search(r"names a folder(?s:.*)14 frames", feedline("inspect", manifest, *options))
+
+
+def test_a_sheet_replaces_only_a_sheet(feedline, photos, tmp_path):
+    Image.new("RGB", (8, 8)).save(photos / "cat" / "a.png")
+    for photo in (photos / "cat" / "a.png", photos / "cat" / "0.jpg"):
+        before = photo.read_bytes()
+        assert photo.name in feedline("inspect", "--sheet", photo, photos / "cat" / "1.jpg", status=2)
+        assert photo.read_bytes() == before
+    for _ in range(2):
+        assert "wrote 7 samples" in feedline("inspect", photos, "--sheet", tmp_path / "sheet.png")
+
+
+def test_output_may_be_cut_short(photos):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as closed:
+        done = subprocess.run(
+            [sys.executable, "-m", "feedline", "inspect", photos], stdout=closed, stderr=subprocess.PIPE, check=False
+        )
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_check_lists_every_bad_line(feedline, tmp_path):
@@ -271,6 +315,14 @@ def test_remote_data_is_read_with_the_storage_options(feedline, photos):
     with serve_http(photos.parent, authorization="Bearer made-up") as server:
         assert "2: cat, dog" in feedline("inspect", f"{server.url}/photos", options)
         assert "checked 1 sample: none" in feedline("check", f"{server.url}/photos/cat/0.jpg", options, "--workers=0")
+
+
+def test_a_manifests_remote_videos_are_read_with_the_storage_options(feedline, videos, tmp_path):
+    options = "--storage-options=" + json.dumps({"headers": {"Authorization": "Bearer made-up"}})
+    manifest = write(tmp_path / "a.csv", b"file,label\nrun/0.mp4,0\nrun/absent.mp4,0\n")
+    with serve_http(videos, authorization="Bearer made-up") as server:
+        words = ["check", manifest, "--path-field=file", f"--root={server.url}", options, "--workers=0"]
+        assert re.fullmatch(r"sample 1 .*absent.*\n.*: 1 unreadable\n", feedline(*words, status=1))
 
 
 def test_real_shards_are_sound(feedline, media):

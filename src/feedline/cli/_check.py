@@ -32,8 +32,9 @@ def run(args: argparse.Namespace) -> int:
     for fault in faults:
         say(fault)
     total = bad = 0
+    unchecked = target.left_out()
     for dataset in datasets:
-        media = MediaFields(dataset, target.format)
+        media = MediaFields(dataset, target)
         work = functools.partial(_decode, media)
         # In processes, a sample that crashes a decoder is one more line of the list.
         backend = args.backend or "process"
@@ -41,6 +42,11 @@ def run(args: argparse.Namespace) -> int:
             say(problem.message)
             bad += problem.samples
         total += len(dataset)
+        unchecked += [
+            f"the files in the field {name}; give --path-field {name} and --root" for name in media.unfollowed
+        ]
+    for line in dict.fromkeys(unchecked):
+        say(f"not checked: {line}")
     unopened = f"; {counted(len(faults), 'fault')} in the files as a whole" if faults else ""
     say(f"checked {counted(total, 'sample')}: {f'{bad:,}' if bad else 'none'} unreadable{unopened}")
     return 1 if bad or faults else 0

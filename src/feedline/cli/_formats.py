@@ -2,20 +2,23 @@
 
 import argparse
 import collections
+import contextlib
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import feedline as fl
-from feedline.errors import ConfigError, SourceError
+from feedline.cli._text import counted
+from feedline.errors import ConfigError, SampleError, SourceError
 from feedline.sources import _arrow, _csv, _images, _jsonl, _parquet, _tokens, _videos
 from feedline.storage._file import File
-from feedline.storage._paths import resolve
+from feedline.storage._paths import _COMPRESSED, resolve
 from feedline.storage._urls import child, is_url, plain_path, redact
 from feedline.storage._walk import walk
-from feedline.video._media import ListedUrl
+from feedline.video._media import ListedUrl, locate_video
 
 SUFFIXES: dict[str, tuple[str, ...]] = {
     "images": _images.SUFFIXES,
@@ -28,7 +31,7 @@ SUFFIXES: dict[str, tuple[str, ...]] = {
     "tokens": _tokens._SUFFIXES,
 }
 _FORMAT_OF = {suffix: name for name, suffixes in reversed(SUFFIXES.items()) for suffix in suffixes}
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_FIRST_SAMPLES = 16
 _READER_OPTIONS = {"csv": ("delimiter", "names"), "tokens": ("dtype", "eos"), "hf": ("split", "config", "revision")}
 
 
@@ -65,6 +68,21 @@ def format_of(name: str) -> str | None:
     return None if inner in ("images", "videos") else inner
 
 
+def media_named(path: str) -> str | None:
+    """`"images"` or `"videos"`, if the suffix of a path or URL says so."""
+    kind = format_of(path.partition("?")[0] if is_url(path) else path)
+    return kind if kind in ("images", "videos") else None
+
+
+def first_samples(dataset: "fl.Dataset") -> list[Any]:
+    """Those of the first few that can be read. They stand for the rest in what their fields hold."""
+    samples = []
+    for index in range(min(len(dataset), _FIRST_SAMPLES)):
+        with contextlib.suppress(SampleError, SourceError):
+            samples.append(dataset[index])
+    return samples
+
+
 @dataclasses.dataclass
 class Tally:
     files: int = 0
@@ -81,6 +99,8 @@ class Target:
         self._folder = plain_path(self._paths[0]) if len(self._paths) == 1 and _is_folder(self._paths[0]) else None
         self.tallies: dict[str, Tally] = collections.defaultdict(Tally)
         self.format: str = args.format or ("hf" if self._saved_by_hugging_face() else self._guess())
+        # The fields that are known to hold media, with their kinds. For a manifest, `open` finds out.
+        self.media = {self.format.removesuffix("s"): self.format} if self.is_media else {}
         for owner, names in _READER_OPTIONS.items():
             for name in names:
                 if owner != self.format and getattr(args, name) is not None:
@@ -156,14 +176,28 @@ class Target:
     def _following_paths(self, manifest: "fl.Dataset") -> "fl.Dataset":
         """Adds `"video"`, a whole path, or `"image"`, the bytes, as a training script would."""
         field, root = self._args.path_field, plain_path(self._args.root or ".")
-        first = manifest[0] if len(manifest) else {field: ""}
-        if not isinstance(first.get(field), str):
-            raise ConfigError(f"--path-field {field} is not a field of text; the fields are {', '.join(first)}")
-        if format_of(first[field].partition("?")[0]) != "videos":
-            return manifest.map(fl.ReadFile(root, storage_options=self._options), field=field, out="image")
-        return manifest.map(
-            lambda path: path if is_url(path) or os.path.isabs(path) else child(root, path), field=field, out="video"
-        )
+        rows = first_samples(manifest)
+        paths = [row[field] for row in rows if isinstance(row.get(field), str)]
+        if rows and not paths:
+            raise ConfigError(f"--path-field {field} is not a field of text; the fields are {', '.join(rows[0])}")
+        if "videos" in map(media_named, paths):
+            self.media = {"video": "videos"}
+            return manifest.map(functools.partial(_video_at, root, self._options), field=field, out="video")
+        self.media = {"image": "images"}
+        return manifest.map(fl.ReadFile(root, storage_options=self._options), field=field, out="image")
+
+    def left_out(self) -> list[str]:
+        """A line for each other format among the files."""
+        return [
+            f"{counted(tally.files, name.removesuffix('s') + ' file')}; give --format {name} for those"
+            for name, tally in self.tallies.items()
+            if name != self.format
+        ]
+
+
+def _video_at(root: str, storage_options: dict[str, Any] | None, path: str) -> str:
+    path = path if is_url(path) or os.path.isabs(path) else child(root, path)
+    return ListedUrl.of(locate_video(path, storage_options)) if is_url(path) else path
 
 
 def _is_folder(path: str) -> bool:

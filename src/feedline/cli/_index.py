@@ -29,9 +29,11 @@ def run(args: argparse.Namespace) -> int:
     with indexing_as_asked(args):
         dataset = target.open()
     say(f"indexed {counted(len(dataset), 'sample')} ({target.format})")
-    media = MediaFields(dataset, target.format)
+    media = MediaFields(dataset, target)
     if args.jpeg and "images" not in media.kinds:
         raise ConfigError("--jpeg found no images in the first samples; for a manifest, give --path-field and --root")
+    for name in media.unfollowed:
+        say(f"not indexed: the files in the field {name}; give --path-field {name} and --root")
     failed = _index_videos(dataset, media, args) if "videos" in media.kinds else 0
     failed += _index_jpegs(dataset, media, args) if args.jpeg else 0
     return 1 if failed else 0

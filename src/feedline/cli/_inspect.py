@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedline.cli._formats import Target, add_dataset_arguments
+from feedline.cli._formats import Target, add_dataset_arguments, first_samples
 from feedline.cli._media_fields import MediaFields, bytes_of
-from feedline.cli._sheet import write_sheet
+from feedline.cli._sheet import check_sheet_path, write_sheet
 from feedline.cli._sweep import non_negative
 from feedline.cli._text import counted, in_units, say
 from feedline.dataset._dataset import Dataset
@@ -18,7 +18,6 @@ from feedline.errors import ConfigError, SampleError
 from feedline.video._media import as_video
 from feedline.video._scan import index_of
 
-_SAMPLES_FOR_TYPES = 16
 _LONGEST_VALUE = 100
 _MOST_CLASSES = 8
 
@@ -30,14 +29,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.sheet:
+        check_sheet_path(args.sheet)
     target = Target(args)
     dataset = target.open()
-    media = MediaFields(dataset, target.format)
-    rows = [_row(dataset, index) for index in range(min(len(dataset), max(args.rows, _SAMPLES_FOR_TYPES)))]
+    media = MediaFields(dataset, target)
+    rows = [_row(dataset, index) for index in range(min(len(dataset), args.rows))]
     _table(_summary(target, dataset), indent="")
     say("fields")
-    _table(_types([row for row in rows if isinstance(row, Mapping)], media).items())
-    for index, row in enumerate(rows[: args.rows]):
+    _table(_types(first_samples(dataset), media).items())
+    for index, row in enumerate(rows):
         if isinstance(row, SampleError):
             say(f"row {index} is unreadable: {row}")
             continue
@@ -67,13 +68,11 @@ def _table(rows: Iterable[tuple[str, str]], indent: str = "  ") -> None:
 
 def _summary(target: Target, dataset: Dataset) -> list[tuple[str, str]]:
     lines = [("format", target.format), ("samples", f"{len(dataset):,}")]
-    for name, tally in target.tallies.items():
-        if name == target.format:
-            each = f", {in_units(tally.size / len(dataset))} a sample" if len(dataset) else ""
-            lines.insert(1, ("files", f"{tally.files:,}"))
-            lines.append(("size", in_units(tally.size) + each))
-        else:
-            lines.append(("left out", f"{counted(tally.files, name + ' file')}; see them with --format {name}"))
+    if tally := target.tallies.get(target.format):
+        each = f", {in_units(tally.size / len(dataset))} a sample" if len(dataset) else ""
+        lines.insert(1, ("files", f"{tally.files:,}"))
+        lines.append(("size", in_units(tally.size) + each))
+    lines += [("left out", line) for line in target.left_out()]
     if classes := dataset.classes:
         more = ", ..." * (len(classes) > _MOST_CLASSES)
         lines.append(("classes", f"{len(classes):,}: {', '.join(classes[:_MOST_CLASSES])}{more}"))
@@ -85,7 +84,7 @@ def _types(rows: list[Mapping[str, Any]], media: MediaFields) -> dict[str, str]:
     for row in rows:
         kinds = {name: kind for name, kind, _ in media.of(row)}
         for name, value in row.items():
-            note = f" ({kinds[name].removesuffix('s')})" if name in kinds else ""
+            note = f" ({kinds[name].removesuffix('s')})" if name in kinds and value is not None else ""
             seen.setdefault(name, {})[_type_of(value) + note] = None
     return {name: " or ".join(types) for name, types in seen.items()}
 
@@ -99,6 +98,8 @@ def _type_of(value: Any) -> str:
 
 
 def _shown(value: Any, kind: str | None) -> str:
+    if kind and isinstance(value, list) and value:
+        return f"a list of {len(value):,}, first {_shown(value[0], kind)}"
     data = bytes_of(value)
     if kind == "videos":
         return _about_video(value)

@@ -1,9 +1,11 @@
 """Draws a contact sheet: a picture for each image, and a row of frames for each video."""
 
+import contextlib
+import os
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, PngImagePlugin
 
 from feedline.cli._media_fields import MediaFields
 from feedline.dataset._dataset import Dataset
@@ -13,11 +15,24 @@ from feedline.video import Clip
 
 _COLUMNS, _ROWS = 6, 6
 _SIDE, _MARGIN, _CAPTION = 160, 4, 16
+_SOFTWARE = "feedline inspect"
+
+
+def check_sheet_path(path: str) -> None:
+    """Only an earlier sheet is replaced: the shell turns `--sheet photos/*.png` into a photo and a list of the rest."""
+    if not path.lower().endswith(".png"):
+        raise ConfigError(f"--sheet takes the PNG file to write, such as sheet.png, not {path}")
+    if not os.path.isfile(path) or not os.path.getsize(path):
+        return
+    with contextlib.suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
+        if image.info.get("Software") == _SOFTWARE:
+            return
+    raise ConfigError(f"{path} exists and is not a contact sheet; give --sheet another name, or remove that file")
 
 
 def write_sheet(path: str, dataset: Dataset, media: MediaFields, *, spread: bool) -> int:
     """Shows the first samples, or with `spread` evenly spaced ones, and returns how many."""
-    if not media.kinds:
+    if not media.kinds or not len(dataset):
         raise ConfigError("--sheet found no images or videos to draw; for a manifest, give --path-field and --root")
     per_sample = _COLUMNS if "videos" in media.kinds else 1
     count = min(len(dataset), _COLUMNS * _ROWS // per_sample)
@@ -34,17 +49,21 @@ def write_sheet(path: str, dataset: Dataset, media: MediaFields, *, spread: bool
         # Pillow's own font has little beyond ASCII.
         ImageDraw.Draw(cell).text((2, _SIDE + 2), ascii(caption)[1:-1], "black" if picture else "red")
         sheet.paste(cell, (_MARGIN + number % _COLUMNS * width, _MARGIN + number // _COLUMNS * height))
+    mark = PngImagePlugin.PngInfo()
+    mark.add_text("Software", _SOFTWARE)
     try:
-        sheet.save(path)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot write the sheet to {path}: {error}; give a path such as sheet.png") from None
+        sheet.save(path, "PNG", pnginfo=mark)
+    except OSError as error:
+        raise ConfigError(f"cannot write the sheet to {path}: {error.strerror}; give another path") from None
     return count
 
 
 def _cells(dataset: Dataset, index: int, media: MediaFields) -> list[tuple[Image.Image | None, str]]:
     try:
         sample = dataset[index]
-        pictures = [picture for _, kind, value in media.of(sample) for picture in _pictures(kind, value)]
+        pictures = [
+            picture for _, kind, value in list(media.of(sample))[:_COLUMNS] for picture in _pictures(kind, value)
+        ]
     except (SampleError, TypeError):
         return [(None, f"{index}: unreadable")] * (_COLUMNS if "videos" in media.kinds else 1)
     label, classes = sample.get("label", sample.get("cls")), dataset.classes

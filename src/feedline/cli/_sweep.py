@@ -29,7 +29,7 @@ def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", type=non_negative, metavar="N", help="default: one for each CPU; 0 is inline")
 
 
-def worker_count(backend: str, asked: int | None) -> int:
+def _worker_count(backend: str, asked: int | None) -> int:
     if asked is None and backend == "ray":
         from feedline.workers._ray import machine_cpus
 
@@ -38,7 +38,7 @@ def worker_count(backend: str, asked: int | None) -> int:
 
 
 def indexing_as_asked(args: argparse.Namespace) -> AbstractContextManager[None]:
-    workers = worker_count("ray", args.workers) if args.backend == "ray" else args.workers
+    workers = _worker_count("ray", args.workers) if args.backend == "ray" else args.workers
     return indexing_on(args.backend or "thread", workers)
 
 
@@ -51,7 +51,7 @@ def non_negative(text: str) -> int:
 class _Job:
     """A task is a range of ids. Its result lists what `work` returned, with a `Problem` for whatever failed."""
 
-    def __init__(self, dataset: Dataset, work: Callable[[Sequence[Any]], list[Any]] | None) -> None:
+    def __init__(self, dataset: Dataset, work: Callable[[Sequence[Any]], list[Any]]) -> None:
         self._dataset, self._work = dataset, work
 
     def __call__(self, task: range) -> list[Any]:
@@ -68,7 +68,7 @@ class _Job:
             return self._by_halves(task)
         try:
             current().mark(0, task[0])
-            return self._work(samples) if self._work else []
+            return self._work(samples)
         except ConfigError:
             raise
         except Exception as error:
@@ -95,7 +95,7 @@ class _Job:
 def sweep(
     dataset: Dataset,
     media: MediaFields,
-    work: Callable[[Sequence[Any]], list[Any]] | None,
+    work: Callable[[Sequence[Any]], list[Any]],
     *,
     label: str,
     backend: str,
@@ -104,7 +104,7 @@ def sweep(
     """Yields, in order, the items of `work(samples)` for runs of samples, and a `Problem` for each one that fails."""
     step = 1 if "videos" in media.kinds else 64 if media.kinds else 1024
     tasks = [range(len(dataset))[start : start + step] for start in range(0, len(dataset), step)]
-    workers = min(worker_count(backend, workers), len(tasks))
+    workers = min(_worker_count(backend, workers), len(tasks))
     pool = open_pool(backend, _Job(dataset, work), workers=workers, timeout=_TIMEOUT_SECONDS)
     pending: collections.deque[tuple[range, Future[Any]]] = collections.deque()
 
