@@ -142,6 +142,30 @@ def test_an_error_that_cannot_be_pickled_arrives_as_text(serve):
         list(pipe)
 
 
+def test_an_item_that_a_process_queue_cannot_carry_is_an_error_in_the_client():
+    queues = multiprocessing.Queue(), multiprocessing.Queue()
+    protocol = compat.IterDataPipeQueueProtocolServer(*queues)
+    server = compat.DataPipeBehindQueues([threading.Lock(), 2], protocol, blocking_request_get=True)
+    client = compat.IterDataPipeQueueProtocolClient(*queues)
+
+    def ask():
+        client.request_next()
+        next(server)
+        return client.get_response_next(block=True, timeout=10).value
+
+    with pytest.raises(TypeError, match="cannot pickle"):
+        ask()
+    assert ask() == 2
+
+
+@pytest.mark.parametrize("make", [iter, lambda items: map(int, items), lambda items: (item for item in items)])
+def test_a_used_iterator_refuses_a_reset_instead_of_giving_an_empty_pass(make):
+    pipe = compat.EnsureNonBlockingDataPipe(make([1, 2]))
+    assert list(pipe) == [1, 2]
+    with pytest.raises(ValueError, match="cannot start again"):
+        list(pipe)
+
+
 def test_an_error_in_a_reset_reaches_the_client(serve):
     with serve(n for n in range(2)) as pipe:
         assert list(pipe) == [0, 1]

@@ -1,10 +1,12 @@
 """The messages of the queued DataPipes, and the two ends that exchange them."""
 
+import copy
 import pickle
 import queue
 import traceback
 from collections import deque
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from feedline.errors import WorkerError
@@ -39,6 +41,17 @@ class GetNextResponse:
     """The source's next item."""
 
     value: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process queue would drop an item that does not pickle, and leave the client waiting for ever."""
+        try:
+            return _unpickled_response, (bytes(ForkingPickler.dumps(self.value)),)
+        except Exception as error:
+            return copy.copy, (_FailureResponse(error, None),)
+
+
+def _unpickled_response(data: bytes) -> GetNextResponse:
+    return GetNextResponse(pickle.loads(data))
 
 
 class StopIterationResponse:

@@ -1,6 +1,5 @@
 """PyTorch 1.13's non-blocking DataPipes behind queues, for any re-iterable and without torch."""
 
-import inspect
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, ClassVar, Self
@@ -104,8 +103,10 @@ class _Cursor(NonBlocking):
         return next(self._items)
 
     def reset_iterator(self) -> None:
-        if self._items is not None and inspect.isgenerator(self._pipe):
-            raise ConfigError("a generator cannot start again; give an object whose __iter__ makes a new one")
+        # A class of the user's own may rewind in `__iter__` and return itself, but none of Python's does.
+        kind = type(self._pipe)
+        if self._items is self._pipe and kind.__module__ in ("builtins", "itertools", "_io"):
+            raise ConfigError(f"a {kind.__name__} cannot start again; give an object whose __iter__ makes a new one")
         self._items = None
 
 
