@@ -7,6 +7,7 @@ import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.torch._fetch import Loaded
+from feedline.workers._future import new_future
 from feedline.workers._threads import ThreadPool
 
 
@@ -38,7 +39,7 @@ class Pinner:
 
     def after(self, loading: "Future[Any]") -> "Future[Any]":
         """A future for the pinned form of what `loading` gives."""
-        pinned: Future[Any] = Future()
+        pinned = new_future()
 
         def finish(pinning: "Future[Any]") -> None:
             try:
