@@ -38,7 +38,9 @@ def test_metadata_whose_fields_differ_is_listed():
     assert collated([{"json": record} for record in records]) == {"json": {"exif": [{}, {"Make": "x"}]}}
 
 
-@pytest.mark.parametrize("values", [[1, None], [2**63, -1], [2**70, 1], [1, "a"]])
+@pytest.mark.parametrize(
+    "values", [[1, None], [2**63, -1], [2**70, 1], [2**53 + 1, 0.5], [np.int64(2**53 + 1), np.float64(1)], [1, "a"]]
+)
 def test_values_that_no_array_holds_exactly_are_listed(values):
     assert collated(values) == values
 
@@ -62,9 +64,9 @@ def test_tensors_stack(size):
 @pytest.mark.parametrize(
     ("samples", "message"),
     [
-        ([{"x": np.zeros(2)}, {"x": np.zeros(3)}], r"samples 0, 1 .*sample\['x'\] has the shape \(2,\).*pad_collate"),
+        ([{"x": np.zeros(2)}, {"x": np.zeros(3)}], r"sample 1 .*\['x'\] the shape \(3,\).*\(2,\).*pad_collate"),
         ([np.zeros(20_000), np.zeros(20_001)], "pad_collate"),
-        ([{"x": 1}, {"y": 1}], r"fields \['x'\] and another \['y'\]"),
+        ([{"y": 1}, {"x": 1}, {"x": 1}], r"sample 0 .* fields \('y',\), where others in its batch have \('x',\)"),
     ],
 )
 def test_samples_that_do_not_stack_get_the_remedy(samples, message):

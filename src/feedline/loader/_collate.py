@@ -1,5 +1,6 @@
 """The default collation: keep the structure, stack arrays, tensors and numbers, and list the rest."""
 
+import collections
 import itertools
 import sys
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,17 @@ from feedline.dataset._tree import branches, is_tensor, map_leaves, rebuilt
 from feedline.workers._context import current
 
 _LARGE = 16 * 1024  # bytes from which a sample's array goes straight into the batch
+
+
+class Misfit(ValueError):
+    """One row does not stack with the others."""
+
+    def __init__(self, row: int, message: str) -> None:
+        super().__init__(message)
+        self.row = row
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Misfit, (self.row, str(self))
 
 
 class _Placed:
@@ -102,12 +114,12 @@ def stacked(values: Any, path: str = "") -> Any:
     # Inside a sample, records with differing fields are free-form metadata, such as the JSON beside a web image.
     if len(rows) < len(values) or (path and any(row.keys() != rows[0].keys() for row in rows)):
         return [map_leaves(_unplaced, value, lists=False) for value in values]
-    for row in rows:
-        if row.keys() != rows[0].keys():
-            raise ValueError(
-                f"one sample has the fields {list(rows[0])} and another {list(row)}; "
-                "map them to the same fields, or pass collate=list"
-            )
+    if any(row.keys() != rows[0].keys() for row in rows):
+        raise _misfit(
+            "the fields",
+            [tuple(sorted(row, key=repr)) for row in rows],
+            "map them to the same fields, or pass collate=list",
+        )
     return rebuilt(first, {name: stacked([row[name] for row in rows], f"{path}[{name!r}]") for name in rows[0]})
 
 
@@ -118,15 +130,23 @@ def _numbers(values: Sequence[Any], kinds: set[type]) -> Any:
         except OverflowError:  # left to itself, NumPy would round them to floats
             return list(values)
     array = np.array(values)
+    if array.dtype.kind in "fc" and len(kinds) > 1:
+        whole = (int(value) for value in values if isinstance(value, int | np.integer))
+        if any(abs(value) > 2**53 for value in whole):  # beside floats, they would be rounded
+            return list(values)
     return list(values) if array.dtype.kind == "O" else array
 
 
+def _misfit(what: str, found: list[Any], remedy: str) -> Misfit:
+    usual = collections.Counter(found).most_common(1)[0][0]
+    row = next(row for row, value in enumerate(found) if value != usual)
+    return Misfit(row, f"it has {what} {found[row]}, where others in its batch have {usual}; {remedy}")
+
+
 def _check_shapes(shapes: list[tuple[int, ...]], path: str) -> None:
-    if other := next(([shape] for shape in shapes if shape != shapes[0]), None):
-        raise ValueError(
-            f"sample{path} has the shape {shapes[0]} in one row and {other[0]} in another, so it cannot be stacked; "
-            "resize it, or pass collate=fl.pad_collate() or collate=list"
-        )
+    if len(set(shapes)) > 1:
+        what = f"in sample{path} the shape" if path else "the shape"
+        raise _misfit(what, shapes, "resize it, or pass collate=fl.pad_collate() or collate=list")
 
 
 def _arrays(values: Sequence[Any], path: str) -> Any:

@@ -15,7 +15,7 @@ from feedline.dataset._globals import globals_kept, seed_globals, torch_generato
 from feedline.dataset._run import RETRY_WAITS, Run, TransientError
 from feedline.errors import FeedlineError, SampleError, SourceError
 from feedline.loader._by_field import collate_by_field, load_by_field
-from feedline.loader._collate import emptied, placed, stacked
+from feedline.loader._collate import Misfit, emptied, placed, stacked
 from feedline.loader._pad import PadCollate
 from feedline.loader._schedule import Rows
 from feedline.loader._share import FieldRows
@@ -105,6 +105,7 @@ class _Loading:
         self._request = Request(task.rows.ids, task.rows.keys, task.rows.passes, task.rows.ids)
         self.run = Run(seeded=job.seeded, items=task.rows.items)
         self.replaced: list[Replaced] = []
+        self._by_row = task.parts[0].fields is None  # whether collation sees a part's rows as they are
         start = time.perf_counter()
         if len(task.parts) == 1 and task.parts[0].fields is not None and not task.parts[0].empty:
             self.batches = [self._by_field(task.parts[0].fields)]
@@ -174,6 +175,11 @@ class _Loading:
             failure = SampleError(
                 f"{_listed(self._rows.ids[rows])} failed in collation: {type(error).__name__}: {error}"
             )
+            if isinstance(error, Misfit) and self._by_row:
+                row = rows.start + error.row
+                sample = next((one.stand_in for one in self.replaced if one.row == row), int(self._rows.ids[row]))
+                failure = SampleError(f"{self._job.content.describe(sample)} failed in collation: {error}")
+                failure.id = sample
             failure.stage = "collation"
             raise failure from error
 
