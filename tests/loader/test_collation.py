@@ -33,6 +33,16 @@ def test_structure_is_kept_numbers_are_stacked_and_the_rest_is_listed():
     assert rest == {"raw": [b"x", b"x"], "list": [[1], [2]], "none": [None, None]}
 
 
+def test_large_whole_numbers_are_never_rounded_to_floats():
+    large = 2**53 + 1
+    both = fl.concat([fl.from_arrays(a=np.array([large])), fl.from_arrays(a=np.array([0.5]))])
+    assert int(both.column("a")[0]) == int(fl.from_arrays(a=[large, 0.5])[0]["a"]) == large
+    vectors = [np.array([large]), np.array([0.5])]
+    assert int(collated(vectors)[0][0]) == large
+    with pytest.raises(fl.SampleError, match="give it one type"):
+        collated(vectors, collate=fl.pad_collate())
+
+
 def test_metadata_whose_fields_differ_is_listed():
     records = [{"exif": {}}, {"exif": {"Make": "x"}}]
     assert collated([{"json": record} for record in records]) == {"json": {"exif": [{}, {"Make": "x"}]}}

@@ -5,6 +5,8 @@ from typing import Any, overload
 
 import numpy as np
 
+_EXACT_IN_FLOATS = 2**53
+
 
 class Columns(Sequence[dict[Any, Any]]):
     """`count` dict samples. A column is a list, or an array whose first axis is the rows.
@@ -52,3 +54,24 @@ def by_column(rows: Any) -> Columns | None:
     if any(type(row) is not dict or row.keys() != names for row in rows):
         return None
     return Columns({name: [row[name] for row in rows] for name in names}, len(rows))
+
+
+def rounds(values: Iterable[Any], dtype: "np.dtype[Any]") -> bool:
+    """Whether `dtype` would round a whole number among `values`, as the floats that NumPy falls back on do."""
+    if dtype.kind not in "fc":
+        return False
+    for value in values:
+        if isinstance(value, int | np.integer):
+            if abs(int(value)) > _EXACT_IN_FLOATS:
+                return True
+        elif isinstance(value, list | tuple):
+            if rounds(value, dtype):
+                return True
+        elif (
+            isinstance(value, np.ndarray)
+            and value.dtype.kind in "iu"
+            and value.size
+            and rounds((value.min(), value.max()), dtype)
+        ):
+            return True
+    return False

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline._checks import function, whole
 from feedline.dataset import _subset
-from feedline.dataset._columns import Columns, gathered
+from feedline.dataset._columns import Columns, gathered, rounds
 from feedline.dataset._content import Content, Request, Wanted
 from feedline.dataset._globals import globals_kept
 from feedline.dataset._map import mapped
@@ -203,8 +203,12 @@ class Dataset:
 
 def _as_column(parts: Sequence[Any]) -> Any:
     if parts and all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
-        return np.concatenate(parts)
+        column = np.concatenate(parts)
+        if not rounds(parts, column.dtype):
+            return column
     values = [value for part in parts for value in part]
     if all(isinstance(v, int | float | np.number | np.bool_) or (is_tensor(v) and not v.ndim) for v in values):
-        return np.array(values)
+        column = np.array(values)
+        if not rounds(values, column.dtype):
+            return column
     return values

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.dataset._columns import Columns
+from feedline.dataset._columns import Columns, rounds
 from feedline.dataset._tree import branches, is_tensor, map_leaves, rebuilt
 from feedline.workers._context import current
 
@@ -130,11 +130,7 @@ def _numbers(values: Sequence[Any], kinds: set[type]) -> Any:
         except OverflowError:  # left to itself, NumPy would round them to floats
             return list(values)
     array = np.array(values)
-    if array.dtype.kind in "fc" and len(kinds) > 1:
-        whole = (int(value) for value in values if isinstance(value, int | np.integer))
-        if any(abs(value) > 2**53 for value in whole):  # beside floats, they would be rounded
-            return list(values)
-    return list(values) if array.dtype.kind == "O" else array
+    return list(values) if array.dtype.kind == "O" or (len(kinds) > 1 and rounds(values, array.dtype)) else array
 
 
 def _misfit(what: str, found: list[Any], remedy: str) -> Misfit:
@@ -156,7 +152,8 @@ def _arrays(values: Sequence[Any], path: str) -> Any:
         return np.ma.stack(arrays)
     dtypes = {array.dtype for array in arrays}
     if len(dtypes) > 1 or arrays[0].dtype.kind not in "biufc" or not arrays[0].ndim:
-        return np.array(arrays)
+        joined = np.array(arrays)
+        return list(values) if rounds(arrays, joined.dtype) else joined
     batch = current().empty((len(arrays), *arrays[0].shape), arrays[0].dtype)
     np.concatenate(arrays, out=batch.reshape(len(arrays) * len(arrays[0]), *arrays[0].shape[1:]))
     return batch

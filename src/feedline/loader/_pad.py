@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._checks import one_of, optional_whole, whole
+from feedline.dataset._columns import rounds
 from feedline.dataset._tree import branches, is_tensor, rebuilt
 from feedline.errors import ConfigError
 from feedline.loader._collate import stacked
@@ -30,6 +31,8 @@ def _sequences(values: list[Any]) -> list[NDArray[Any]] | None:
         array.astype(np.int64) if isinstance(v, list) and not v else array
         for v, array in zip(values, arrays, strict=True)
     ]
+    if any(isinstance(v, list) and rounds(v, array.dtype) for v, array in zip(values, arrays, strict=True)):
+        return None
     return arrays if all(array.ndim and array.dtype.kind in "biufc" for array in arrays) else None
 
 
@@ -102,6 +105,8 @@ class PadCollate:
             value = _IGNORED_LABEL if name == "labels" and dtype.kind != "b" else 0
         if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
             dtype = np.dtype(np.int64 if float(value).is_integer() else np.float64)
+        if rounds(filled, dtype):
+            raise ValueError(f"field {name!r} mixes floats with whole numbers that they cannot hold; give it one type")
         width = -(-(self.length or longest) // self.multiple_of) * self.multiple_of
         batch = current().empty((len(arrays), width, *filled[0].shape[1:]), dtype)
         batch[...] = value

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.dataset._columns import Columns
+from feedline.dataset._columns import Columns, rounds
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._protocols import BuiltinSource
 from feedline.dataset._tree import detached, is_tensor
@@ -28,9 +28,7 @@ def as_rows(name: str, values: Any) -> Any:
             array = np.asarray(values)
         except (ValueError, TypeError):
             return values
-        # NumPy rounds whole numbers to floats where no integer type holds them all.
-        rounded = array.dtype.kind == "f" and array.ndim == 1 and all(type(value) is int for value in values)
-        return array if array.dtype.kind in "biufc" and not rounded else values
+        return array if array.dtype.kind in "biufc" and not rounds(values, array.dtype) else values
     array = values if isinstance(values, np.ndarray) else np.asarray(values)
     if not array.ndim:
         raise ConfigError(f"{name} is a single {type(values).__name__}; it needs one entry for each sample")
