@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -40,7 +41,10 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self.transport = transport
-        self.fd = transport.get_extra_info("socket").fileno()
+        self.socket = transport.get_extra_info("socket").dup()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.socket.close()
 
     def data_received(self, data: bytes) -> None:
         self.request += data
@@ -69,12 +73,15 @@ class _Connection(asyncio.Protocol):
         size = os.fstat(fd).st_size
         start, stop = (int(asked[1]), min(int(asked[2] or size) + 1, size)) if asked else (0, size)
         status = b"206 Partial\r\nContent-Range: bytes %d-%d/%d" % (start, stop - 1, size) if asked else b"200 OK"
-        self.transport.write(b'HTTP/1.1 %s\r\nETag: "1"\r\nContent-Length: %d\r\n\r\n' % (status, stop - start))
+        head = b'HTTP/1.1 %s\r\nETag: "1"\r\nContent-Length: %d\r\n\r\n' % (status, stop - start)
         _Connection.sent += stop - start
         if not self.transport.get_write_buffer_size():
             with contextlib.suppress(OSError):
-                start += os.sendfile(self.fd, fd, start, stop - start)
-        self.transport.write(os.pread(fd, stop - start, start))
+                # The head leaves in the body's first packet, as a web server sends it.
+                if not (head := head[self.socket.send(head, getattr(socket, "MSG_MORE", 0) * (stop > start)) :]):
+                    start += os.sendfile(self.socket.fileno(), fd, start, stop - start)
+        if head or start < stop:
+            self.transport.write(head + os.pread(fd, stop - start, start))
 
 
 async def _main(folder: str, delay: float) -> None:

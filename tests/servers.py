@@ -38,6 +38,7 @@ class HttpServer(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.faults = collections.deque()
         self.always = None
+        self.gate = None  # a barrier at which requests for files wait for each other
         self.requests = []
         self.closing = threading.Event()
 
@@ -59,7 +60,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, address = self.server, urlsplit(self.path)
-        name = unquote(address.path)
+        name = unquote(address.path, errors="surrogateescape")
         target = server.folder / name.lstrip("/")
         time.sleep(server.delay)
         if server.authorization and self.headers["Authorization"] != server.authorization:
@@ -74,13 +75,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self._answer(301, {"Location": address._replace(path=address.path + "/").geturl()})
         else:
             names = [entry.name + "/" * entry.is_dir() for entry in target.iterdir()]
-            links = [f'<a href="{quote(name)}">{html.escape(name)}</a>' for name in ["../", *names]]
+            links = [f'<a href="{quote(os.fsencode(name))}">{html.escape(ascii(name))}</a>' for name in ["../", *names]]
             self._answer(200, {"Content-Type": "text/html; charset=utf-8"}, "\n".join(links).encode())
 
     do_HEAD = do_GET
 
     def _send_file(self, name, target):
         server, status = self.server, target.stat()
+        if server.gate:
+            server.gate.wait()
         try:
             fault = server.faults.popleft()
         except IndexError:

@@ -13,9 +13,9 @@ from typing import Any
 import feedline as fl
 from feedline.cli._text import counted
 from feedline.errors import ConfigError, SampleError, SourceError
-from feedline.sources import _arrow, _csv, _images, _jsonl, _parquet, _tokens, _videos
+from feedline.sources import _arrow, _csv, _images, _jsonl, _parquet, _tar, _tokens, _videos
 from feedline.storage._file import File
-from feedline.storage._paths import _COMPRESSED, resolve
+from feedline.storage._paths import COMPRESSED_SUFFIXES, resolve
 from feedline.storage._urls import child, is_url, plain_path, redact
 from feedline.storage._walk import walk
 from feedline.video._media import ListedUrl, locate_video
@@ -23,7 +23,7 @@ from feedline.video._media import ListedUrl, locate_video
 SUFFIXES: dict[str, tuple[str, ...]] = {
     "images": _images.SUFFIXES,
     "videos": _videos.SUFFIXES,
-    "tar": (".tar", ".tgz"),
+    "tar": _tar.SUFFIXES,
     "parquet": _parquet.SUFFIXES,
     "arrow": _arrow.SUFFIXES,
     "jsonl": _jsonl.SUFFIXES,
@@ -62,7 +62,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 def format_of(name: str) -> str | None:
     stem, suffix = os.path.splitext(name.lower())
-    if suffix not in _COMPRESSED:
+    if suffix not in COMPRESSED_SUFFIXES:
         return _FORMAT_OF.get(suffix)
     inner = _FORMAT_OF.get(os.path.splitext(stem)[1])
     return None if inner in ("images", "videos") else inner

@@ -51,7 +51,8 @@ class ReadFile(BuiltinTransform):
         if not isinstance(sample, str | os.PathLike):
             hint = "; name the path's field with map(..., field=...)" if isinstance(sample, Mapping) else ""
             raise TypeError(f"ReadFile takes a path or URL, not {type(sample).__name__}{hint}")
-        path = os.fsdecode(sample)
+        if not (path := os.fsdecode(sample)):  # a web server would answer with the root's index page
+            raise ValueError("the path is empty")
         if path.startswith(("file://", "~/")):
             return plain_path(path)
         return path if path.startswith("/") or is_url(path) else child(self._root, path.removeprefix("./"))

@@ -21,6 +21,8 @@ from feedline.storage._file import File
 from feedline.storage._paths import fingerprint, resolve
 from feedline.storage._read import read_ahead, read_spans
 
+SUFFIXES = (".tar", ".tgz")
+
 # From this mean size on, a request or a seek for each sample costs little beside its bytes.
 _LARGE_SAMPLE_BYTES = 64 << 10
 _MAX_GAP = 4096
@@ -32,7 +34,7 @@ def read_tar(paths: Any, *, storage_options: Mapping[str, Any] | None = None) ->
     Members of one shard whose paths agree up to the first dot of the base name make a sample, and the rest of each name
     is its field. `cls`, `json`, `txt` and `npy` are decoded; other fields stay bytes.
     """
-    return Dataset(TarShards(resolve(paths, (".tar", ".tgz"), storage_options, compressed=True)))
+    return Dataset(TarShards(resolve(paths, SUFFIXES, storage_options, compressed=True)))
 
 
 @dataclasses.dataclass

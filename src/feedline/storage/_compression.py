@@ -1,5 +1,6 @@
 """Compressed files, read through a decompressed copy in the cache."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -39,11 +40,13 @@ def decompressed(file: File) -> File:
     copy = dataclasses.replace(file, stamp=stamp_of((file.stamp, file.size)), recipe=recipe)
 
     def measure() -> dict[str, int]:
-        try:
-            path = file_entry("copy1", [copy], recipe)
-        except NoRoom as error:
-            raise SourceError(f"{file} must be decompressed into the cache, but {error}") from None
-        return {"size": os.stat(path).st_size}
+        while True:
+            try:
+                path = file_entry("copy1", [copy], recipe)
+            except NoRoom as error:
+                raise SourceError(f"{file} must be decompressed into the cache, but {error}") from None
+            with contextlib.suppress(FileNotFoundError):  # in a small cache, another file's copy may have evicted it
+                return {"size": os.stat(path).st_size}
 
     return dataclasses.replace(copy, size=arrays("size1", [file], measure)["size"])
 

@@ -18,7 +18,7 @@ from feedline.storage._read import local_error, read_once
 from feedline.storage._urls import child, expand_braces, is_http, is_junk, is_url, plain_path, redact, split_query
 from feedline.storage._walk import walk
 
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -37,7 +37,7 @@ def resolve(
         raise ConfigError("paths is empty; give at least one file, folder, pattern or URL")
     if isinstance(paths, set | frozenset):  # whose order differs between processes
         given.sort(key=str)
-    endings = tuple(s.lower() + extra for s in suffixes for extra in ("", *(_COMPRESSED if compressed else ())))
+    endings = tuple(s.lower() + extra for s in suffixes for extra in ("", *(COMPRESSED_SUFFIXES if compressed else ())))
     targets = [target for path in given for target in _spelled_out(path)]
     files = []
     for target, found in zip(targets, _look_up(targets, options), strict=True):

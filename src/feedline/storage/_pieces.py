@@ -7,9 +7,8 @@ read ahead reach the workers.
 import asyncio
 import collections
 import concurrent.futures
-import contextlib
 import os
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -51,26 +50,40 @@ class _Traffic:
         self.running: dict[str, _Request] = {}
         self.checked: set[bytes] = set()  # the paths of entries whose checksum held
         self._free = _SLOTS
-        self._waiting: collections.deque[tuple[int, asyncio.Future[None]]] = collections.deque()
+        self._waiting: collections.deque[tuple[int, Store, list[Piece], _Request]] = collections.deque()
+        self._tasks: dict[_Request, asyncio.Task[None]] = {}  # the loop holds its tasks only weakly
 
-    @contextlib.asynccontextmanager
-    async def slots(self, count: int) -> AsyncIterator[None]:
-        """First come, first served: what was asked for first is needed first."""
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting.append((count, turn))
+    async def enqueue(self, store: Store, work: list[tuple[list[Piece], _Request]]) -> None:
+        for run, request in work:
+            slots = min(max(len(run), (run[-1].start + run[-1].size - run[0].start) // _SLOT_BYTES), _SLOTS)
+            self._waiting.append((slots, store, run, request))
         self._admit()
-        await turn
-        try:
-            yield
-        finally:
-            self._free += count
-            self._admit()
 
     def _admit(self) -> None:
+        """First come, first served: what was asked for first is needed first."""
         while self._waiting and self._waiting[0][0] <= self._free:
-            count, turn = self._waiting.popleft()
-            self._free -= count
-            turn.set_result(None)
+            job = self._waiting.popleft()
+            self._free -= job[0]
+            self._tasks[job[-1]] = asyncio.create_task(self._serve(*job))
+
+    async def _serve(self, slots: int, store: Store, run: list[Piece], request: _Request) -> None:
+        found: dict[str, bytes] = {}
+        failure, left = None, run
+        try:
+            while left := await _fetch_unclaimed(store, left, found):
+                await asyncio.sleep(_POLL_SECONDS)
+        except Exception as error:
+            failure = error
+        # First, so that a reader who tries again does not find the request that has just failed.
+        for piece in run:
+            self.running.pop(piece.name, None)
+        if failure is None:
+            request.set_result(found)
+        else:
+            request.set_exception(failure)
+        del self._tasks[request]
+        self._free += slots
+        self._admit()
 
 
 _traffic: dict[int, _Traffic] = collections.defaultdict(_Traffic)  # by process id, as a fork inherits no request
@@ -109,7 +122,11 @@ def prefetch(pieces: Sequence[Piece]) -> None:
     store = local_store()
     # In a small cache they would be evicted before their use, and fetched twice.
     if sum(piece.size for piece in pieces) * 16 <= store.limit:
-        _request(store, [piece for piece in pieces if not os.access(store.path(piece.name), os.F_OK)])
+        _request(store, [piece for piece in pieces if not _exists(store, piece)])
+
+
+def _exists(store: Store, piece: Piece) -> bool:
+    return os.access(store.path(piece.name), os.F_OK)
 
 
 def _cached(store: Store, pieces: Sequence[Piece]) -> list[bytes | None]:
@@ -119,22 +136,24 @@ def _cached(store: Store, pieces: Sequence[Piece]) -> list[bytes | None]:
 
 def _request(store: Store, pieces: Iterable[Piece]) -> set[_Request]:
     """Starts to fetch what is not on its way yet. Two threads may race to start a piece: its draft lets one fetch."""
-    running = _traffic[os.getpid()].running
+    traffic = _traffic[os.getpid()]
+    running = traffic.running
     requests, fresh = set(), {}
     for piece in pieces:
         if (request := running.get(piece.name)) is not None:
             requests.add(request)
         else:
             fresh[piece.name] = piece
-    work = []
+    work: list[tuple[list[Piece], _Request]] = []
     for run in _runs(sorted(fresh.values(), key=lambda piece: (piece.file.url, piece.start))):
         _remote.connect(run[0].file.url, run[0].file.options)
-        work.append((run, concurrent.futures.Future[dict[str, bytes]]()))
+        work.append((run, concurrent.futures.Future()))
     for run, request in work:
-        running.update((piece.name, request) for piece in run)
+        for piece in run:
+            running[piece.name] = request
         requests.add(request)
     if work:
-        _remote.start(_serve_all(store, work))
+        _remote.start(traffic.enqueue(store, work))
     return requests
 
 
@@ -154,51 +173,39 @@ def _runs(pieces: Iterable[Piece]) -> list[list[Piece]]:
     return runs
 
 
-async def _serve_all(store: Store, work: list[tuple[list[Piece], _Request]]) -> None:
-    await asyncio.gather(*(_serve(store, run, request) for run, request in work))
-
-
-async def _serve(store: Store, run: list[Piece], request: _Request) -> None:
-    traffic = _traffic[os.getpid()]
-    found: dict[str, bytes] = {}
-    try:
-        async with traffic.slots(min(max(len(run), sum(piece.size for piece in run) // _SLOT_BYTES), _SLOTS)):
-            while await _fetch_unclaimed(store, [piece for piece in run if piece.name not in found], found):
-                await asyncio.sleep(_POLL_SECONDS)
-    except Exception as error:
-        request.set_exception(error)
-    else:
-        request.set_result(found)
-    finally:
-        for piece in run:
-            traffic.running.pop(piece.name, None)
-
-
-async def _fetch_unclaimed(store: Store, pieces: list[Piece], found: dict[str, bytes]) -> int:
-    """Adds to `found` the pieces that no other process is fetching, and returns how many are left.
+async def _fetch_unclaimed(store: Store, pieces: list[Piece], found: dict[str, bytes]) -> list[Piece]:
+    """Adds to `found` the pieces that no other process is fetching, and returns the others.
 
     No draft is held while waiting for another, so processes cannot deadlock.
     """
-    with contextlib.ExitStack() as held:
-        drafts: dict[Piece, Draft | None] = {}
+    drafts: dict[Piece, Draft | None] = {}
+    absent, left = [], []
+    try:
         for piece in pieces:
             try:
                 store.check_fits(piece.size + _SEAL_BYTES)
-                if (draft := store.draft(piece.name, wait=False)) is not None:
-                    drafts[piece] = held.enter_context(draft)
+                if (draft := store.draft(piece.name, wait=False)) is None:
+                    left.append(piece)
+                    continue
             except NoRoom as error:
                 warn_uncached(error)
-                drafts[piece] = None
-        for piece, data in zip(drafts, _cached(store, list(drafts)), strict=True):
-            if data is not None:
+                draft = None
+            drafts[piece] = draft
+            if _exists(store, piece) and (data := _cached(store, [piece])[0]) is not None:
                 found[piece.name] = data
-        for run in _runs(piece for piece in drafts if piece.name not in found):
+            else:
+                absent.append(piece)
+        for run in _runs(absent):
             first = run[0].start
             whole = await _remote.fetch(run[0].file, first, run[-1].start + run[-1].size)
             for piece in run:
                 found[piece.name] = whole[piece.start - first : piece.start - first + piece.size]
                 _keep(drafts[piece], found[piece.name])
-        return len(pieces) - len(drafts)
+    finally:
+        for draft in drafts.values():
+            if draft is not None:
+                draft.close()
+    return left
 
 
 def _keep(draft: Draft | None, data: bytes) -> None:

@@ -55,7 +55,7 @@ def read_spans(
     Remote files are cached in aligned blocks or, if `exact`, in just these ranges.
     """
     used, index, first, last = _spans(files, which, starts, stops)
-    remote = np.array([file.remote and file.seekable for file in used], bool)[index]
+    remote = _in_pieces(used, index, first, last, exact)
     if not remote.any():
         return _read_local(used, index, first, last)
     fetched = _read_remote(used, index[remote], first[remote], last[remote], exact)
@@ -74,7 +74,7 @@ def read_ahead(
 
     with contextlib.suppress(FeedlineError):
         used, index, first, last = _spans(files, which, starts, stops)
-        remote = np.array([file.remote and file.seekable for file in used], bool)[index] & (last > first)
+        remote = _in_pieces(used, index, first, last, exact) & (last > first)
         index, first, last = index[remote], first[remote], last[remote]
         if not exact:
             index, first, last = _blocks(used, index, first, last)[0].T
@@ -158,6 +158,15 @@ def _spans(
             f"{file} is truncated or damaged: it has {file.size:,} bytes, not bytes {first[row]:,} to {last[row]:,}"
         )
     return used, index, first, last
+
+
+def _in_pieces(files: list[File], which: Ids, starts: Ids, stops: Ids, exact: bool) -> NDArray[np.bool_]:
+    """Which spans are fetched rather than read from a path. A server without ranges can still send a whole file."""
+    remote, seekable, sizes = (
+        np.array([(f.remote, f.seekable, f.size) for f in files], np.int64).reshape(-1, 3)[which].T
+    )
+    fetched: NDArray[np.bool_] = (remote > 0) & ((seekable > 0) | (exact & (stops - starts == sizes)))
+    return fetched
 
 
 def _read_local(files: list[File], which: Ids, starts: Ids, stops: Ids) -> list[bytes]:

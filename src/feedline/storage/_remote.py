@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import itertools
 import os
 import random
@@ -22,6 +23,7 @@ MAX_REQUESTS = 128
 _MAX_DEPTH = 32
 _FIRST_DELAY = 0.1
 _MAX_DELAY = 20.0
+_FOREVER = 1e8
 _FINAL = (ValueError, TypeError, ImportError, NotImplementedError, IsADirectoryError, NotADirectoryError)
 # Its own generator: drawing from the global one would change what a user's seeded code gets.
 _jitter = random.SystemRandom()
@@ -109,9 +111,10 @@ async def fetch_url(url: str, options: Mapping[str, Any], limit: int) -> bytes:
     return await _retried(attempt, url, options)
 
 
-async def stat(url: str, options: Mapping[str, Any]) -> Found | None:
+async def stat(url: str, options: Mapping[str, Any], *, first_contact: bool = True) -> Found | None:
     """`None` for a folder."""
-    return await _retried(lambda timeout: transport(url, options).stat(url, timeout), url, options)
+    attempt = functools.partial(transport(url, options).stat, url)
+    return await _retried(attempt, url, options, first_contact=first_contact)
 
 
 async def walk(
@@ -121,7 +124,8 @@ async def walk(
 
     async def listed(folder: str) -> dict[str, Found]:
         target = child(url, folder)
-        return await _retried(lambda timeout: transport(url, options).walk(target, depth, timeout), target, options)
+        attempt = functools.partial(transport(url, options).walk, target, depth)
+        return await _retried(attempt, target, options, first_contact=not folder)
 
     names: dict[str, Found] = {}
     folders = [""]
@@ -136,7 +140,7 @@ async def walk(
         raise SourceError(f"{redact(url)} has folders more than {_MAX_DEPTH} deep; do its links run in a circle?")
     unknown = [name for name, found in names.items() if found.size == UNKNOWN]
     with Progress(f"asking {redact(url)} for sizes", len(unknown)) as progress:
-        sized = await each(lambda name: stat(child(url, name), options), unknown, progress)
+        sized = await each(lambda name: stat(child(url, name), options, first_contact=False), unknown, progress)
     return {name: found for name, found in (names | dict(zip(unknown, sized, strict=True))).items() if found}
 
 
@@ -144,11 +148,13 @@ async def _retried(
     attempt: Callable[[float], Awaitable[R]],
     url: str,
     options: Mapping[str, Any],
-    reached: Callable[[], int] | None = None,
+    reached: Callable[[], int] = lambda: 0,
+    *,
+    first_contact: bool = False,
 ) -> R:
-    """Only attempts that get no further count against the limit. `reached` is `None` for a look-up."""
-    timeout, retries = _setting("FEEDLINE_READ_TIMEOUT", 30), _setting("FEEDLINE_READ_RETRIES", 8)
-    failures, best = 0, reached() if reached else 0
+    """Only attempts that get no further count against the limit."""
+    timeout, retries = _setting("FEEDLINE_READ_TIMEOUT", 30) or _FOREVER, _setting("FEEDLINE_READ_RETRIES", 8)
+    failures, best = 0, reached()
     for attempts in itertools.count(1):
         try:
             return await attempt(timeout)
@@ -156,13 +162,13 @@ async def _retried(
             raise
         except Exception as caught:
             error = caught  # raised outside this block, since its text may hold credentials
-        if reached and reached() > best:
+        if reached() > best:
             failures, best = 0, reached()
         failures += 1
         if failure := _final(error, url, options):
             raise failure
         # Nobody listening at the first contact is nearly always a mistyped address.
-        mistyped = reached is None and failures > 2 and "Connect" in type(error).__name__
+        mistyped = first_contact and failures > 2 and "Connect" in type(error).__name__
         if failures > retries or mistyped:
             raise SourceError(
                 f"cannot read {redact(url)} after {attempts} attempts: {_cause(error, url, options)}; "
@@ -188,7 +194,8 @@ def _final(error: Exception, url: str, options: Mapping[str, Any]) -> SourceErro
         final = isinstance(error, _FINAL) or any(isinstance(e, ssl.SSLCertVerificationError) for e in _chain(error))
     else:
         final = status < 500 and status not in (408, 425, 429)
-    return SourceError(f"cannot read {redact(url)}: {cause}") if final else None
+    hint = "; check storage_options" if isinstance(error, TypeError) else ""
+    return SourceError(f"cannot read {redact(url)}: {cause}{hint}") if final else None
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 from feedline._optional import require
 from feedline.errors import ConfigError
+from feedline.storage import _keepalive
 from feedline.storage._file import UNKNOWN, File, stamp_of
 from feedline.storage._urls import is_http, redact, scrub, split_query
 
@@ -118,6 +119,13 @@ class S3(Transport):
 class Http(Transport):
     """fsspec's session and options with our own requests: its reads check neither the range nor the length."""
 
+    def __init__(self, fs: Any) -> None:
+        super().__init__(fs)
+        custom = fs.kwargs.keys() - {"headers"} or fs.client_kwargs or fs.get_client is not _http_session or _proxied()
+        self._direct = (
+            None if custom else _keepalive.Client({"accept": "*/*", "user-agent": "feedline", **_headers(fs.kwargs)})
+        )
+
     async def stat(self, url: str, timeout: float) -> Found | None:
         if split_query(url)[0].endswith("/") or not urlsplit(url).path:
             return None
@@ -125,7 +133,7 @@ class Http(Transport):
         async with await self._get(url, _range(0, 1), timeout) as response:
             if response.history and response.url.path.endswith("/") and response.content_type == "text/html":
                 return None
-            size = _extent(response)[1]
+            size = _extent(response.status, response.headers)[1]
             if response.status == 206:
                 await response.read()  # keeps the connection usable
             elif response.status == 416:
@@ -134,7 +142,7 @@ class Http(Transport):
                 size = sum([len(data) async for data in response.content.iter_any()])
             if size is None:
                 raise ValueError("the server does not tell the file's size")
-            return Found(size, _http_stamp(response), response.status != 200)
+            return Found(size, _http_stamp(response.headers), response.status != 200)
 
     async def walk(self, url: str, depth: int | None, timeout: float) -> dict[str, Found]:
         """One level: the links of a folder's index page. Folders end with a slash."""
@@ -146,56 +154,85 @@ class Http(Transport):
         names = {}
         for quoted in _LINK.findall(page):
             link = urlsplit(urljoin(here.geturl(), html.unescape("".join(quoted))))
-            parent, _, name = unquote(link.path).rstrip("/").rpartition("/")
-            if link.netloc == here.netloc and parent + "/" == unquote(here.path) and name:
+            parent, _, name = unquote(link.path, errors="surrogateescape").rstrip("/").rpartition("/")
+            if link.netloc == here.netloc and parent + "/" == unquote(here.path, errors="surrogateescape") and name:
                 names[name + "/" * link.path.endswith("/")] = Found()
         return names
 
     async def read(self, file: File, start: int, stop: int | None, sink: Sink, timeout: float) -> None:
-        whole = start == 0 and stop in (None, file.size)
-        async with await self._get(file.url, None if whole else _range(start, stop), timeout) as response:
-            offset, size = _extent(response)
-            if file.size != UNKNOWN and (size not in (None, file.size) or response.status == 416):
-                raise Changed
-            if file.size != UNKNOWN and _http_stamp(response) != file.stamp:
+        byte_range = None if start == 0 and stop in (None, file.size) else _range(start, stop)
+        offset = 0
+
+        def begin(status: int, reason: str | None, headers: Mapping[str, str]) -> Sink:
+            nonlocal offset
+            _check_status(status, reason, headers)
+            offset, size = _extent(status, headers)
+            if file.size != UNKNOWN and (
+                size not in (None, file.size) or status == 416 or _http_stamp(headers) != file.stamp
+            ):
                 raise Changed
             if offset > start:
                 raise EOFError(f"the server sent bytes from {offset} on, not from {start}")
+            return take
+
+        def take(data: bytes) -> None:
+            nonlocal offset
+            sink(data[max(start - offset, 0) : None if stop is None else max(stop - offset, 0)])
+            offset += len(data)
+
+        if self._direct and await self._direct.get(file.url, byte_range, begin, timeout):
+            return
+        async with await self._get(file.url, byte_range, timeout) as response:
+            begin(response.status, response.reason, response.headers)
             while (stop is None or offset < stop) and (data := await response.content.readany()):
-                sink(data[max(start - offset, 0) : None if stop is None else stop - offset])
-                offset += len(data)
+                take(data)
 
     async def _get(self, url: str, byte_range: str | None, timeout: float) -> Any:
         import aiohttp
+        import yarl
 
         options = {"timeout": aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout), **self.fs.kwargs}
-        options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
+        options["headers"] = _headers(options)
         if byte_range:
             options["headers"]["Range"] = byte_range
         session = await self.fs.set_session()
-        response = await session.get(self.fs.encode_url(url), **options)
-        if response.status not in (200, 206, 416):
+        # Spelling a signed URL's escapes differently would void its signature.
+        address = yarl.URL(url, encoded=True) if _keepalive.is_encoded(url) else self.fs.encode_url(url)
+        response = await session.get(address, **options)
+        try:
+            _check_status(response.status, response.reason, response.headers)
+        except HttpStatus:
             response.release()
-            raise HttpStatus(response.status, response.reason, response.headers.get("Retry-After"))
+            raise
         return response
+
+
+def _headers(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name.lower(): value for name, value in dict(options.get("headers") or {}).items()}
+    return {**given, "accept-encoding": "identity"}
+
+
+def _check_status(status: int, reason: str | None, headers: Mapping[str, str]) -> None:
+    if status not in (200, 206, 416):
+        raise HttpStatus(status, reason, headers.get("retry-after"))
 
 
 def _range(start: int, stop: int | None) -> str:
     return f"bytes={start}-{'' if stop is None else stop - 1}"
 
 
-def _extent(response: Any) -> tuple[int, int | None]:
+def _extent(status: int, headers: Mapping[str, str]) -> tuple[int, int | None]:
     """Where a response's body starts in its file, and the file's size."""
-    if response.status == 200:
-        return 0, response.content_length
-    match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-    if match is None and response.status == 206:
+    if status == 200:
+        return 0, int(headers["content-length"]) if "content-length" in headers else None
+    match = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
+    if match is None and status == 206:
         raise ValueError("the server sent part of the file without saying which")
     return (int(match[1] or 0), None if match[2] == "*" else int(match[2])) if match else (0, None)
 
 
-def _http_stamp(response: Any) -> int:
-    return stamp_of(response.headers.get("ETag", "").removeprefix("W/") or response.headers.get("Last-Modified"))
+def _http_stamp(headers: Mapping[str, str]) -> int:
+    return stamp_of(headers.get("etag", "").removeprefix("W/") or headers.get("last-modified"))
 
 
 def _found(info: Mapping[str, Any]) -> Found:

@@ -71,7 +71,7 @@ def is_junk(name: str) -> bool:
 
 def redact(url: str) -> str:
     """`url` without its password and query, for messages."""
-    return split_query(_USER.sub("", url))[0] if is_url(url) else url
+    return split_query(_USER.sub("", url) if "@" in url else url)[0] if is_url(url) else url
 
 
 def unsigned(url: str) -> str:
