@@ -47,6 +47,13 @@ size_t offset_at(const Buffer& offsets, size_t row) {
   return static_cast<size_t>(value);
 }
 
+// Asks for what `cell_at` reads first.
+void prefetch_place(const Leaf& leaf, size_t row) {
+  const auto& [data, width, offsets, offset_width, missing] = leaf;
+  const Buffer& first = offsets ? *offsets : data;
+  if (const size_t at = row * (offsets ? offset_width : width); at < first.size()) __builtin_prefetch(first.data() + at);
+}
+
 std::optional<Cell> cell_at(const Leaf& leaf, size_t row) {
   const auto& [data, width, offsets, offset_width, missing] = leaf;
   if (missing) {
@@ -198,17 +205,20 @@ nb::list gather(const std::vector<nb::capsule>& blocks, Ids ids, const std::vect
   {
     nb::gil_scoped_release released;
     std::ranges::sort(homes);
-    for (auto& leaf : leaves) leaf.cells.reserve(ids.size());
+    std::vector<std::pair<const std::vector<Leaf>*, size_t>> places;  // each row's piece, and its number there
+    places.reserve(ids.size());
     for (const int64_t id : std::span(ids.data(), ids.size())) {
       const auto home = std::ranges::upper_bound(homes, id, {}, [](const auto& entry) { return entry.first; });
       if (home == homes.end() || id < home->second->starts.front()) throw std::out_of_range("an id is in no block");
       const auto& [starts, pieces] = *home->second;
       const size_t piece = std::ranges::upper_bound(starts, id) - starts.begin() - 1;
-      for (size_t k = 0; k < leaves.size(); ++k) {
-        leaves[k].cells.push_back(cell_at(pieces[piece].at(k), id - starts[piece]));
-      }
+      places.emplace_back(&pieces[piece], id - starts[piece]);
     }
     for (size_t k = 0; k < leaves.size(); ++k) {
+      // A loop for each step, so that the rows' cache misses overlap.
+      for (const auto& [piece, row] : places) prefetch_place(piece->at(k), row);
+      leaves[k].cells.reserve(places.size());
+      for (const auto& [piece, row] : places) leaves[k].cells.push_back(cell_at((*piece)[k], row));
       if (modes[k] == kNumbers || modes[k] == kVectors) {
         leaves[k].join();
       } else if (modes[k] == kText) {

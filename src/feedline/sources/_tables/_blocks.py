@@ -16,11 +16,17 @@ class Block:
     """The rows from `starts[0]` to `starts[-1]`, in pieces that each have all the leaves."""
 
     def __init__(self, starts: list[int], pieces: Sequence[Sequence[Any]]) -> None:
-        self.starts = starts
+        self.starts, self.pieces = starts, pieces
         self.objects = [[leaf for leaf in piece if not isinstance(leaf, dict)] for piece in pieces]
         self.handle = native.make_block(
             starts, [[_buffers(leaf) for leaf in piece if isinstance(leaf, dict)] for piece in pieces]
         )
+
+
+def joined_blocks(blocks: Sequence[Block]) -> Block:
+    """Blocks that follow one another, as one."""
+    starts = [start for block in blocks for start in block.starts[:-1]]
+    return Block([*starts, blocks[-1].starts[-1]], [piece for block in blocks for piece in block.pieces])
 
 
 def _buffers(leaf: Mapping[str, Any]) -> Any:
@@ -34,11 +40,12 @@ def gather(blocks: Collection[Block], ids: Ids, modes: Sequence[int]) -> list[An
     fast = iter(native.gather([block.handle for block in blocks], ids, [mode for mode in modes if mode != OBJECTS]))
     if OBJECTS not in modes:
         return list(fast)
-    pieces = {start: piece for block in blocks for start, piece in zip(block.starts, block.objects, strict=False)}
-    starts, places = sorted(pieces), []
+    ordered = sorted(blocks, key=lambda block: block.starts[0])
+    firsts, places = [block.starts[0] for block in ordered], []
     for index in ids.tolist():
-        start = starts[bisect_right(starts, index) - 1]
-        places.append((pieces[start], index - start))
+        block = ordered[bisect_right(firsts, index) - 1]
+        piece = bisect_right(block.starts, index) - 1
+        places.append((block.objects[piece], index - block.starts[piece]))
     slow = ([arrays[leaf][row].as_py() for arrays, row in places] for leaf in range(len(modes)))
     return [next(slow if mode == OBJECTS else fast) for mode in modes]
 

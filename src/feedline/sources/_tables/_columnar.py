@@ -5,7 +5,7 @@ import itertools
 from abc import abstractmethod
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,7 +17,7 @@ from feedline.errors import FeedlineError, SourceError
 from feedline.plan._keys import fold
 from feedline.plan._types import Ids
 from feedline.sources._tables import _kept
-from feedline.sources._tables._blocks import Block, from_entry, gather, to_entry
+from feedline.sources._tables._blocks import Block, from_entry, gather, joined_blocks, to_entry
 from feedline.sources._tables._kept import Kept, Part, thrashing_message
 from feedline.sources._tables._leaves import assemble, declared_type, leaves, list_lengths, modes
 from feedline.sources._tables._source import TableSource, listed
@@ -72,6 +72,7 @@ class ColumnarSource(TableSource):
         super().__init__(files, build, columns)
         self._modes = {name: modes(column) for name, column in self.types.items()}
         self._kept: Kept[Block] = Kept()
+        self._filled_blocks = len(self.layout()[0])
         self._asked_ahead: set[int] = set()
 
     def _add_file(self, number: int, index: Mapping[str, Any]) -> None:
@@ -99,6 +100,8 @@ class ColumnarSource(TableSource):
         return notes
 
     def _read(self, ids: Ids, names: tuple[str, ...]) -> dict[str, Any]:
+        if len(self) and (whole := self._kept.whole(self._filled_blocks, names, joined_blocks)) is not None:
+            return self._gather([whole], ids, names)
         counts = native.count_by_run(self._block_starts, ids)
         blocks = self._kept.take(counts, names)
         if len(blocks) < len(counts):
@@ -107,8 +110,10 @@ class ColumnarSource(TableSource):
                 return self._read_in_halves(ids, names)
             places = (np.searchsorted(self._block_starts, ids, side="right") - 1).tolist()
             blocks |= self._open_blocks(absent, dict(zip(places, ids.tolist(), strict=True)), names)
-        batch_modes = [mode for name in names for mode in self._modes[name]]
-        gathered = iter(gather(blocks.values(), ids, batch_modes))
+        return self._gather(blocks.values(), ids, names)
+
+    def _gather(self, blocks: Collection[Block], ids: Ids, names: tuple[str, ...]) -> dict[str, Any]:
+        gathered = iter(gather(blocks, ids, [mode for name in names for mode in self._modes[name]]))
         return {name: assemble(gathered, self.types[name]) for name in names}
 
     def _read_in_halves(self, ids: Ids, names: tuple[str, ...]) -> dict[str, Any]:

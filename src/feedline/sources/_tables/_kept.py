@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -37,7 +37,9 @@ class Kept(Generic[T]):
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._parts: OrderedDict[Hashable, Part[T]] = OrderedDict()
+        self._parts: OrderedDict[tuple[int, Hashable], Part[T]] = OrderedDict()
+        self._counts: Counter[Hashable] = Counter()  # of each variant's open parts
+        self._wholes: dict[Hashable, T] = {}
         self._claims: dict[Hashable, threading.Lock] = {}
         self._cache_bytes = self._memory_bytes = 0
         # For each part closed after little use: the pass, and the rows for which it was then decoded again.
@@ -60,6 +62,18 @@ class Kept(Generic[T]):
                     found[number] = part.value
         return found
 
+    def whole(self, count: int, variant: Hashable, join: Callable[[list[T]], T]) -> T | None:
+        """While all `count` parts are open, what `join` makes of them. It spares a batch a look-up for each part."""
+        if self._pid != os.getpid():
+            self._reset()
+        if (found := self._wholes.get(variant)) is not None or self._counts[variant] < count:
+            return found
+        with self._lock:
+            if self._counts[variant] == count and variant not in self._wholes:
+                numbers = sorted(number for number, other in self._parts if other == variant)
+                self._wholes[variant] = join([self._parts[number, variant].value for number in numbers])
+            return self._wholes.get(variant)
+
     def has(self, number: int, variant: Hashable) -> bool:
         return (number, variant) in self._parts
 
@@ -74,12 +88,13 @@ class Kept(Generic[T]):
             self._add(key, part)
             return part.value
 
-    def _add(self, key: Hashable, part: Part[T]) -> None:
+    def _add(self, key: tuple[int, Hashable], part: Part[T]) -> None:
         cache_limit = local_store().limit
         with self._lock:
             self._claims.pop(key, None)
             if self._parts.setdefault(key, part) is not part:
                 return
+            self._counts[key[1]] += 1
             self._cache_bytes += part.cache_bytes
             self._memory_bytes += part.memory_bytes
             # A mapping outlives its entry's eviction, so what the cache cannot keep counts as memory.
@@ -90,6 +105,8 @@ class Kept(Generic[T]):
 
     def _close_oldest(self) -> None:
         key, part = self._parts.popitem(last=False)
+        self._counts[key[1]] -= 1
+        self._wholes.pop(key[1], None)
         self._cache_bytes -= part.cache_bytes
         self._memory_bytes -= part.memory_bytes
         if part.served < part.rows * _SMALL_SHARE:
