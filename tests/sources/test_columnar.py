@@ -153,6 +153,36 @@ def test_a_column_has_one_dtype_whatever_rows_share_a_batch(form):
     assert plain(ds.column("n")) == [1, 2, None, 4]
 
 
+@pytest.mark.parametrize("large", [2**53 + 1, -(2**53) - 1, 2**64 - 1])
+def test_a_missing_value_in_another_shard_never_rounds_an_integer(form, large):
+    kind = pa.uint64() if large > 2**63 else pa.int64()
+    schema = pa.schema({"id": kind, "ids": pa.list_(kind), "box": pa.struct({"id": kind})})
+    rows = [{"id": n, "ids": [n], "box": {"id": n}} for n in (large, 1, None)]
+    form.write(pa.Table.from_pylist(rows[:2], schema), "a")
+    form.write(pa.Table.from_pylist(rows[2:], schema), "b")
+    assert rows_of(form.read(form.folder)) == rows
+
+
+def test_wrong_statistics_never_round_an_integer(parquet):
+    path = parquet.write({"id": [2**60 + 1, None, 5]})
+    data = path.read_bytes()
+    footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    path.write_bytes(data[:footer] + data[footer:].replace(*(n.to_bytes(8, "little") for n in (2**60 + 1, 9))))
+    with pytest.raises(fl.SourceError, match=r"part\.parquet is damaged.*larger integers"):
+        fl.read_parquet(path)[0]
+
+
+def test_a_small_file_that_repeats_a_string_past_the_limit_is_refused(tmp_path):
+    def write(name, numbers):
+        column = pa.DictionaryArray.from_arrays(pa.array(numbers, pa.int32()), ["x" * 200_000, "y"])
+        pq.write_table(pa.table({"text": column}), tmp_path / name, store_schema=False, write_statistics=False)
+        return fl.read_parquet(tmp_path / name)
+
+    assert write("rare.parquet", [0, None] + [1] * 100_000)[2] == {"text": "y"}
+    with pytest.raises(fl.SourceError, match=r"often\.parquet decodes to 20 GB, past the limit"):
+        write("often.parquet", [0] * 100_000)[0]
+
+
 def test_empty_lists_leave_tokens_integers_and_report_their_lengths(form):
     tokens = pa.array([[1, 2, 3], [], None, [4]] * 5, pa.list_(pa.int32()))
     ds = form.read(form.write({"tokens": tokens, "words": [["a"]] * 20}))

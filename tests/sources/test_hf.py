@@ -122,6 +122,21 @@ def test_text_formats_are_read(tmp_path, files):
     assert rows_of(fl.read_hf(lay_out(tmp_path, files), config="en" if "README.md" in files else None)) == ROWS
 
 
+@pytest.mark.parametrize(("labels", "numbers"), [([1, None], [1, -1]), (["good", None], [1, -1]), ([None], [-1])])
+def test_a_missing_class_label_is_minus_one(tmp_path, labels, numbers):
+    rows = parquet([{"text": "a", "label": label} for label in labels])
+    lay_out(tmp_path, {"README.md": CARD, "en/train-0.parquet": rows, "en/test-0.parquet": rows})
+    found = fl.read_hf(tmp_path, config="en").column("label")
+    assert (found.tolist(), found.dtype) == (numbers, np.int64)
+
+
+@pytest.mark.parametrize("setting", ["header: null", "header: 1", "skipfooter: 1", "thousands: '.'", "quoting: 3"])
+def test_a_cards_csv_setting_is_never_ignored(tmp_path, setting):
+    card = f"---\nconfigs:\n- config_name: default\n  data_files: a.csv\n  {setting}\n---\n"
+    with pytest.raises(fl.SourceError, match=f"card sets '{setting.partition(':')[0]}'"):
+        fl.read_hf(lay_out(tmp_path, {"README.md": card, "a.csv": "a,b\n1.500,2\n"}))
+
+
 def test_webdataset_shards_are_read(tmp_path):
     write_tar(tmp_path / "train-0.tar", SHARD)
     assert rows_of(fl.read_hf(tmp_path))[0] == {"__key__": "a", "jpg": b"A", "cls": 1}

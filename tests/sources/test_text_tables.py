@@ -301,6 +301,18 @@ def test_awkward_text_survives_whatever_the_csv_module_writes(read_csv, delimite
         assert rows_of(read_csv(as_csv(rows, delimiter=delimiter, lineterminator="\r\n"))) == rows
 
 
+@pytest.mark.parametrize("encoding", ["utf-32-le", "utf-32-be"])
+def test_utf_32_needs_no_byte_order_mark(read_csv, read_jsonl, encoding):
+    assert rows_of(read_csv(as_csv().encode(encoding))) == ROWS
+    assert rows_of(read_jsonl(as_jsonl().encode(encoding))) == ROWS
+
+
+def test_many_unclosed_quotes_spoil_only_their_own_lines(read_csv):
+    with pytest.warns(UserWarning, match="line 3 opens a quote.* 20,000 rows"):
+        ds = read_csv("a,b\n1,2\n" + 'x","y\n' * 20_000 + "3,4\n")
+    assert rows_of(ds.select([0, 20_001])) == [{"a": 1, "b": 2}, {"a": 3, "b": 4}]
+
+
 def test_a_line_number_counts_the_lines_inside_quotes(read_csv):
     with pytest.warns(UserWarning, match="line 5 has 1 of the 2 fields"):
         read_csv('a,b\n"x\n\ny",1\nshort\nz,2\n')
@@ -349,6 +361,8 @@ def test_one_late_cell_or_shard_decides_a_columns_type_for_all(write, tmp_path):
         ("k;n\na;1,234\nb;5\n", "may mark decimals or thousands", {"k": "a", "n": "1,234"}),
         ("k\tn\na\t1.200\nb\t5\n", "the point in '1.200' is read as a decimal point", {"k": "a", "n": 1.2}),
         ("My report\n\ntext\na\n", "if it is a title, delete it", {"My report": "text"}),
+        ("Sales, May\n\nk,n\na,1\n", "if it is a title, delete it", {"Sales": "k", "May": "n"}),
+        ("k,n,\na,1,\nb,2,late\n", "column 3 has no name", {"k": "a", "n": 1, "column_3": ""}),
         ("Report\nk,n\na,1\nb,2\n", "line 1 is taken for a title", {"k": "a", "n": 1}),
         ("k,n\na,1\nTotal,1\n", "line 3 looks like a row of totals", {"k": "a", "n": 1}),
         ("cat.jpg,3\ndog.jpg,4\n", "if the file has no header", {"cat.jpg": "dog.jpg", "3": 4}),
@@ -363,6 +377,7 @@ def test_a_doubtful_reading_comes_with_a_warning(read_csv, content, remark, firs
     ("content", "message"),
     [
         ("1,2.5\n3,4.5\n", "line 1 holds numbers, not column names"),
+        ("Sales, May\na,b,c\n1,2,3\n", "line 1 has 2 fields and the rows below it have 3; if it is a title"),
         ("a,a\n1,2\n", "line 1 names several columns 'a'"),
         ("a,b;c\n1,2;3\n", "could be separated by any of ',', ';'"),
         ("```csv\na,b\n1,2\n```\n", "line 1 is a Markdown code fence"),

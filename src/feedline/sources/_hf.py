@@ -1,5 +1,6 @@
 """Hugging Face datasets, on the Hub or in a folder, read in place by the reader of their format."""
 
+import csv
 import json
 import os
 from collections.abc import Container, Mapping, Sequence
@@ -20,11 +21,21 @@ from feedline.sources._tables._columnar import ColumnarSource
 from feedline.sources._tables._hf_images import HfImages
 from feedline.sources._tables._hub import Split, find_split
 from feedline.sources._tables._source import TableSource, column_names, listed
+from feedline.sources._tables._types import Type
 from feedline.sources._tar import TarShards
 from feedline.storage._paths import checked_options, fingerprint, resolve
 
-# Arguments in a card that would change the rows, and that our readers do not follow.
-_UNSUPPORTED = ("filters", "field", "skiprows", "nrows", "usecols", "escapechar", "comment")
+# Arguments in a card that would change the rows and that our readers do not follow, with their harmless values.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("filters", "field", "skiprows", "nrows", "usecols", "escapechar", "comment"), (None,)),
+    **dict.fromkeys(("thousands", "na_values", "true_values", "false_values", "converters"), (None,)),
+    "index_col": (None, False),
+    "skipfooter": (0,),
+    "decimal": (".",),
+    "quotechar": ('"',),
+    "quoting": (csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC),
+    "doublequote": (True,),
+}
 _STREAM = "stream it with fl.from_iterable(datasets.load_dataset(..., streaming=True))"
 
 
@@ -49,7 +60,8 @@ class HfSource(BuiltinSource):
     """`names` are the columns, and `class_names` the classes of each column that is a `ClassLabel`."""
 
     def __init__(self, split: Split, columns: Any = None) -> None:
-        if used := [name for name in _UNSUPPORTED if split.settings.get(name) is not None]:
+        harmless = _UNSUPPORTED | {"header": ("infer", None if split.settings.get("names") else 0)}
+        if used := [name for name, value in split.settings.items() if name in harmless and value not in harmless[name]]:
             raise SourceError(f"the dataset's card sets {listed(used)}, which read_hf does not follow; {_STREAM}")
         asked = column_names(columns) or split.settings.get("columns")
         self._inner, available = _open(split, asked)
@@ -68,11 +80,11 @@ class HfSource(BuiltinSource):
             self.class_names["label"] = self._inner.classes
         self.classes = self.class_names.get("label") or next(iter(self.class_names.values()), None)
         table = self._inner.table if isinstance(self._inner, HfImages) else self._inner
-        # Text files may spell a label out, and `datasets` numbers it.
+        # A label may be spelt out or missing, and is a whole number all the same.
         self._numbers = {
             name: {label: number for number, label in enumerate(classes)}
             for name, classes in self.class_names.items()
-            if isinstance(table, TableSource) and table.types[name].kind == "text"
+            if isinstance(table, TableSource) and _needs_numbering(table.types[name])
         }
         self.fingerprint = fingerprint([], self._inner.fingerprint, asked, self.class_names)
 
@@ -93,8 +105,10 @@ class HfSource(BuiltinSource):
                 rows.columns[name] = self._numbered(name, rows.columns[name])
         return rows
 
-    def _numbered(self, name: str, labels: list[str | None]) -> Ids:
+    def _numbered(self, name: str, labels: Any) -> Ids:
         """A missing label is -1, as in Hugging Face's unlabelled test splits."""
+        if isinstance(labels, np.ndarray):
+            return np.where(np.isnan(labels), -1, labels).astype(np.int64)
         numbers = self._numbers[name]
         if unknown := [label for label in labels if label and label not in numbers]:
             raise ValueError(f"{name!r} is {unknown[0]!r}, which is not among the card's classes, {listed(numbers)}")
@@ -121,6 +135,10 @@ class HfSource(BuiltinSource):
 
     def read_ahead(self, ids: Ids) -> None:
         self._inner.read_ahead(ids)
+
+
+def _needs_numbering(column: Type) -> bool:
+    return column.kind in ("text", "null") or (column.kind == "int" and column.missing and not column.huge)
 
 
 def _open(split: Split, columns: list[str] | None) -> tuple[BuiltinSource, list[str]]:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from feedline.dataset._dataset import Dataset
 from feedline.errors import SourceError
 from feedline.sources._tables._columnar import ColumnarSource, blaming, schema_notes, schema_types
-from feedline.sources._tables._leaves import depends_on_values, is_huge, observed_type, plain_type
+from feedline.sources._tables._leaves import depends_on_values, expanded_bytes, is_huge, observed_type, plain_type
 from feedline.sources._tables._ranges import copying_file, joined
 from feedline.sources._tables._sniff import checked_head
 from feedline.sources._tables._source import block_bounds
@@ -30,6 +30,8 @@ MAX_ROW_GROUP_BYTES = 16 << 30
 
 _MAGIC = b"PAR1"
 _TAIL_BYTES = 1 << 16
+# Strings that take less room than this, on average, are mostly numbers in a dictionary.
+_REPEATING_VALUE_BYTES = 16
 _VALUE_BYTES = {"INT64": 8, "DOUBLE": 8, "INT96": 8, "BOOLEAN": 1}
 
 
@@ -78,8 +80,33 @@ def _read_groups(
     file: File, metadata: Any, groups: Sequence[int], names: Sequence[str], ranges: Sequence[tuple[int, int]]
 ) -> Any:
     with copying_file(file, ranges) as stream:
+        _check_size(file, groups[0], sum(_repeated_bytes(stream, metadata, group, names) for group in groups))
         reader = pq.ParquetFile(stream, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
         return reader.read_row_groups(list(groups), columns=list(names), use_threads=False).select(names)
+
+
+def _repeated_bytes(stream: Any, metadata: Any, number: int, names: Sequence[str]) -> int:
+    """The decoded size of those strings that a dictionary might repeat past the limit. No footer shows it."""
+    group, total = metadata.row_group(number), 0
+    if group.num_rows * group.total_byte_size <= MAX_ROW_GROUP_BYTES:
+        return 0
+    for place in range(group.num_columns):
+        chunk = group.column(place)
+        name, size, count = chunk.path_in_schema, chunk.total_uncompressed_size, chunk.num_values
+        repeats = chunk.physical_type == "BYTE_ARRAY" and size < _REPEATING_VALUE_BYTES * count
+        if repeats and name in names and size * count > MAX_ROW_GROUP_BYTES:
+            reader = pq.ParquetFile(stream, metadata=metadata, pre_buffer=False, read_dictionary=[place])
+            arrays = reader.read_row_group(number, [name], use_threads=False).column(0).chunks
+            total += sum(map(expanded_bytes, arrays))
+    return total
+
+
+def _check_size(file: File, group: int, size: int) -> None:
+    if size > MAX_ROW_GROUP_BYTES:
+        raise SourceError(
+            f"row group {group} of {file} decodes to {size_text(size)}, past the limit of 16 GiB; "
+            "read fewer columns, or write the file with smaller row groups"
+        )
 
 
 def _chunk_ranges(metadata: Any, groups: Iterable[int], chunks: Sequence[int]) -> list[tuple[int, int]]:
@@ -109,11 +136,7 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
             rows.append(group.num_rows)
             sizes.append(sum(decoded))
             asked_sizes.append(sum(sum(decoded[slice(*span)]) for span in chunks.values()))
-            if asked_sizes[-1] > MAX_ROW_GROUP_BYTES:
-                raise SourceError(
-                    f"row group {number} of {file} decodes to {size_text(asked_sizes[-1])}, past the limit of 16 GiB; "
-                    "read fewer columns, or write the file with smaller row groups"
-                )
+            _check_size(file, number, asked_sizes[-1])
             for name, column in types.items():
                 if group.num_rows and depends_on_values(column):
                     own = parts[slice(*chunks[name])]

@@ -83,7 +83,8 @@ def records(source: Text, lines: Iterable[Line], dialect: Dialect) -> Iterator[R
     taken: list[Line] = []
 
     def feed() -> Iterator[str]:
-        while (line := again.popleft() if again else next(unread, None)) is not None:
+        # A quote that runs into the lines in `again` has been followed once, and fails the same way.
+        while not (taken and again) and (line := again.popleft() if again else next(unread, None)) is not None:
             if taken and line[1] - taken[0][1] > MAX_LINE:
                 raise SourceError(f"{source.too_long(taken[0][3])}, unless it only lacks a closing quote")
             taken.append(line)
@@ -133,14 +134,34 @@ def find_header(text: Text, delimiter: str | None, names: Sequence[str] | None) 
     cells, record = rows[place]
     padded = record.text.count(f"{dialect.delimiter} ") >= len(cells) - 1 > 0
     dialect = dialect._replace(spaced=padded and dialect.delimiter not in " \t")
-    if not names and width == 1 and " " in cells[0].strip() and place + 1 < len(rows):
-        below, after = rows[place + 1]
-        if after.start > record.stop or not below[0]:
-            notes.append(f"line {record.line} is taken for the header of a single column; if it is a title, delete it")
     if names:
         is_header = [cell.strip() for cell in cells] == list(names)
         return Header(dialect, list(names), list(names), record.stop if is_header else record.start, notes)
-    return Header(dialect, _names(text, cells, record.line, notes), cells, record.stop, notes)
+    below = [row for row, _ in rows[place + 1 :]]
+    if len(below) > 1 and all(len(row) == width and any(map(str.strip, row[len(cells) :])) for row in below):
+        raise SourceError(
+            f"{text.file}, line {record.line} has {len(cells)} fields and the rows below it have {width}; if it is a "
+            "title, delete it; if it is the header, name every column, or quote the fields that hold the delimiter"
+        )
+    if _may_be_title(rows[place : place + 3]):
+        notes.append(f"line {record.line} is taken for the header; if it is a title, delete it")
+    # Spreadsheets leave empty columns on the right.
+    count, whole = len(cells), [row for row in (cells, *below) if len(row) == len(cells)]
+    while count > 1 and not any(row[count - 1].strip() for row in whole):
+        count -= 1
+    return Header(dialect, _names(text, cells[:count], record.line, notes), cells, record.stop, notes)
+
+
+def _may_be_title(rows: list[tuple[list[str], Record]]) -> bool:
+    """Whether the first row is a phrase that a blank line sets off from what could be a header."""
+    if len(rows) < 2:
+        return False
+    (cells, first), (below, second) = rows[:2]
+    is_set_off = second.start > first.stop
+    if len(cells) == 1:
+        return " " in cells[0].strip() and (is_set_off or not below[0])
+    is_followed = len(rows) > 2 and rows[2][1].start == second.stop
+    return is_set_off and is_followed and " " in first.text.strip() and not any(map(is_number, below))
 
 
 def _sample(text: Text) -> list[Line]:
@@ -229,8 +250,6 @@ def _names(text: Text, cells: list[str], line: int, notes: list[str]) -> list[st
     except BadRow as error:
         raise SourceError(f"{where} {error}") from None
     names = [cell.strip() for cell in cells]
-    while len(names) > 1 and not names[-1]:
-        names.pop()
     if len(names) > MAX_COLUMNS:
         raise SourceError(f"{where} has {len(names):,} columns, past the limit of {MAX_COLUMNS:,}; use Parquet")
 

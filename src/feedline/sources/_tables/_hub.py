@@ -162,6 +162,8 @@ def _saved(folder: str, split: str) -> Split:
             f"{folder} keeps its order of rows in a separate file; load and save it with `datasets` again"
         )
     paths = [os.path.join(folder, file["filename"]) for file in state["_data_files"]]
+    if not paths:
+        raise SourceError(f"{folder} holds no data: the dataset was empty when it was saved")
     return Split("arrow", paths, features=load("dataset_info.json").get("features") or {})
 
 

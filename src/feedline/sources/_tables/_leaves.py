@@ -88,11 +88,14 @@ def observed_type(array: Any, column: Type) -> Type:
         return Type("record", fields={name: observed_type(values, part) for (name, part), values in parts})
     if column.item is not None:
         return merge(column, Type("list", item=observed_type(array.flatten(), column.item)), declared=True)
-    huge = column.huge
-    if not huge and column.name in ("int64", "uint64") and len(array):
-        values = _values(array)[~_missing(array)] if array.null_count else _values(array)
-        huge = is_huge(int(values.min(initial=0)), int(values.max(initial=0)))
-    return Type(column.kind, column.name, column.missing or array.null_count > 0, huge)
+    return Type(column.kind, column.name, column.missing or array.null_count > 0, column.huge or _has_huge(array))
+
+
+def _has_huge(array: Any) -> bool:
+    if array.type not in (pa.int64(), pa.uint64()) or not len(array):
+        return False
+    values = _values(array)[~_missing(array)] if array.null_count else _values(array)
+    return is_huge(int(values.min(initial=0)), int(values.max(initial=0)))
 
 
 def is_huge(least: int, greatest: int) -> bool:
@@ -147,6 +150,14 @@ def list_lengths(array: Any) -> Ids:
     return np.where(_missing(lengths), 0, _values(lengths)).astype(np.int64)
 
 
+def expanded_bytes(array: Any) -> int:
+    """The size of a dictionary array's strings once each row has its own; 0 for any other array."""
+    if not isinstance(array, pa.DictionaryArray) or array.type.value_type not in _TEXT + _BYTES:
+        return 0
+    sizes = np.diff(_strings(array.dictionary)["offsets"])
+    return int(sizes[_values(array.indices)[~_missing(array.indices)]].sum(dtype=np.int64))
+
+
 def _bits(array: Any, buffer: int) -> NDArray[np.bool_]:
     first, skipped = divmod(array.offset, 8)
     packed = np.frombuffer(array.buffers()[buffer], np.uint8)[first:]
@@ -169,6 +180,8 @@ def _numbers(array: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         return np.empty(0, dtype)
     if array.null_count and dtype.kind != "f":
         raise ValueError("a column has missing values, though the file's statistics say that it has none")
+    if dtype.kind == "f" and _has_huge(array):
+        raise ValueError("a column has larger integers than the file's statistics say")
     if pa.types.is_null(array.type):
         return np.full(len(array), np.nan, dtype)
     values = _values(array).astype(dtype, copy=array.null_count > 0)

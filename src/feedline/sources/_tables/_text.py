@@ -96,7 +96,11 @@ class Text:
 
 
 def _unmarked_encoding(head: bytes) -> str:
-    """UTF-16 shows in the zero bytes of ASCII characters, which start every header and every object."""
+    """UTF-16 and UTF-32 show in the zero bytes of ASCII characters, which start every header and every object."""
+    if head[1:4] == head[5:8] == bytes(3) != head[:3]:
+        return "utf-32-le"
+    if head[:3] == head[4:7] == bytes(3) != head[1:4]:
+        return "utf-32-be"
     even, odd = head[:16:2].count(0), head[1:16:2].count(0)
     if max(even, odd) < 2 or min(even, odd):
         return "utf-8"
