@@ -81,7 +81,8 @@ def ours(options: Options, folder: str, later: bool, suffix: str = "parquet", ro
         first = _timed(epoch, range(1), rows)
         return _timed(epoch, range(1, 1 + LATER_EPOCHS)) if later else first
     finally:
-        loaders[0].close()
+        for loader in loaders:
+            loader.close()
         shutil.rmtree(cache)
 
 
