@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from feedline.cli._main import main
+from tests.workers.helpers import despite_load
 
 RECIPE = """
 import time
@@ -15,6 +16,7 @@ def augment(x):
 
 def make(): return fl.Loader(fl.from_sequence(range(8)).map(augment), 4, workers=1)
 def inline(): return print("chatter") or fl.Loader(range(8), 4, workers=0)
+def noisy(): return fl.Loader(fl.from_sequence(range(8)).map(lambda x: print(x) or x), 4, workers=1)
 def number(): return 3
 def needy(path): pass
 """
@@ -26,7 +28,8 @@ def recipe(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    sys.modules.pop("profiled", None)
+    for name in ("profiled", "__profiled__"):
+        sys.modules.pop(name, None)
 
 
 def test_it_names_the_slow_stage_and_saves_a_trace(capsys, tmp_path):
@@ -36,9 +39,22 @@ def test_it_names_the_slow_stage_and_saves_a_trace(capsys, tmp_path):
 
 
 def test_it_takes_a_file_runs_over_epochs_and_prints_json(capsys):
-    assert main(["profile", "profiled.py:inline", "--batches", "5", "--step-ms", "50", "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
-    assert (report["batches"], report["bottleneck"]) == (5, "training step")
+    def check():
+        assert main(["profile", "profiled.py:inline", "--batches", "5", "--step-ms", "50", "--json"]) == 0
+        report = json.loads(capsys.readouterr().out)
+        assert (report["batches"], report["bottleneck"]) == (5, "training step")
+
+    despite_load(check)
+
+
+@pytest.mark.parametrize("name", ["random.py", "train.v2.py"])
+def test_a_script_of_any_name_may_parse_its_arguments_and_print_in_workers(name, capfd, tmp_path):
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts" / name).write_text("import argparse; argparse.ArgumentParser().parse_args()" + RECIPE)
+    assert main(["profile", f"scripts/{name}:noisy", "--batches", "2", "--json"]) == 0
+    out, err = capfd.readouterr()
+    assert json.loads(out)["batches"] == 2
+    assert "7\n" in err
 
 
 @pytest.mark.parametrize(
@@ -46,6 +62,7 @@ def test_it_takes_a_file_runs_over_epochs_and_prints_json(capsys):
     [
         (["profiled"], "write MODULE:FUNCTION"),
         (["absent.module:make"], "no module 'absent.module'"),
+        (["./profiled:make"], "no module's name"),
         (["absent.py:make"], "absent.py does not exist"),
         (["profiled:absent"], "no function 'absent'"),
         (["profiled:needy"], "must work without arguments"),

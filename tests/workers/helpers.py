@@ -17,6 +17,14 @@ def eventually(condition, seconds=10):
     return result
 
 
+def despite_load(check):
+    """For a check of measured times, which a busy machine can spoil now and then. A fault fails every try."""
+    for _ in range(4):
+        with contextlib.suppress(AssertionError):
+            return check()
+    return check()
+
+
 def alive(processes):
     def running(process):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -47,7 +55,7 @@ def script(folder, code, **options):
     path = folder / "train.py"
     path.write_text(textwrap.dedent(code))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-u", path], cwd=folder, **pipes, **options) as process:
+    with subprocess.Popen([sys.executable, "-u", path], cwd=folder, **pipes | options) as process:
         try:
             yield process
         finally:

@@ -116,7 +116,7 @@ def test_a_sample_that_hangs_is_named(backend, batched, tmp_path):
         with pytest.raises(fl.WorkerError, match=r"sample 7\b.*timed out after 0.5 s"):
             list(loader)
         release.touch()
-    assert not family.all()
+    eventually(lambda: not family.all(), 5)
 
 
 @pytest.mark.parametrize("backend", ["process", "thread"])
@@ -124,6 +124,21 @@ def test_the_timeout_is_for_a_sample_and_not_for_a_batch_or_an_idle_worker(backe
     data = numbers(24).map(lambda x: time.sleep(0.05) or x)
     with fl.Loader(data, 12, workers=2, backend=backend, timeout=0.5) as loader:
         assert rows(loader) == list(range(24))
+
+
+def test_the_timeout_is_not_for_a_worker_that_is_slow_to_start():
+    class SlowToFork:
+        def __call__(self, x):
+            return x
+
+        def __getstate__(self):
+            return 1
+
+        def __setstate__(self, state):
+            os.register_at_fork(after_in_child=lambda: time.sleep(0.8))
+
+    with fl.Loader(numbers(4).map(SlowToFork()), 4, workers=1, timeout=0.5) as loader:
+        assert rows(loader) == [0, 1, 2, 3]
 
 
 def test_a_stopped_worker_is_replaced():

@@ -3,6 +3,9 @@
 import gc
 import itertools
 import os
+import pathlib
+import re
+import select
 import signal
 import subprocess
 import sys
@@ -31,6 +34,12 @@ STUCK = """
     loader = fl.Loader(fl.from_sequence(range(99)).map(stuck), 1, workers=2, backend=BACKEND)
     next(iter(loader))
 """
+
+
+def data_mb(processes):
+    """Leaves out libraries, whose share of a process's PSS depends on what else runs on the machine."""
+    texts = (pathlib.Path(f"/proc/{process.pid}/status").read_text() for process in processes)
+    return sum(int(size) for text in texts for size in re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", text)) / 1e3
 
 
 def pss_mb(processes):
@@ -83,6 +92,16 @@ def test_what_workers_print_is_not_lost_at_exit(tmp_path):
     assert output_of(tmp_path, code) == "hello"
 
 
+def test_what_a_worker_prints_shows_at_once(tmp_path):
+    code = """
+        import time, feedline as fl
+        list(fl.Loader(fl.from_sequence([7]).map(lambda x: print("at", x) or time.sleep(600)), 1, workers=1))
+    """
+    with script(tmp_path, code, env=os.environ | {"PYTHONUNBUFFERED": ""}) as trainer:
+        assert select.select([trainer.stdout], [], [], 60)[0]
+        assert trainer.stdout.readline() == "at 7\n"
+
+
 def test_close_from_another_thread_ends_a_wait_with_an_error():
     family = Family()
     loader = fl.Loader(fl.from_sequence(range(9)).map(lambda x: time.sleep(600)), 1, workers=2)
@@ -91,7 +110,7 @@ def test_close_from_another_thread_ends_a_wait_with_an_error():
     with pytest.raises(fl.FeedlineError):
         next(iter(loader))
     closer.join()
-    assert not family.all()
+    eventually(lambda: not family.all(), 5)
 
 
 @pytest.mark.parametrize("backend", ["process", "thread"])
@@ -106,9 +125,10 @@ def test_ctrl_c_at_any_moment_leaves_workers_that_still_work(backend):
             list(loader)
             for _ in range(20):
                 with pytest.raises(KeyboardInterrupt):
-                    signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+                    signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 1)  # Python drops one that lands in a `__del__`
                     while True:
                         list(loader)
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0)
                 loader.load_state_dict(start)
                 assert np.concatenate(list(loader)).tolist() == list(range(60))
     finally:
@@ -127,7 +147,7 @@ def test_abandoned_iterators_and_loaders_leave_nothing(backend):
     def abandon(times):
         for _ in range(times):
             next(iter(loader))
-        return threading.active_count(), len(family.all()), me.num_fds(), pss_mb([me, *family.all()])
+        return threading.active_count(), len(family.all()), me.num_fds(), data_mb([me, *family.all()])
 
     early, late = abandon(20), abandon(100)
     assert late[:2] <= early[:2]

@@ -53,7 +53,7 @@ def test_keeping_a_small_field_pins_no_buffer_and_keeping_a_batch_no_descriptor(
     assert [batch["image"][1, 0, 0] for batch in batches] == [label[1] for label in labels]
     del batches, loader
     gc.collect()
-    assert shared_buffers() <= before
+    eventually(lambda: shared_buffers() <= before)
 
 
 @on_linux

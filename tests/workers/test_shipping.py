@@ -9,12 +9,14 @@ import os
 import pathlib
 import random
 import sqlite3
+import subprocess
 import sys
 import threading
+import warnings
 
 import numpy as np
 import pytest
-from PIL import ImageFile
+from PIL import Image, ImageFile
 
 import feedline as fl
 from tests.workers.helpers import Family, output_of
@@ -137,8 +139,102 @@ def test_an_unpicklable_object_is_named_before_any_process_starts():
     records.stores["main"].close()
 
 
+def test_an_open_text_file_is_refused_rather_than_read_at_the_wrong_offsets(tmp_path):
+    (tmp_path / "lines.txt").write_text("é\nb\n")
+    with open(tmp_path / "lines.txt") as file, pytest.raises(fl.ConfigError, match=r"`file in <lambda>`.*open file"):
+        in_worker(lambda: (file.seek(3), file.readline()))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
+def test_each_worker_has_its_own_position_in_a_file_that_unpickling_opened(tmp_path):
+    (tmp_path / "bytes").write_bytes(bytes(range(100)))
+
+    class Reopened:
+        def __getstate__(self):
+            return 1
+
+        def __setstate__(self, state):
+            self.file = open(tmp_path / "bytes", "rb", buffering=0)  # noqa: SIM115
+            self.file.seek(10)
+
+        def __call__(self, _):
+            return os.getpid(), self.file.read(1)[0]
+
+    with fl.Loader(fl.from_sequence(range(4)).map(Reopened()), 1, workers=2, collate=list) as loader:
+        pids, values = np.concatenate(list(loader)).T
+    assert len(set(pids)) == 2
+    for pid in set(pids):
+        assert values[pids == pid].tolist() == list(range(10, 10 + sum(pids == pid)))
+
+
+def test_the_usual_ways_to_open_a_handle_on_first_use_work_in_a_script(tmp_path):
+    code = """
+        import functools, sqlite3, threading
+        import feedline as fl
+
+        @functools.lru_cache(maxsize=3)
+        def connect(depth):
+            return connect(depth - 1) if depth else sqlite3.connect(":memory:")
+
+        class Data:
+            def __init__(self):
+                self.local, self.wrapped = threading.local(), functools.cache(self.open)
+
+            def open(self): return sqlite3.connect(":memory:")
+            @functools.cached_property
+            def handle(self): return self.open()
+            @functools.cache
+            def method(self): return self.open()
+            def __len__(self): return 2
+
+            def __getitem__(self, i):
+                self.local.handle = connect(1)
+                handles = [self.handle, self.method(), self.wrapped(), self.local.handle]
+                assert handles == [self.handle, self.method(), self.wrapped(), connect(0)]
+                return sum(h.execute("select ?", [i]).fetchone()[0] for h in handles) + connect.cache_info().maxsize
+
+        connect(1)
+        print(*fl.Loader(Data(), 2, workers=1))
+    """
+    assert output_of(tmp_path, code) == "[3 7]"
+
+
+def test_a_change_of_folder_loses_no_package_and_does_not_move_replacement_workers(tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/__init__.py").write_text("ONE = 1")
+    (tmp_path / "project/data.py").write_text("import os\ndef at(x):\n    from . import ONE\n    return os.getcwd()")
+    code = """
+        import os, sys, psutil
+        sys.path[0] = ""  # as in a notebook
+        import feedline as fl, project.data
+
+        loader = fl.Loader(fl.from_sequence(range(9)).map(project.data.at), 1, workers=1)
+        os.chdir("project")
+        first = next(batches := iter(loader))
+        os.chdir("/")
+        psutil.Process().children()[0].kill()
+        print(*{batch[0] for batch in [first, *batches]})
+    """
+    assert output_of(tmp_path, code) == str(tmp_path.resolve() / "project")
+
+
+def test_a_variable_that_the_script_changed_in_its_own_module_gets_a_warning(tmp_path):
+    (tmp_path / "config.py").write_text("SIZE = CROP = 2\nWORKER = -1\nFILL = float('nan')\ndef size(x): return SIZE")
+    code = """
+        import feedline as fl, config
+
+        def init(index):
+            config.CROP, config.WORKER = 5, index
+
+        config.SIZE = config.CROP = 5
+        list(fl.Loader(fl.from_sequence(range(4)).map(config.size), 1, workers=2, worker_init=init))
+    """
+    (line,) = output_of(tmp_path, code, stderr=subprocess.STDOUT).splitlines()
+    assert "`config.SIZE` is 5 in the trainer but 2 in its workers" in line
+
+
 def test_an_unpicklable_batch_is_named():
-    with pytest.raises(fl.ConfigError, match=r"\['rows'\]`, a `generator`"):
+    with pytest.raises(fl.ConfigError, match=r"samples 0: `batch\[0\]\['rows'\]`, a `generator`"):
         in_worker(lambda: {"rows": (i for i in range(3))})
 
 
@@ -217,9 +313,19 @@ def test_objects_made_for_sharing_between_processes_stay_shared():
     assert counter.value > 5
 
 
-def test_workers_follow_the_trainers_pillow_settings(monkeypatch):
+def test_workers_follow_the_trainers_pillow_settings_and_warning_filters(monkeypatch):
+    def observed():
+        with warnings.catch_warnings(record=True) as shown:
+            warnings.warn("noisy", stacklevel=1)
+            try:
+                warnings.warn("huge", Image.DecompressionBombWarning, stacklevel=1)
+            except Image.DecompressionBombWarning:
+                return ImageFile.LOAD_TRUNCATED_IMAGES, len(shown)
+
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    assert in_worker(lambda: ImageFile.LOAD_TRUNCATED_IMAGES) is True
+    warnings.filterwarnings("ignore", "noisy")
+    warnings.simplefilter("error", Image.DecompressionBombWarning)
+    assert in_worker(observed) == (True, 0)
 
 
 def test_workers_keep_blas_to_one_thread():

@@ -6,23 +6,18 @@ import json
 import math
 import os
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
+from feedline.loader._stage_names import Stage, StageName, stage_names
 from feedline.loader._trace import COLLATE, Trace
 from feedline.workers._cpus import usable_cpus
 
 _KEPT = 2000  # recent tasks and batches that a saved trace shows
 _SLOWEST = 5
 _KEEPS_UP = 0.05  # a trainer that waits for less than this share of its time is not held back
-
-
-class Stage(Protocol):
-    @property
-    def label(self) -> str: ...
-
-    def describe(self, sample: int) -> str: ...
+_OTHER = StageName("other")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,15 +136,14 @@ class Recorder:
         self._last_got = None
 
     def report(self, stages: Mapping[int, Stage], *, workers: int, backend: str) -> Report:
-        names = {COLLATE: "collation"} | {number: stage.label for number, stage in stages.items()}
-        totals = dict(self._stages)
+        names = {COLLATE: StageName("collation")} | stage_names(stages)
+        totals: dict[StageName, float] = defaultdict(float)
+        for stage, seconds in list(self._stages.items()):
+            totals[names.get(stage, _OTHER)] += seconds
         rows, busy = max(self._rows, 1), max(self._busy, sum(totals.values()), 1e-9)
-        times = tuple(
-            StageTime(names.get(stage, "other"), seconds, seconds / busy, seconds / rows)
-            for stage, seconds in totals.items()
-        )
+        times = tuple(StageTime(str(name), seconds, seconds / busy, seconds / rows) for name, seconds in totals.items())
         slowest = tuple(
-            SlowSample(stages[stage].describe(sample), names[stage], seconds)
+            SlowSample(stages[stage].describe(sample), str(names.get(stage, _OTHER)), seconds)
             for (stage, sample), seconds in sorted(self._slowest.items(), key=lambda item: -item[1])
             if stage in stages
         )
@@ -161,7 +155,8 @@ class Recorder:
         )
         bottleneck, verdict = None, "too few batches have been loaded to tell what is slow"
         if self._batches > 1 and times:
-            bottleneck, verdict = _judge(pace, max(times, key=lambda stage: stage.seconds), workers, backend)
+            top, seconds = _costliest(totals)
+            bottleneck, verdict = _judge(pace, top, seconds / busy, workers, backend)
         return Report(
             verdict=verdict,
             bottleneck=bottleneck,
@@ -187,30 +182,35 @@ class Recorder:
         if len(self._slowest) == _SLOWEST:
             self._slow_enough = min(self._slowest.values())
 
-    def _events(self, names: Mapping[int, str]) -> tuple[dict[str, Any], ...]:
+    def _events(self, names: Mapping[int, StageName]) -> tuple[dict[str, Any], ...]:
         """The history in the Trace Event Format: track 0 is the trainer, and track i + 1 is worker i."""
         events: list[dict[str, Any]] = []
+        free: dict[int, int] = defaultdict(int)  # where each track's last span ended
 
-        def span(track: int, name: str, start: float, seconds: float, **args: int) -> None:
-            begin, end = round(start * 1e6), round((start + seconds) * 1e6)
-            events.append(
-                {"ph": "X", "pid": 1, "tid": track, "name": name, "ts": begin, "dur": end - begin, "args": args}
-            )
+        def add(track: int, name: object, begin: int, end: int, **args: int) -> None:
+            span = {"ph": "X", "pid": 1, "tid": track, "name": str(name), "ts": begin, "dur": end - begin, "args": args}
+            events.append(span)
+
+        def add_next(track: int, name: str, start: float, stop: float, **args: int) -> tuple[int, int]:
+            """Perfetto drops spans that overlap, as rounding, a clock that is set, or a cluster's slices make them."""
+            begin = max(round(start * 1e6), free[track])
+            free[track] = end = max(round(stop * 1e6), begin)
+            add(track, name, begin, end, **args)
+            return begin, end
 
         to_wall = time.time() - time.perf_counter()
         for last, asked, got, ready in list(self._yields):
             if last is not None:
-                span(0, "training step", last + to_wall, asked - last)
-            span(0, "wait", asked + to_wall, got - asked)
-            events.append({"ph": "C", "pid": 1, "name": "queue", "ts": events[-1]["ts"], "args": {"ready": ready}})
-        for trace in list(self._traces):
-            span(trace.worker + 1, "batch", trace.started, trace.ended - trace.started, rows=trace.rows)
+                add_next(0, "training step", last + to_wall, asked + to_wall)
+            begin, _ = add_next(0, "wait", asked + to_wall, got + to_wall)
+            events.append({"ph": "C", "pid": 1, "name": "queue", "ts": begin, "args": {"ready": ready}})
+        for trace in sorted(self._traces.copy(), key=lambda trace: trace.ended):
+            begin, end = add_next(trace.worker + 1, "batch", trace.started, trace.ended, rows=trace.rows)
             # Stages take turns sample by sample; the trace shows each one's total for the batch, end to end.
-            start = trace.started
             for stage, seconds in trace.stages.items():
-                seconds = max(0.0, min(seconds, trace.ended - start))
-                span(trace.worker + 1, names.get(stage, "other"), start, seconds)
-                start += seconds
+                stop = min(begin + round(seconds * 1e6), end)
+                add(trace.worker + 1, names.get(stage, _OTHER), begin, stop)
+                begin = stop
         for track in sorted({event["tid"] for event in events if "tid" in event}):
             name = f"worker {track - 1}" if track else "trainer"
             events.append({"ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": {"name": name}})
@@ -235,7 +235,17 @@ class _Pace:
         return self.wait / self.period if self.period else 0.0
 
 
-def _judge(pace: _Pace, top: StageTime, workers: int, backend: str) -> tuple[str, str]:
+def _costliest(totals: Mapping[StageName, float]) -> tuple[str, float]:
+    """A step that several branches have counts as one, unless a single branch takes most of its time."""
+    steps: dict[str, float] = defaultdict(float)
+    for name, seconds in totals.items():
+        steps[name.step] += seconds
+    step = max(steps, key=steps.__getitem__)
+    worst = max((name for name in totals if name.step == step), key=totals.__getitem__)
+    return (str(worst), totals[worst]) if totals[worst] >= 2 / 3 * steps[step] else (step, steps[step])
+
+
+def _judge(pace: _Pace, top: str, share: float, workers: int, backend: str) -> tuple[str, str]:
     """The bottleneck, and a sentence that gives it with its remedy."""
     needed = math.ceil(pace.load / max(pace.step, 1e-9))
     waits = f"the trainer waits {pace.wait_share:.0%} of its time"
@@ -253,9 +263,9 @@ def _judge(pace: _Pace, top: StageTime, workers: int, backend: str) -> tuple[str
             f"{waits}, but a batch takes only {_duration(pace.load)} to load, so the cost is in handing it over; "
             "use larger batches, or try workers=0"
         )
-    takes = f"{top.name} takes {top.share:.0%} of worker time"
+    takes = f"{top} takes {share:.0%} of worker time"
     if workers and (busy < 0.5 or needed <= workers):
-        return top.name, (
+        return top, (
             f"{waits} though workers are idle for {max(0.0, 1 - busy):.0%} of theirs, so batches come unevenly; "
             f"{takes}; raise `prefetch`, and look at the slowest samples"
         )
@@ -272,7 +282,7 @@ def _judge(pace: _Pace, top: StageTime, workers: int, backend: str) -> tuple[str
     if pace.cpu < 0.5 * pace.load:
         causes = "storage, a busy CPU or the GIL" if backend == "thread" else "storage or a busy CPU"
         remedy += f". Workers compute for only {pace.cpu / pace.load:.0%} of that time, and may be waiting for {causes}"
-    return top.name, f"{waits}; {takes}; {remedy}"
+    return top, f"{waits}; {takes}; {remedy}"
 
 
 def _count(workers: int) -> str:

@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import DTypeLike, NDArray
@@ -19,7 +18,8 @@ from feedline.workers._letters import read_letter
 from feedline.workers._memory import Board
 from feedline.workers._pool import Job
 from feedline.workers._results import Kind, Sender
-from feedline.workers._tasks import NO_STAGE, init_failed, worker_error
+from feedline.workers._shipping import Cargo
+from feedline.workers._tasks import NO_STAGE, blame, init_failed, worker_error
 from feedline.workers._unpicklable import unsendable
 
 _PR_SET_PDEATHSIG = 1
@@ -46,24 +46,25 @@ class Child(Context):
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         return self._sender.buffers.empty(shape, dtype)
 
-    def serve(self, job: Job, init: Callable[[int], object] | None) -> None:
+    def serve(self, cargo: Cargo) -> None:
         """Runs tasks until the trainer hangs up."""
         install(self)
         with contextlib.suppress(Exception):  # there may be no stderr to print a crash's stack to
             faulthandler.enable(2)
-        self.mark(NO_STAGE, NO_SAMPLE)
-        try:
-            if init is not None:
-                init(self.worker)
-        except Exception as error:
-            self._channel.send(Kind.INIT_FAILURE, 0, self._sender.encode(init_failed(self.worker, error)))
-            return
+        with cargo.settings.checked() if cargo.settings and self.worker == 0 else contextlib.nullcontext():
+            try:
+                if cargo.init is not None:
+                    self.mark(NO_STAGE, NO_SAMPLE)  # the timeout counts from here
+                    cargo.init(self.worker)
+            except Exception as error:
+                self._channel.send(Kind.INIT_FAILURE, 0, self._sender.encode(init_failed(self.worker, error)))
+                return
         self._words[Board.READY] = 1
         while not self._channel.ended:
             for message in self._channel.receive() or ():
                 self.mark(NO_STAGE, NO_SAMPLE)
                 self._words[Board.RUNNING] = message.number
-                kind, body = self._run(job, message)
+                kind, body = self._run(cargo.job, message)
                 self._words[Board.RUNNING] = 0
                 self._words[Board.FINISHED] += 1
                 self._channel.send(kind, message.number, body)
@@ -72,7 +73,7 @@ class Child(Context):
     def _run(self, job: Job, message: Message) -> tuple[Kind, bytes]:
         self.careful = message.kind == Kind.CAREFUL_TASK
         try:
-            result = job(read_letter(self._codec, message))
+            result = job(task := read_letter(self._codec, message))
         except Exception as error:
             return Kind.FAILURE, self._sender.encode(error)
         except SystemExit:
@@ -82,7 +83,9 @@ class Child(Context):
         try:
             return Kind.RESULT, self._sender.encode(result)
         except Exception as error:
-            return Kind.FAILURE, self._sender.encode(unsendable("batch", result, error))
+            failure = unsendable("batch", result, error)
+            failure.args = (f"{blame(job, task, NO_STAGE, NO_SAMPLE)}: {failure}",)
+            return Kind.FAILURE, self._sender.encode(failure)
 
 
 def die_with_parent(parent: int) -> None:

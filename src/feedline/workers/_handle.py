@@ -9,7 +9,7 @@ from feedline.workers._codec import Codec
 from feedline.workers._letters import Letter
 from feedline.workers._memory import Board, anonymous_file
 from feedline.workers._results import Kind, Receiver
-from feedline.workers._tasks import StallClock, Task
+from feedline.workers._tasks import StallClock, Task, start_timeout
 from feedline.workers._template import Order
 
 _DEPTH = 2  # tasks that a worker holds: with the next one at hand, it never waits for the trainer's GIL
@@ -34,6 +34,7 @@ class Handle:
         self.pid: int | None = None
         self.receiver = Receiver(codec)
         self.clock = StallClock(timeout)
+        self.start_clock = StallClock(start_timeout(timeout))
         self.tasks: dict[int, Errand] = {}
         self.condemned = False  # dead or being killed by the pool, so it gets no more work
         self._given = self._last_given = 0

@@ -86,7 +86,10 @@ class CleanLauncher:
         self._inherited = pickler.inherited
         self._keeps_those_open = (job, init)
         self._environment = {**_KEEP_MEMORY, **os.environ, **_ONE_THREAD}
-        self._path = [entry for entry in sys.path if isinstance(entry, str)]
+        self._path = pickler.path
+        self._folder = ""  # a later template starts where the first did, wherever the trainer has gone since
+        with contextlib.suppress(FileNotFoundError):
+            self._folder = os.getcwd()
         self._file = os.fdopen(anonymous_file(0), "wb")
         spans = []
         for piece in [memoryview(data), *pickler.buffers]:
@@ -106,6 +109,7 @@ class CleanLauncher:
                 popen = subprocess.Popen(
                     [sys.executable, *flags, "-c", _BOOT, *numbers, *self._path],
                     stdin=subprocess.DEVNULL,
+                    cwd=self._folder if os.access(self._folder, os.X_OK) else None,
                     env=self._environment,
                     pass_fds=[*fds, *self._inherited],
                     process_group=0,

@@ -23,11 +23,9 @@ from feedline.workers._pool import Job
 from feedline.workers._results import Kind, Receiver
 from feedline.workers._tasks import (
     CLOSE_SECONDS,
-    StallClock,
     check_owner,
     init_timed_out,
     pool_failed,
-    start_timeout,
     tick,
     worker_error,
 )
@@ -154,7 +152,6 @@ class ProcessPool:
 
     def _launch(self, workers: int) -> None:
         self._template = self._launcher.launch()
-        self._start_clock = StallClock(start_timeout(self._timeout))
         self._selector.register(self._template.control.socket, selectors.EVENT_READ)
         self._workers = [self._start(index, 0) for index in range(workers)]
 
@@ -314,13 +311,16 @@ class ProcessPool:
             self._read_template()
         if self._timeout is None:
             return
-        if self._start_clock.expired(True if self._workers[0].pid is None else None):
-            raise WorkerError("worker processes timed out while importing and unpickling the dataset; raise `timeout`")
         for worker in self._workers:
             words = worker.board.words
             serial, beats, ready = words[Board.RUNNING], words[Board.BEATS], words[Board.READY]
+            starting = not (beats or ready)
+            if worker.start_clock.expired(starting or None):
+                raise WorkerError(
+                    "worker processes timed out while importing and unpickling the dataset; raise `timeout`"
+                )
             # A worker that holds tasks and starts none, because it was stopped, say, is stalled as well.
-            busy = worker.pid and not worker.condemned and (worker.tasks or not ready)
+            busy = not starting and not worker.condemned and (worker.tasks or not ready)
             if not worker.clock.expired((serial, beats, ready) if busy else None):
                 continue
             if not ready:

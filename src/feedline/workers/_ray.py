@@ -7,7 +7,6 @@ import itertools
 import math
 import os
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -99,7 +98,7 @@ class RayPool:
         self._buffers = Buffers(private_buffer)
         variables = {name: value for name, value in os.environ.items() if name.startswith("FEEDLINE_")}
         arrays = [np.frombuffer(buffer, np.uint8) for buffer in pickler.buffers]
-        self._shipment = self._ray.put(Shipment(data, arrays, os.getcwd(), list(map(str, sys.path)), variables))
+        self._shipment = self._ray.put(Shipment(data, arrays, os.getcwd(), pickler.path, variables))
         self._host_class = self._ray.remote(Host)
         sizes = shares(workers, machine_cpus())
         self._slots = [_Slot(sum(sizes[:i]), size, timeout) for i, size in enumerate(sizes)]

@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
-import importlib
 import io
 import itertools
 import marshal
 import mmap
+import operator
 import os
 import pickle
 import sys
+import threading
 import types
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -22,14 +24,10 @@ from feedline.workers import _packed
 from feedline.workers._arrays import Reduced, reduce_tensor
 from feedline.workers._buffers import SMALL
 from feedline.workers._pool import Job
+from feedline.workers._settings import Settings
 from feedline.workers._unpicklable import unsendable
 
-# Switches that scripts commonly set once at the top, with their defaults. They decide which samples load.
-_SETTINGS = {
-    ("PIL.Image", "MAX_IMAGE_PIXELS"): 89_478_485,
-    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"): False,
-    ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"): 1 << 20,
-}
+_CACHED_FUNCTION: type = type(functools.cache(len))
 
 
 @dataclasses.dataclass
@@ -39,6 +37,7 @@ class Cargo:
     job: Job
     init: Callable[[int], object] | None
     classes: list[type]  # those that a `Codec` sends by number
+    settings: Settings | None = None  # the trainer's, unless they are inherited
 
 
 class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -48,6 +47,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         self.buffers: list[memoryview] = []
         self.classes: list[type] = []
+        self.path = [entry for entry in sys.path if isinstance(entry, str)]  # where workers look for modules
         self._last: object = None
         self._packer = _packed.Packer()
         self._modules: dict[str, types.ModuleType | None] = {}  # those looked at; the value if it goes by value
@@ -56,7 +56,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def ship(self, job: Job, init: Callable[[int], object] | None) -> bytes:
         """Returns what `unship` takes, or raises a `ConfigError` that names the object that cannot be pickled."""
         try:
-            self.dump(_Settings())
+            self.dump(Settings())
             self.dump((job, init))
             self.dump(list(self.classes))
         except Exception as error:
@@ -77,6 +77,15 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if kind is _packed.PackedList:
             return value._reduce_packed()
+        if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+            # cloudpickle would send its text, in which `seek` counts characters where the file's counts bytes.
+            raise TypeError("it is an open file")
+        if kind is threading.local:
+            return kind, ()  # empty, as any other thread finds it
+        if kind is functools.cached_property:  # before Python 3.12 it holds a lock
+            return kind, (value.func,), {"attrname": value.attrname}
+        if kind is _CACHED_FUNCTION and not self._goes_by_name(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         self._packer.look_in(value)
         if kind is types.ModuleType:
             self._send_if_unimportable(value.__name__)
@@ -92,6 +101,16 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
         return reduce_tensor(value) or NotImplemented
 
+    def _goes_by_name(self, function: Any) -> bool:
+        name = str(function.__module__)
+        self._send_if_unimportable(name)
+        if name == "__main__" or name in cloudpickle.list_registry_pickle_by_value():
+            return False
+        try:
+            return operator.attrgetter(function.__qualname__)(sys.modules.get(name)) is function
+        except AttributeError:
+            return False
+
     def _send_if_unimportable(self, name: str) -> None:
         """A module that was loaded from a path, as configuration files and plug-ins are, goes by value.
 
@@ -104,7 +123,13 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if name == "__main__" or not str(getattr(module, "__file__", "")).endswith(".py"):
             return
         lineage = list(itertools.accumulate(name.split("."), "{}.{}".format))
-        by_value = any(map(_half_imported, lineage)) or not _importable(lineage[0])
+        by_value = any(map(_half_imported, lineage))
+        if not by_value and not _importable(lineage[0]):
+            # A package cannot go by value whole. It was found through a relative path before `os.chdir`, say.
+            folder = _folder_of_package(name)
+            by_value = folder is None
+            if folder is not None and folder not in self.path:
+                self.path.append(folder)
         if by_value and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._modules[name] = module
@@ -115,6 +140,19 @@ def _in_band(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
     if memory.nbytes >= SMALL:
         buffers.append(memory)
     return memory.nbytes < SMALL
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _folder_of_package(name: str) -> str | None:
+    """The entry of `sys.path` that would make a module of a package importable."""
+    file, parts = Path(str(sys.modules[name].__file__)), tuple(name.split("."))
+    place = file.parent if file.name == "__init__.py" else file.with_suffix("")
+    if place.parts[-len(parts) :] != parts or (len(parts) == 1 and place != file.parent):
+        return None
+    return str(place.parents[len(parts) - 1])
 
 
 def _half_imported(name: str) -> bool:
@@ -139,27 +177,10 @@ class _Unpickler(pickle.Unpickler):
 
 def unship(data: Any, buffers: Sequence[Any]) -> Cargo:
     unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
-    unpickler.load()
+    settings = unpickler.load()
+    settings.apply()
     job, init = unpickler.load()
-    return Cargo(job, init, unpickler.load())
-
-
-class _Settings:
-    """Unpickling it applies the trainer's settings."""
-
-    def __reduce__(self) -> Reduced:
-        now = {key: getattr(sys.modules.get(key[0]), key[1], default) for key, default in _SETTINGS.items()}
-        changed = {key: value for key, value in now.items() if value != _SETTINGS[key]}
-        torch = sys.modules.get("torch")
-        dtype = torch.get_default_dtype() if torch and torch.get_default_dtype() is not torch.float32 else None
-        return _apply, (changed, dtype)
-
-
-def _apply(settings: dict[tuple[str, str], object], dtype: object) -> None:
-    for (module, name), value in settings.items():
-        setattr(importlib.import_module(module), name, value)
-    if dtype is not None:
-        sys.modules["torch"].set_default_dtype(dtype)
+    return Cargo(job, init, unpickler.load(), settings)
 
 
 def _reduce_mapped(array: NDArray[Any]) -> Reduced | None:

@@ -83,10 +83,14 @@ class Task:
         )
 
     def blame(self, job: Job, stage: int, sample: int) -> str:
-        try:
-            return job.blame(self.work, stage, sample)
-        except Exception:  # describing a sample may need the storage whose failure is being reported
-            return "a task" if sample == NO_SAMPLE else f"sample {sample}"
+        return blame(job, self.work, stage, sample)
+
+
+def blame(job: Job, work: Any, stage: int, sample: int) -> str:
+    try:
+        return job.blame(work, stage, sample)
+    except Exception:  # describing a sample may need the storage whose failure is being reported
+        return "a task" if sample == NO_SAMPLE else f"sample {sample}"
 
 
 class StallClock:

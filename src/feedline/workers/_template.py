@@ -5,7 +5,9 @@ It runs no tasks and starts no lasting threads, so it is always safe to fork, an
 
 import contextlib
 import enum
+import fcntl
 import gc
+import io
 import mmap
 import multiprocessing
 import os
@@ -13,6 +15,7 @@ import pickle
 import selectors
 import signal
 import socket
+import stat
 import sys
 import threading
 import time
@@ -47,13 +50,16 @@ def main(trainer: int, control_fd: int, cargo_fd: int, manifest_at: int) -> NoRe
     """The entry point of a fresh interpreter."""
     control = Channel(socket.socket(fileno=control_fd), blocking=True)
     with _in_charge(control):
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # What a worker prints then shows at once, in whole lines, and is not lost when it is killed.
+            sys.stdout.reconfigure(line_buffering=True, write_through=False)
         with _watching(trainer):
             memory = memoryview(mmap.mmap(cargo_fd, 0, access=mmap.ACCESS_COPY))
             os.close(cargo_fd)
             spans, sys.argv, multiprocessing.current_process().authkey = pickle.loads(memory[manifest_at:])
             data, *buffers = (memory[start:end] for start, end in spans)
             cargo = unship(data, buffers)
-        _Template(trainer, control, cargo, reseed=True).serve()
+        _Template(trainer, control, cargo, fresh=True).serve()
     raise AssertionError
 
 
@@ -67,7 +73,7 @@ def main_after_fork(trainer: int, connection: socket.socket, cargo: Cargo) -> No
             if callable(signal.getsignal(number)):
                 signal.signal(number, signal.SIG_DFL)
         multiprocessing.current_process().daemon = False
-        _Template(trainer, control, cargo, reseed=False).serve()
+        _Template(trainer, control, cargo, fresh=False).serve()
     raise AssertionError
 
 
@@ -107,12 +113,28 @@ def _watching(trainer: int) -> Iterator[None]:
     thread.join()
 
 
+def _unshare_file_positions() -> None:
+    """Opens again each file that an import or `__setstate__` opened for reading. Linux only.
+
+    Forked workers would share its position, so that one's `seek` made another read the wrong sample.
+    """
+    for fd in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ()):
+        with contextlib.suppress(OSError):
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG(os.fstat(fd).st_mode):
+                position = os.lseek(fd, 0, os.SEEK_CUR)
+                own = os.open(f"/proc/self/fd/{fd}", flags & ~os.O_NOFOLLOW)
+                os.lseek(own, position, os.SEEK_SET)
+                os.dup2(own, fd, inheritable=os.get_inheritable(fd))
+                os.close(own)
+
+
 class _Template:
-    def __init__(self, trainer: int, control: Channel, cargo: Cargo, *, reseed: bool) -> None:
+    def __init__(self, trainer: int, control: Channel, cargo: Cargo, *, fresh: bool) -> None:
         self._trainer = trainer
         self._control = control
         self._cargo = cargo
-        self._reseed = reseed
+        self._fresh = fresh  # rather than a fork of the trainer, whose workers inherit all as it is
         self._workers: dict[int, BaseProcess] = {}
         self._selector = selectors.PollSelector()
         self._unread: list[Message] = []
@@ -175,11 +197,12 @@ class _Template:
         os.close(board_fd)
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
-            if self._reseed:
+            if self._fresh:
                 torch.default_generator.seed()
         # Forked workers would otherwise all draw the same numbers. `random` sees to this by itself.
-        if self._reseed:
+        if self._fresh:
             numpy.random.seed()
+            _unshare_file_positions()
         channel = Channel(socket.socket(fileno=channel_fd), blocking=True)
         codec = Codec(self._cargo.classes, in_trainer=False)
-        Child(index, channel, board, codec).serve(self._cargo.job, self._cargo.init)
+        Child(index, channel, board, codec).serve(self._cargo)

@@ -28,6 +28,7 @@ def unsendable(what: str, root: object, cause: Exception, culprit: object = None
     kind = type(culprit)
     name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
     where = _path(root, culprit)
+    where = what + where if where.startswith("[") and what == "batch" else where
     subject = f"`{where}`, a `{name}`," if where else f"a `{name}`"
     error = ConfigError(
         f"{subject} cannot be pickled ({cause}), so the {what} cannot pass between processes; {_REMEDIES[what]}"
@@ -71,6 +72,8 @@ def _held(holder: Any, path: str) -> Iterator[tuple[str, object]]:
     kind = type(holder)
     if issubclass(kind, dict):
         yield from ((f"{path}[{key!r}]", value) for key, value in itertools.islice(holder.items(), _MOST_ITEMS))
+    elif issubclass(kind, tuple) and kind.__module__.startswith("feedline."):  # our own wrapping is no part of the way
+        yield from (("", item) for field in holder for item in (field if type(field) is list else [field]))
     elif issubclass(kind, list | tuple | set | frozenset | deque):
         yield from ((f"{path}[{i}]", value) for i, value in enumerate(itertools.islice(holder, _MOST_ITEMS)))
     elif kind is types.FunctionType:
