@@ -1,4 +1,5 @@
 # Each target makes the virtual environment that it needs, and rebuilds the extension when its sources change.
+export PIP_DISABLE_PIP_VERSION_CHECK = 1
 unexport PYTHONDONTWRITEBYTECODE
 PYTHON ?= python3
 CXX ?= c++

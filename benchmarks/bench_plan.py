@@ -61,9 +61,8 @@ def _read_ratio(ranks, lanes):
 
 
 def run(options: Options) -> None:
-    print(
-        f"\nplanning, {ROWS} rows a rank\n  {'order':<14}{'samples':>8}{'ranks':>7}{'first ms':>11}{'step ms':>10}{'peak MB':>9}"
-    )
+    print(f"\nplanning, {ROWS} rows a rank")
+    print(f"  {'order':<14}{'samples':>8}{'ranks':>7}{'first ms':>11}{'step ms':>10}{'peak MB':>9}")
     for size, blocks in ((10**9, 10**5), (10**12, 10**6)):
         for ranks in (8, 1024, 16384):
 
@@ -78,7 +77,7 @@ def run(options: Options) -> None:
 
             orders = {"lanes=0": full, "lanes": laned, "mix, lanes=0": mixed(full), "mix, lanes": mixed(laned)}
             for name, make in orders.items():
-                print(f"  {name:<14}{size:>8.0e}{ranks:>7} {_cost(make, ranks, 9)}", flush=True)
+                print(f"  {name:<14}{size:>8.0e}{ranks:>7} {_cost(make, ranks, 50)}", flush=True)
     print(f"\nbytes read over bytes stored\n  {'ranks':>7}{'lanes':>8}{'ratio':>8}")
     shapes = [(ranks, 64) for ranks in (2, 3, 6, 8, 12, 24, 32, 48, 64, 256)]
     for ranks, lanes in [*shapes, (48, 512), (1024, 1024), (1536, 16384), (16384, 1024), (16384, 16384)]:
