@@ -121,6 +121,24 @@ nb::list read_sealed(const Paths& paths, const std::vector<int64_t>& sizes) {
 
 uint64_t checksum_of(const nb::bytes& data, uint64_t seed) { return checksum({data.c_str(), data.size()}, seed); }
 
+// Chains the checksums of `step` bytes from each start, up to `size`.
+uint64_t checksum_file(int fd, const std::vector<int64_t>& starts, int64_t step, int64_t size, uint64_t sum) {
+  if (step <= 0 || std::any_of(starts.begin(), starts.end(), [&](int64_t at) { return at < 0 || at > size; }))
+    throw nb::value_error("a span is out of range");
+  std::vector<char> buffer(step);
+  int error = 0;
+  {
+    nb::gil_scoped_release released;
+    for (const int64_t start : starts) {
+      const auto part = std::span(buffer).first(std::min(step, size - start));
+      if ((error = read_at(fd, part, start))) break;
+      sum = checksum(part, sum);
+    }
+  }
+  if (error) raise_os_error(error == kWrongSize ? EIO : error);
+  return sum;
+}
+
 class Mapping {
  public:
   Mapping(int fd, size_t size) : data_(::mmap(nullptr, size, PROT_READ, MAP_SHARED, fd, 0)), size_(size) {
@@ -152,6 +170,7 @@ void bind_reading(nb::module_& module) {
   module.def("read_spans", &read_spans);
   module.def("read_sealed", &read_sealed);
   module.def("checksum", &checksum_of);
+  module.def("checksum_file", &checksum_file);
   module.def("map_file", &map_file);
 }
 

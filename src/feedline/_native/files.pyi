@@ -22,6 +22,9 @@ def read_sealed(paths: Sequence[bytes], sizes: Sequence[int], /) -> list[bytes |
     """The contents of files that end with their `checksum`, which are marked as used; `None` if missing or damaged."""
 
 def checksum(data: bytes, seed: int, /) -> int: ...
+def checksum_file(fd: int, starts: Sequence[int], step: int, size: int, seed: int, /) -> int:
+    """Chains `checksum` over `step` bytes from each start, up to `size`."""
+
 def map_file(fd: int, size: int, /) -> NDArray[np.uint8]:
     """A read-only mapping that outlives `fd`."""
 

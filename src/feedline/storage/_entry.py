@@ -113,7 +113,4 @@ def _checksum(fd: int, size: int, table: bytes) -> int:
         step, starts = _CHUNK, list(range(0, size, _CHUNK))
     else:
         step, starts = _PROBE_BYTES, [(size - _PROBE_BYTES) * i // (_PROBES - 1) for i in range(_PROBES)]
-    total = native.checksum(table, size)
-    for start in starts:
-        total = native.checksum(os.pread(fd, min(step, size - start), start), total)
-    return total
+    return native.checksum_file(fd, starts, step, size, native.checksum(table, size))
