@@ -1,6 +1,7 @@
 """Tar shards, remote reads, and the cost of large listings."""
 
 import contextlib
+import dataclasses
 import io
 import itertools
 import math
@@ -23,7 +24,7 @@ BATCH = 64
 
 
 def run(options: Options) -> None:
-    once = Options(options.images, options.seconds, 1, options.scratch, options.only)
+    once = dataclasses.replace(options, rounds=1)
     compare(
         "Shuffled raw samples from tars of photos",
         options,
@@ -46,7 +47,7 @@ def run(options: Options) -> None:
         "The image job on tar shards behind that server",
         options,
         {
-            "remote, first pass after indexing here": (image_job, {"place": "remote", "tars": True}),
+            "remote, first pass (indexed elsewhere)": (image_job, {"place": "remote", "tars": True}),
             "local": (image_job, {"place": "local", "tars": True}),
         },
         unit="images/s",
@@ -63,7 +64,7 @@ def run(options: Options) -> None:
     compare(
         "Bytes that all ranks fetch in a pass over bytes stored: 64 lanes, separate caches, shared indexes",
         once,
-        {f"{ranks} ranks": (fetched, {"ranks": ranks}) for ranks in (2, 8, 24, 64)},
+        {"tars of 16 kB samples": (fetched, {})},
     )
     compare("A listed folder", once, {f"{n:,} files": (listing, {"count": n}) for n in (100_000, 1_000_000)})
     compare("Ten times the tar data", once, {f"{n} shards": (tar_pass, {"count": n}) for n in (10, 100)})
@@ -136,11 +137,12 @@ def image_job(options: Options, place: str, count: int | None = None, tars: bool
         folder = shards(options, name, count // 256, 256, lambda number: paths[number % len(paths)].read_bytes())
         read, field = fl.read_tar, "jpg"
     decode = fl.image.Decode(224, crop="random_resized", flip=True, seek_index=False)
-    with empty_folder(options), serving(str(folder), 0.05) as url:
-        start = time.perf_counter()
-        data = read(folder if place == "local" else url).shuffle().map(decode, field=field)
-        opened = time.perf_counter() - start
-        with fl.Loader(data, BATCH) as loader:
+    with serving(str(folder), 0.05) as url:
+        with empty_folder(options):  # not the loader's cache, or indexing a shard would have fetched it already
+            start = time.perf_counter()
+            data = read(folder if place == "local" else url).shuffle().map(decode, field=field)
+            opened = time.perf_counter() - start
+        with empty_folder(options), fl.Loader(data, BATCH) as loader:
             if place == "cached":
                 sum(1 for _ in loader)
             before, seen = totals(url), 0
@@ -157,20 +159,23 @@ def image_job(options: Options, place: str, count: int | None = None, tars: bool
         return {**figures, "server_us": (totals(url)[1] - before[1]) / seen * 1e6, "open_s": opened}
 
 
-def fetched(options: Options, ranks: int) -> dict[str, float]:
+def fetched(options: Options) -> dict[str, float]:
     folder = shards(options, "16kB", 100, 128, lambda number: os.urandom(16_000))
     stored = sum(path.stat().st_size for path in folder.iterdir())
     with serving(str(folder), 0) as url, empty_folder(options, "FEEDLINE_SHARED_INDEXES"):
         with empty_folder(options):
             data = fl.read_tar(url).shuffle(lanes=64)
-        indexed, seen = totals(url)[0], 0
-        for rank in range(ranks):
-            settings = {"global_batch_size": 1536, "rank": rank, "world_size": ranks, "workers": 0}
-            with empty_folder(options), fl.Loader(data, **settings) as loader:
-                # Not a loop over the loader, which would go on to fetch the start of the next pass.
-                seen += sum(len(loader.batch_at(0, step)["jpg"]) for step in range(len(loader)))
-        assert seen == len(data)
-        return {"pass": (totals(url)[0] - indexed) / stored, "indexing_once": indexed / stored}
+        figures = {"indexing_once": totals(url)[0] / stored}
+        for ranks in (2, 8, 24, 64):
+            before, seen = totals(url)[0], 0
+            for rank in range(ranks):
+                settings = {"global_batch_size": 1536, "rank": rank, "world_size": ranks, "workers": 0}
+                with empty_folder(options), fl.Loader(data, **settings) as loader:
+                    # Not a loop over the loader, which would go on to fetch the start of the next pass.
+                    seen += sum(len(loader.batch_at(0, step)["jpg"]) for step in range(len(loader)))
+            assert seen == len(data)
+            figures[f"{ranks}_ranks"] = (totals(url)[0] - before) / stored
+        return figures
 
 
 def listing(options: Options, count: int) -> dict[str, float]:
