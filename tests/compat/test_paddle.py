@@ -1,4 +1,5 @@
-import functools
+"""What needs Paddle itself is in tests/frameworks/apart/paddle_loaders.py."""
+
 import itertools
 import os
 import subprocess
@@ -11,11 +12,6 @@ import pytest
 
 import feedline as fl
 from feedline.compat import DistributedDataLoader, DistributedDataLoaderBase, DistributedDataLoaderFromGenerator
-
-
-@pytest.fixture
-def paddle():
-    return pytest.importorskip("paddle")
 
 
 class Triples:
@@ -82,17 +78,6 @@ def test_a_shuffled_pass_advances_the_epoch_even_when_abandoned():
     assert lists(loader) == orders[3]
     loader.batch_sampler.set_epoch(7)
     assert lists(loader) == orders[7] and loader.batch_sampler.epoch == 8
-
-
-def test_the_order_is_that_of_paddles_own_sampler(paddle):
-    rng = np.random.default_rng(0)
-    for _ in range(60):
-        size, world, batch = (int(value) for value in rng.integers(1, [30, 6, 6]))
-        rank, shuffle, drop_last = int(rng.integers(world)), bool(rng.integers(2)), bool(rng.integers(2))
-        theirs = paddle.io.DistributedBatchSampler(range(size), batch, world, rank, shuffle, drop_last)
-        ours = sampled(range(size), world, rank, batch_size=batch, shuffle=shuffle, drop_last=drop_last)
-        assert len(ours) == len(theirs)
-        assert [lists(ours), lists(ours)] == [list(theirs), list(theirs)]
 
 
 def test_the_reference_file_is_matched(reference):
@@ -224,6 +209,15 @@ def test_dict_samples_follow_the_feed_list_or_else_their_own_order():
     assert lists(generated(data, [2, 1], [1, 0], batch_size=2, feed_list=feeds("y", "x"))) == [[[-1], [[0, 0], [1, 1]]]]
 
 
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_dicts_in_differing_orders_are_never_mixed_up(batch_size):
+    data = [{"x": 1, "y": 10}, {"y": 20, "x": 2}]
+    with pytest.raises(fl.ConfigError, match=r"\['x', 'y'\].*\['y', 'x'\].*feed_list"):
+        list(generated(data, batch_size=batch_size))
+    batches = lists(generated(data, batch_size=batch_size, feed_list=feeds("x", "y")))
+    assert np.concatenate(batches, axis=1).tolist() == [[1, 2], [10, 20]]
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -253,46 +247,3 @@ for kind in DistributedDataLoader, DistributedDataLoaderFromGenerator:
 assert "paddle" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        functools.partial(sampled, world=2, rank=1, batch_size=8, shuffle=True, places=["cpu"]),
-        functools.partial(generated, worlds=[2, 2], ranks=[1, 1], batch_size=16),
-    ],
-)
-def test_both_loaders_feed_a_paddle_training_step(paddle, make):
-    x = np.random.default_rng(0).normal(size=(128, 3)).astype(np.float32)
-    loader = make(paddle.io.TensorDataset([paddle.to_tensor(x), paddle.to_tensor(x.sum(axis=1, keepdims=True))]))
-    model = paddle.nn.Linear(3, 1)
-    optimizer = paddle.optimizer.SGD(0.2, parameters=model.parameters())
-    for _ in range(5):
-        for inputs, targets in loader:
-            assert isinstance(inputs, paddle.Tensor) and inputs.shape == [8, 3]
-            paddle.nn.functional.mse_loss(model(inputs), targets).backward()
-            optimizer.step()
-            optimizer.clear_grad()
-    np.testing.assert_allclose(model.weight.numpy(), 1, atol=0.01)
-
-
-def test_paddles_iterable_dataset_is_read_as_a_stream(paddle):
-    class Counting(Stream, paddle.io.IterableDataset):
-        pass
-
-    assert lists(generated(Counting(2), batch_size=2)) == [[[0, 1], [100, 101], [200, 201]]]
-
-
-def test_a_static_program_is_fed_by_name(paddle):
-    paddle.enable_static()
-    try:
-        with paddle.static.program_guard(paddle.static.Program()):
-            inputs = [paddle.static.data(name, [None], "int64") for name in "abc"]
-            total, executor = inputs[0] + inputs[2], paddle.static.Executor(paddle.CPUPlace())
-            loader = sampled(Triples(4), batch_size=2, feed_list=inputs, return_list=False)
-            totals = [executor.run(feed=feed, fetch_list=[total])[0].tolist() for [feed] in loader]
-        with pytest.raises(fl.ConfigError, match="dynamic mode"):
-            fl.Loader(range(4), 2, output="paddle")
-    finally:
-        paddle.disable_static()
-    assert totals == [[200, 202], [204, 206]]
