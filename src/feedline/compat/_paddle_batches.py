@@ -20,10 +20,14 @@ def _plain(node: Any, sequence: type) -> Any:
     return node.numpy() if isinstance(node, getattr(sys.modules.get("paddle"), "Tensor", ())) else node
 
 
+def _keys_of(item: Mapping[Any, Any], names: tuple[str, ...]) -> list[Any]:
+    return list(names if names and all(name in item for name in names) else item)
+
+
 def fields_of(item: Any, names: tuple[str, ...]) -> Sequence[Any]:
     """The fields of a sample or batch. A dict's come in the order of `names` if it has them all, else in its own."""
     if isinstance(item, Mapping):
-        return [item[name] for name in (names if names and all(name in item for name in names) else item)]
+        return [item[name] for name in _keys_of(item, names)]
     return item if isinstance(item, list | tuple) else [item]
 
 
@@ -93,6 +97,7 @@ class FieldCollation:
     whole: Collation
     cuts: Cuts
     names: tuple[str, ...]
+    first_keys: list[Any] = dataclasses.field(default_factory=list)
 
     def __call__(self, samples: Sequence[Any]) -> list[Any]:
         if self.whole.fn is not None or not self.whole.batched:
@@ -111,6 +116,15 @@ class FieldCollation:
         return array[self.cuts.kept(index, len(np.atleast_1d(array)))].copy()
 
     def _fields(self, item: Any) -> Sequence[Any]:
+        if isinstance(item, Mapping):
+            keys = _keys_of(item, self.names)
+            if not self.first_keys:
+                self.first_keys.extend(keys)
+            if keys != self.first_keys:
+                raise ConfigError(
+                    f"one sample's fields are {self.first_keys} and another's are {keys}, which would be mixed up; "
+                    "give every sample the same keys in one order, or name them in feed_list"
+                )
         fields = fields_of(item, self.names)
         if self.cuts.worlds and len(fields) != len(self.cuts.worlds):
             raise ConfigError(

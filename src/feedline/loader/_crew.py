@@ -1,6 +1,7 @@
 """A loader's running workers, and the thread that moves batches to a device."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -38,7 +39,7 @@ class Crew:
         self._content = options.dataset._content
         self.reads_ahead = self.backend != "ray" and self._content.is_remote()
         self.may_group = options.prefetch is None and not options.runs_user_code and not self._content.is_remote()
-        self.delivery = make_delivery(options.output, options.device)
+        self.delivery = make_delivery(options.output, options.device, by_field=isinstance(options.split_by, Mapping))
         self.moves = self.delivery.moves
         job = LoadJob(
             self._content,

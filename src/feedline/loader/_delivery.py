@@ -27,8 +27,11 @@ _OUTPUTS: dict[str, Callable[[Any], Delivery]] = {
 }
 
 
-def make_delivery(output: str, device: Any) -> Delivery:
-    """Call it in the trainer's thread: a device with no index means that thread's current one."""
+def make_delivery(output: str, device: Any, *, by_field: bool = False) -> Delivery:
+    """Call it in the trainer's thread: a device with no index means that thread's current one.
+
+    With `by_field`, the fields of a batch may differ in rows.
+    """
     if not isinstance(output, str) or output not in _OUTPUTS:
         raise ConfigError(f'output={output!r} is unknown; use "numpy", "torch", "jax" or "paddle"')
     make = _OUTPUTS[output]
@@ -39,4 +42,4 @@ def make_delivery(output: str, device: Any) -> Delivery:
     targets = [make(one) for one in device]
     if any(target.ranks is not None for target in targets):
         raise ConfigError("a JAX sharding cannot be in a `device` list; give it alone, as `device=sharding`")
-    return DeviceList(targets)
+    return DeviceList(targets, by_field=by_field)

@@ -1,6 +1,7 @@
 """Batches as JAX arrays: on one device, or as global arrays over a sharding."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,13 @@ def _named_device(jax: Any, name: str) -> Any:
         raise ConfigError(f"JAX has no device {name!r} on this host; use one of {jax.local_devices()}") from error
 
 
+def _loses_integers(array: Any) -> bool:
+    """Whether float32 would change what look like integers: a table's column with missing values is float64."""
+    sizes = np.abs(array)
+    large = array[(sizes > 2**24) & (sizes <= 2**53)]
+    return bool((large.astype(np.float32) != large).any()) and np.array_equal(array, np.rint(array), equal_nan=True)
+
+
 class _Arrays(Delivery):
     """Without a device, arrays are made in the trainer's thread, so that `jax.default_device` applies."""
 
@@ -62,6 +70,12 @@ class _Arrays(Delivery):
                     f"a field holds {value}, which JAX's {kept} cannot; drop or convert the field in `map`, "
                     'or call jax.config.update("jax_enable_x64", True)'
                 )
+        elif array.dtype == np.float64 and not self._jax.config.jax_enable_x64 and _loses_integers(array):
+            warnings.warn(
+                "a float64 field holds whole numbers above 2**24, which JAX's float32 rounds; if they are ids, convert "
+                'the field to integers in `map`, or call jax.config.update("jax_enable_x64", True)',
+                stacklevel=1,
+            )
         return array
 
 
