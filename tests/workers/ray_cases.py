@@ -8,6 +8,7 @@ import random
 import socket
 import struct
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -20,6 +21,7 @@ from tests.workers.helpers import alive, eventually, script
 if [name for _, name in socket.if_nameindex()] != ["lo"] or "RAY_TMPDIR" not in os.environ:
     pytest.exit("Ray may start only in a network namespace with nothing but loopback; run test_ray.py", 1)
 
+NODE_CACHES = Path(os.environ["RAY_TMPDIR"], "caches")
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
@@ -35,7 +37,7 @@ os.environ.update(
 def add_node(cluster, name, cpus=2):
     with pytest.MonkeyPatch.context() as inherited:
         inherited.setenv("NODE_NAME", name)
-        inherited.delenv("FEEDLINE_CACHE", raising=False)  # so the node shares the trainer's
+        inherited.setenv("FEEDLINE_CACHE", str(NODE_CACHES / name))
         # A stated count of TPUs keeps Ray from looking for them, which can involve a cloud's metadata server.
         resources = {"num_cpus": cpus, "num_gpus": 0, "resources": {"TPU": 0}}
         return cluster.add_node(**resources, include_dashboard=False, no_monitor=True)
@@ -194,15 +196,25 @@ def test_filter_and_measure_run_on_the_cluster(cluster):
     assert len(documents.measure(lambda x: 4 * ("NODE_NAME" in os.environ), backend="ray").pack(8)) == 50
 
 
-def test_indexes_built_on_the_cluster_serve_the_trainer(cluster, tmp_path, cache_dir, capsys):
+def test_what_is_built_on_the_cluster_serves_every_machine(cluster, tmp_path, cache_dir, capsys, monkeypatch):
+    def stored(*folders):
+        return sorted(path for folder in folders for path in folder.rglob("*.*") if path.is_file())
+
+    monkeypatch.setenv("FEEDLINE_SHARED_INDEXES", str(shared := tmp_path / "shared"))
+    private = stored(NODE_CACHES, cache_dir)
     for shard in range(4):
         (tmp_path / f"{shard}.jsonl").write_text("".join(json.dumps({"n": 5 * shard + i}) + "\n" for i in range(5)))
     assert main(["index", str(tmp_path / "*.jsonl"), "--backend", "ray", "--workers", "2"]) == 0
     assert "20 samples" in capsys.readouterr().out
-    built = sorted(cache_dir.rglob("*"))
-    with fl.Loader(fl.read_jsonl(tmp_path / "*.jsonl"), 20, backend="ray") as loader:
+    built, data = stored(shared), fl.read_jsonl(tmp_path / "*.jsonl")
+    with fl.Loader(data, 20, backend="ray") as loader:
         assert next(iter(loader))["n"].tolist() == list(range(20))
-    assert built and sorted(cache_dir.rglob("*")) == built
+    assert built and stored(shared) == built
+
+    assert len(data.filter(lambda row: row["n"] < 5, cache_key="few", backend="ray")) == 5
+    assert stored(NODE_CACHES, cache_dir) == private
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "another machine"))
+    assert len(data.filter(lambda row: 1 / 0, cache_key="few")) == 5
 
 
 def test_videos_are_indexed_on_the_cluster(cluster, tmp_path, capsys):

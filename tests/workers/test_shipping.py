@@ -90,6 +90,28 @@ def test_classes_that_only_a_stream_yields_come_back_unharmed():
     assert Item.__init__ is constructor
 
 
+def test_wrappers_that_forward_attributes_work():
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner, self.itself = inner, self
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    class Slotted:
+        __slots__ = ("inner",)
+        __getattr__ = Wrapper.__getattr__
+
+    class Config(dict):
+        __getattr__ = dict.__getitem__
+
+    slotted = Slotted()
+    slotted.inner = Config(size=3)
+    slotted.inner.extra = 4
+    wrapper = Wrapper(slotted)
+    assert in_worker(lambda: (wrapper.size, wrapper.extra, wrapper.itself is wrapper)) == (3, 4, True)
+
+
 def test_a_module_that_was_loaded_from_a_path_works(tmp_path, monkeypatch):
     (tmp_path / "recipe.py").write_text("FACTOR = 3\ndef triple(x): return FACTOR * x\n")
     spec = importlib.util.spec_from_file_location("some_recipe", tmp_path / "recipe.py")
@@ -311,6 +333,10 @@ def test_objects_made_for_sharing_between_processes_stay_shared():
 
     in_worker(count)
     assert counter.value > 5
+    counter = multiprocessing.get_context("fork").Value("i", 5)
+    if hasattr(counter.get_lock(), "_is_fork_ctx"):  # Python 3.11.5 began to refuse it
+        with pytest.raises(fl.ConfigError, match=r'get_context\("spawn"\)'):
+            in_worker(count)
 
 
 def test_workers_follow_the_trainers_pillow_settings_and_warning_filters(monkeypatch):

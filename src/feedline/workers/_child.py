@@ -51,7 +51,7 @@ class Child(Context):
         install(self)
         with contextlib.suppress(Exception):  # there may be no stderr to print a crash's stack to
             faulthandler.enable(2)
-        with cargo.settings.checked() if cargo.settings and self.worker == 0 else contextlib.nullcontext():
+        with cargo.starting(self.worker):
             try:
                 if cargo.init is not None:
                     self.mark(NO_STAGE, NO_SAMPLE)  # the timeout counts from here

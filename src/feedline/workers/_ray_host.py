@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,7 +19,7 @@ from feedline.workers._codec import Codec
 from feedline.workers._context import current
 from feedline.workers._pool import Divisible
 from feedline.workers._processes import ProcessPool
-from feedline.workers._shipping import unship
+from feedline.workers._shipping import Cargo, unship
 from feedline.workers._tasks import start_failed
 
 
@@ -73,10 +72,11 @@ def unwrap(codec: Codec, parcel: Parcel, buffers: Buffers[Buffer]) -> Any:
         buffers.end_task()
 
 
-def _start_worker(first: int, init: Callable[[int], object] | None, index: int) -> None:
+def _start_worker(first: int, cargo: Cargo, index: int) -> None:
     current().worker = first + index
-    if init is not None:
-        init(first + index)
+    with cargo.starting(first + index):
+        if cargo.init is not None:
+            cargo.init(first + index)
 
 
 class Host:
@@ -87,7 +87,7 @@ class Host:
             cargo = unship(shipment.data, [buffer.copy() for buffer in shipment.buffers])
             self._job = cargo.job
             self._codec = Codec(cargo.classes, in_trainer=False)
-            self._pool = ProcessPool(cargo.job, workers, timeout, functools.partial(_start_worker, first, cargo.init))
+            self._pool = ProcessPool(cargo.job, workers, timeout, functools.partial(_start_worker, first, cargo))
         except Exception as cause:
             remedy = "Every machine needs the dataset's modules and files; Ray's `runtime_env` can ship code"
             return wrap(Codec((), in_trainer=False), start_failed(cause, remedy), failed=True)

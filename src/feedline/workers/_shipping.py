@@ -1,5 +1,7 @@
 """Pickles a job for workers that share nothing with the trainer: its code, its data and the settings it relies on."""
 
+import contextlib
+import copyreg
 import dataclasses
 import functools
 import io
@@ -38,6 +40,10 @@ class Cargo:
     init: Callable[[int], object] | None
     classes: list[type]  # those that a `Codec` sends by number
     settings: Settings | None = None  # the trainer's, unless they are inherited
+
+    def starting(self, worker: int) -> contextlib.AbstractContextManager[None]:
+        """Goes around `init`. All workers are alike, so the first alone compares itself with the trainer."""
+        return self.settings.checked() if self.settings and worker == 0 else contextlib.nullcontext()
 
 
 class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -99,7 +105,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_mapped(value) or (
                 NotImplemented if kind is np.ndarray else (np.asarray, (np.asarray(value),))
             )
-        return reduce_tensor(value) or NotImplemented
+        return reduce_tensor(value) or _reduce_forwarder(value) or NotImplemented
 
     def _goes_by_name(self, function: Any) -> bool:
         name = str(function.__module__)
@@ -140,6 +146,24 @@ def _in_band(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
     if memory.nbytes >= SMALL:
         buffers.append(memory)
     return memory.nbytes < SMALL
+
+
+def _reduce_forwarder(value: Any) -> tuple[Any, ...] | None:
+    """Unpickling asks a still empty object for `__setstate__`, and a wrapper's `__getattr__` then recurses for ever."""
+    kind: Any = type(value)
+    if not hasattr(kind, "__getattr__") or hasattr(kind, "__setstate__") or kind in copyreg.dispatch_table:
+        return None
+    if kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__:
+        return None
+    return *object.__reduce_ex__(value, 5), _set_state
+
+
+def _set_state(value: object, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        vars(value).update(attributes)
+    for name, held in slots.items():
+        object.__setattr__(value, name, held)
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -30,9 +30,10 @@ def unsendable(what: str, root: object, cause: Exception, culprit: object = None
     where = _path(root, culprit)
     where = what + where if where.startswith("[") and what == "batch" else where
     subject = f"`{where}`, a `{name}`," if where else f"a `{name}`"
-    error = ConfigError(
-        f"{subject} cannot be pickled ({cause}), so the {what} cannot pass between processes; {_REMEDIES[what]}"
-    )
+    remedy = _REMEDIES[what]
+    if what == "dataset" and kind.__module__ == "multiprocessing.synchronize":
+        remedy = 'make it with multiprocessing.get_context("spawn")'
+    error = ConfigError(f"{subject} cannot be pickled ({cause}), so the {what} cannot pass between processes; {remedy}")
     error.__cause__ = cause
     return error
 
