@@ -1,6 +1,7 @@
 """`compat.ReaderHfids` against timm's own, and a check of ours inside timm's dataset and loader."""
 
 import collections
+import itertools
 import json
 import os
 from pathlib import Path
@@ -61,9 +62,16 @@ def timm_loader(reader, workers: int, size: int):
 def side(
     options: Options, ours: bool, folder: str, rows: int, workers: int, download: bool = False
 ) -> dict[str, float]:
-    reader = make_reader(options, ours, folder, is_training=True, num_samples=rows, repeats=10_000, download=download)
-    counts = (len(labels) for _, labels in timm_loader(reader, workers, 224)) if workers else (1 for _ in reader)
-    return throughput(counts, options.seconds)
+    """Times whole epochs: photos differ widely in cost, and only so does every side decode the same ones."""
+    reader = make_reader(options, ours, folder, is_training=True, num_samples=rows, download=download)
+    loader = timm_loader(reader, workers, 224) if workers else None
+
+    def epochs():
+        for epoch in itertools.count():
+            reader.set_epoch(epoch)
+            yield sum(len(labels) for _, labels in loader) if workers else sum(1 for _ in reader)
+
+    return throughput(epochs(), options.seconds, warm_up=0)
 
 
 def check(options: Options, folder: str, rows: int) -> dict[str, float]:

@@ -224,6 +224,7 @@ def test_dicts_in_differing_orders_are_never_mixed_up(batch_size):
         (lambda: sampled(range(4), 2, 2), r"data_parallel_rank\[0\]=2 is outside a world of 2"),
         (lambda: generated(Triples(4), [2, 2, 1], [0, 0, 1]), r"data_parallel_rank\[2\]=1"),
         (lambda: generated(Triples(4), [2, 2], [0]), "equally long"),
+        (lambda: DistributedDataLoader(range(4), data_parallel_world_size=2, data_parallel_rank=1), "must be lists"),
         (lambda: generated(Triples(8), [1, 3, 1], [0] * 3, batch_size=4), "field 1 has 4 rows, which do not divide"),
         (lambda: generated(Triples(4), [1], [0], feed_list=feeds("x", "y")), "feed_list has 2 entries"),
         (lambda: list(generated(Triples(4), [2], [0], batch_size=2)), "3 fields"),

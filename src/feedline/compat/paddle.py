@@ -2,7 +2,7 @@
 
 import abc
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, Self
 
 import numpy as np
@@ -267,8 +267,10 @@ class _Placeholders:
 
 
 def _checked_cuts(worlds: Sequence[int], ranks: Sequence[int]) -> Cuts:
-    if len(worlds) != len(ranks):
-        raise ConfigError(f"data_parallel_world_size={worlds} and data_parallel_rank={ranks} must be equally long")
+    if not (isinstance(worlds, Sized) and isinstance(ranks, Sized) and len(worlds) == len(ranks)):
+        raise ConfigError(
+            f"data_parallel_world_size={worlds} and data_parallel_rank={ranks} must be lists, and equally long"
+        )
     cuts = Cuts(
         tuple(whole("data_parallel_world_size", world) for world in worlds),
         tuple(whole("data_parallel_rank", rank, least=0) for rank in ranks),

@@ -211,7 +211,8 @@ def _image(cell: Any, mode: str) -> Image.Image:
     """The upright image, as `datasets` decodes it."""
     data = cell.get("bytes") if isinstance(cell, dict) else cell
     if isinstance(data, bytes | bytearray | memoryview):
-        image: Image.Image = Image.open(io.BytesIO(data))
+        image = Image.open(io.BytesIO(data))
+        image.decodermaxblock = len(data)  # One call to the decoder, not one for each 64 KB.
     elif isinstance(cell, dict) and cell.get("path"):
         image = Image.open(cell["path"])
     else:
