@@ -26,6 +26,7 @@ std::optional<JpegHeader> accept(Bytes file, Limits limits) {
 }
 
 bool Decoder::decode(Job& job, Limits limits) {
+  job.file = without_zero_fill(job.file);
   const auto header = accept(job.file, limits);
   if (!header || !libjpeg_version()) return false;
   const int views = recipe_.rule.views;
@@ -74,6 +75,7 @@ bool Decoder::decode_spliced(const JpegHeader& header, int first_view, int views
 }
 
 std::optional<bool> is_whole(Bytes file, Scan& scan, SeekIndex& index) {
+  file = without_zero_fill(file);
   const auto header = parse_jpeg_header(file);
   if (!header) return std::nullopt;
   if (!scan.open(*header)) return scan.lacks_intervals() ? std::optional(false) : std::nullopt;
@@ -82,6 +84,7 @@ std::optional<bool> is_whole(Bytes file, Scan& scan, SeekIndex& index) {
 }
 
 bool index_only(Job& job, Scan& scan, SeekIndex& index) {
+  job.file = without_zero_fill(job.file);
   const auto header = parse_jpeg_header(job.file);
   if (!header || !scan.open(*header)) return false;
   if (index.load(job.entry, job.file, scan, *header)) return true;

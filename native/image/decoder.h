@@ -11,6 +11,15 @@ struct Limits {
   int64_t max_pixels;
 };
 
+// A copy that stops early often leaves zeros for the rest of the file, and zeros decode as blocks. A few are kept,
+// since sound data that lacks its end marker may end in some.
+inline Bytes without_zero_fill(Bytes file) {
+  constexpr size_t kKept = 8;
+  size_t end = file.size();
+  while (end && !file[end - 1]) --end;
+  return file.first(std::min(file.size(), end + kKept));
+}
+
 // The header of a file that is ours to decode, rather than Pillow's to decode or refuse.
 std::optional<JpegHeader> accept(Bytes file, Limits limits);
 

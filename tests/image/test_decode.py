@@ -231,6 +231,7 @@ def test_a_used_transform_pickles():
         {"crop": "random"},
         {"scale": (1, 0.5)},
         {"scale": 0.5},
+        {"scale": (8, 100)},
         {"ratio": (0, 1)},
         {"ratio": (1, float("nan"))},
         {"crop_fraction": 1.5},

@@ -118,6 +118,8 @@ def test_16_bit_grey_is_scaled_rather_than_clipped(format):
         JPEG[:-2] + b"stray bytes\xff\xff\xd9",
         JPEG + b"a trailer \xff\xd8\xff" + bytes(100),
         JPEG[:-2],
+        JPEG + bytes(512),
+        JPEG[:-2] + bytes(1024),
     ],
     ids=lambda data: str(len(data) - len(JPEG)),
 )
@@ -161,6 +163,31 @@ def test_a_jpeg_that_was_cut_and_closed_is_not_silently_grey(restarts, jpeg_path
         decode(data[: len(data) // 2] + b"\xff\xd9", 8)
 
 
+@pytest.mark.parametrize("seek_index", [False, True])
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_jpeg_that_was_cut_and_filled_with_zeros_is_truncated(optimize, seek_index, jpeg_path):
+    data = encoded(IMAGE, quality=90, optimize=optimize)
+    with pytest.raises(fl.SampleError, match="truncated"):
+        decode(data[: len(data) // 2] + bytes(2**16), 8, crop="random_resized", seek_index=seek_index)
+
+
+@pytest.mark.parametrize("lenient_pillow", [False, True])
+def test_a_damaged_png_is_not_silently_black(lenient_pillow, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient_pillow)
+    data = encoded(IMAGE, "PNG")
+    assert np.array_equal(decode(with_chunk(data, b"tEXt", b"note\0text", 0)), IMAGE)
+    large = encoded(picture(200, 200), "PNG")
+    between_chunks = large[: large.index(b"IDAT", 100) - 4].ljust(len(large), b"\0")
+    for damaged in (data[:2000] + b"\xff" * 500 + data[2500:], data[:2000].ljust(len(data), b"\0"), between_chunks):
+        with pytest.raises(fl.SampleError, match="damaged"):
+            decode(damaged)
+
+
+def test_a_lab_tiff_can_be_made_grey():
+    colour = Image.new("LAB", (4, 4), (150, 140, 110))
+    assert np.array_equal(decode(encoded(colour, "TIFF"), mode="L")[..., 0], colour.convert("RGB").convert("L"))
+
+
 @pytest.mark.skipif(not native.LIBJPEG_VERSION, reason="Pillow insists on the marker")
 def test_a_progressive_jpeg_that_lacks_only_its_end_marker_is_whole():
     data = encoded(IMAGE, progressive=True)
@@ -188,6 +215,7 @@ def test_a_progressive_jpeg_cut_between_scans_is_an_error(jpeg_path):
         (b"", "empty"),
         (b"<!DOCTYPE html><title>404</title>", "not an image.*DOCTYPE"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC.*pillow-heif"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "not an image"),
         (b"\xff\xd8\xff" + bytes(100), "JPEG"),
     ],

@@ -33,7 +33,7 @@ std::string failure_of(Work work) {
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  const Bytes file(data, size);
+  const Bytes file = without_zero_fill({data, size});
   const auto header = accept(file, kFuzzLimits);
   if (!header) return 0;
   const uint64_t key = entry_key(file);

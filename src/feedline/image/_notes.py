@@ -1,6 +1,7 @@
-"""Removes metadata that no pixel depends on from PNG and JPEG files."""
+"""Tells damage to the pixels of a PNG or JPEG file from damage to its notes, which no pixel depends on."""
 
 import zlib
+from collections.abc import Iterator
 
 _PNG = b"\x89PNG\r\n\x1a\n"
 _JPEG = b"\xff\xd8"
@@ -15,18 +16,39 @@ def without_notes(data: bytes) -> bytes:
     return _bare_jpeg(data) if data.startswith(_JPEG) else data
 
 
-def _bare_png(data: bytes) -> bytes:
-    kept, at = [_PNG], len(_PNG)
+def png_pixels_are_sound(data: bytes) -> bool:
+    """Pillow skips these checksums, so it makes a picture of, say, the zeros that end an unfinished copy."""
+    previous = b""
+    for kind, chunk in _chunks(data):
+        if (kind == b"IDAT" and not _is_sound(chunk)) or (previous == b"IDAT" and not kind.isalpha()):
+            return False
+        if kind == b"IEND":
+            break
+        previous = kind
+    return True
+
+
+def _chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    at = len(_PNG)
     for _ in range(_MOST_PARTS):
         end = at + 12 + int.from_bytes(data[at : at + 4])
         if end > len(data):
-            break
-        kind = data[at + 4 : at + 8]
-        is_sound_exif = kind == b"eXIf" and zlib.crc32(data[at + 4 : end - 4]) == int.from_bytes(data[end - 4 : end])
-        if kind[:1].isupper() or is_sound_exif:
-            kept.append(data[at:end])
+            return
+        yield data[at + 4 : at + 8], memoryview(data)[at:end]
         at = end
-    return b"".join([*kept, data[at:]])
+
+
+def _is_sound(chunk: memoryview) -> bool:
+    return zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+
+
+def _bare_png(data: bytes) -> bytes:
+    kept, at = [], len(_PNG)
+    for kind, chunk in _chunks(data):
+        if kind[:1].isupper() or (kind == b"eXIf" and _is_sound(chunk)):
+            kept.append(chunk)
+        at += len(chunk)
+    return b"".join([_PNG, *kept, data[at:]])
 
 
 def _bare_jpeg(data: bytes) -> bytes:

@@ -10,11 +10,12 @@ from PIL import ExifTags, Image, ImageFile
 
 from feedline._native import image as native
 from feedline.errors import SampleError
-from feedline.image._notes import without_notes
+from feedline.image._notes import png_pixels_are_sound, without_notes
 
 # Pillow renders these by running another program on the file, or by opening a file nested in it as any format.
 _NEVER = frozenset({"EPS", "WMF", "IPTC"})
 _REMEDY = "replace or remove it"
+_HEIC = (b"ftypheic", b"ftypheix")
 _END_OF_JPEG = b"\xff\xd9"
 _UNDO = {6: 8, 8: 6}  # every other orientation undoes itself
 
@@ -54,6 +55,8 @@ def _decode(data: Any, grey: bool, orient: bool, max_pixels: int) -> tuple[NDArr
             )
         if image.format in ("JPEG", "MPO"):
             _vouch_for_jpeg(data, file)
+        elif image.format == "PNG" and not png_pixels_are_sound(bytes(data)):
+            raise SampleError(f"the PNG file is damaged: its pixel data fails its checksum; {_REMEDY}")
         # Pillow turns a TIFF upright as it loads it, whatever we want.
         turned = _orientation(image) if image.format == "TIFF" and not orient else 1
         try:
@@ -88,6 +91,10 @@ def _open(file: _File) -> ImageFile.ImageFile:
     if start == b"version https://":
         raise SampleError("the file is a Git LFS pointer, not an image; run `git lfs pull`")
     cause = f"the data is not an image in a known format (it starts with {start!r})"
+    remedy = _REMEDY
+    if start[4:12] in _HEIC:
+        cause = "the file is HEIC, which Pillow reads only with a plugin"
+        remedy = "convert it, or install pillow-heif and call its register_heif_opener()"
     tried = set(_NEVER)
     for register in (Image.preinit, Image.init):
         register()
@@ -105,7 +112,8 @@ def _open(file: _File) -> ImageFile.ImageFile:
             except Exception as error:  # Each format has its own way to refuse a file.
                 if claimed:
                     cause = f"the {name} file is truncated, damaged or of an unsupported kind ({error})"
-    raise SampleError(f"{cause}; {_REMEDY}")
+                    remedy = _REMEDY
+    raise SampleError(f"{cause}; {remedy}")
 
 
 def _levels(image: Image.Image, grey: bool) -> NDArray[np.uint8]:
@@ -113,6 +121,8 @@ def _levels(image: Image.Image, grey: bool) -> NDArray[np.uint8]:
         return ((np.asarray(image).astype(np.uint32) + 128) // 257).astype(np.uint8)
     # Alpha is dropped, as by `convert("RGB")`, which would warn of a palette's.
     image.info.pop("transparency", None)
+    if image.mode == "LAB":  # Pillow takes it to grey only by way of RGB.
+        image = image.convert("RGB")
     mode = "L" if grey or image.mode in ("1", "L", "LA") else "RGB"
     return np.asarray(image if image.mode == mode else image.convert(mode))
 

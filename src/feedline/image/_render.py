@@ -38,6 +38,8 @@ class Renderer:
         if crop and not self.size:
             raise ConfigError(f"crop={crop!r} needs a size, such as size=224")
         self.scale = check.interval("scale", scale, from_zero=True)
+        if self.scale[0] > 1:
+            raise ConfigError(f"scale={scale!r} fits no image; it is a share of the area, such as (0.08, 1.0)")
         self.ratio = check.interval("ratio", ratio)
         self.crop_fraction = check.fraction("crop_fraction", crop_fraction)
         self.flip = check.switch("flip", flip)
