@@ -80,8 +80,9 @@ def _pattern(matcher: Any) -> str:
 
 def _own_variables() -> Iterator[tuple[tuple[str, str], object]]:
     """The public numbers, strings and short sequences of them in the user's own modules."""
+    script = sys.modules.get("__main__")  # it travels by value, and `multiprocessing` gives it a second name
     for module_name, module in list(sys.modules.items()):
-        variables = vars(module) if type(module) is types.ModuleType and module_name != "__main__" else {}
+        variables = vars(module) if type(module) is types.ModuleType and module is not script else {}
         file = variables.get("__file__")
         if not isinstance(file, str) or file.startswith(_LIBRARIES) or f"-packages{os.sep}" in file:
             continue
