@@ -113,6 +113,7 @@ std::optional<JpegHeader> parse_jpeg_header(Bytes file) {
     }
     const size_t length = std::max(big_endian(file, at + 2), 2);
     if (at + 2 + length > file.size()) break;
+    header.simple &= big_endian(file, at + 2) >= 2;  // libjpeg forgives a shorter length in some segments only
     const Bytes body = file.subspan(at + 4, length - 2);
     const std::string_view text = as_text(body);
     at += 2 + length;

@@ -177,3 +177,13 @@ def test_mutated_jpegs_give_the_same_result_by_every_path():
         assert not errors or results == large
         failures += len(errors)
     assert 200 < failures < 800
+
+
+@pytest.mark.parametrize("table", [b"\xff\xdb", b"\xff\xc4"])
+@pytest.mark.parametrize("seek_index", [False, True])
+def test_a_table_of_impossible_length_fails_whatever_the_crop(table, seek_index):
+    sound = encoded(picture(160, 120))
+    with pytest.raises(fl.SampleError, match="damaged"):
+        decode(
+            sound[:2] + table + b"\0\0" + sound[2:], 8, crop="random_resized", scale=(0.05, 0.1), seek_index=seek_index
+        )
