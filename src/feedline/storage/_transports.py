@@ -13,7 +13,6 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 from feedline._optional import require
 from feedline.errors import ConfigError
-from feedline.storage import _keepalive
 from feedline.storage._file import UNKNOWN, File, stamp_of
 from feedline.storage._urls import is_http, redact, scrub, split_query
 
@@ -21,6 +20,10 @@ _EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")
 _VERSION_FIELDS = ("ETag", "generation", "etag", "blob_id", "mtime", "last_modified", "LastModified", "created")
 _LINK = re.compile(r"""<a\s[^>]*?href=(?:"([^"]*)"|'([^']*)')""", re.IGNORECASE)
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+# A URL that can be sent as it is: no credentials, default port or dot segments, and nothing that needs an escape.
+_ENCODED = re.compile(
+    r"(?!.*/\.)https?://[a-z0-9.-]+(?::(?!80/|443/)\d+)?/(?:[\w.~/!$&'()*+,;=:@?-]|%[0-9A-Fa-f]{2})*", re.ASCII
+)
 _CHUNK = 8 << 20
 _CONNECTIONS = 256
 
@@ -119,13 +122,6 @@ class S3(Transport):
 class Http(Transport):
     """fsspec's session and options with our own requests: its reads check neither the range nor the length."""
 
-    def __init__(self, fs: Any) -> None:
-        super().__init__(fs)
-        custom = fs.kwargs.keys() - {"headers"} or fs.client_kwargs or fs.get_client is not _http_session or _proxied()
-        self._direct = (
-            None if custom else _keepalive.Client({"accept": "*/*", "user-agent": "feedline", **_headers(fs.kwargs)})
-        )
-
     async def stat(self, url: str, timeout: float) -> Found | None:
         if split_query(url)[0].endswith("/") or not urlsplit(url).path:
             return None
@@ -161,31 +157,17 @@ class Http(Transport):
 
     async def read(self, file: File, start: int, stop: int | None, sink: Sink, timeout: float) -> None:
         byte_range = None if start == 0 and stop in (None, file.size) else _range(start, stop)
-        offset = 0
-
-        def begin(status: int, reason: str | None, headers: Mapping[str, str]) -> Sink:
-            nonlocal offset
-            _check_status(status, reason, headers)
-            offset, size = _extent(status, headers)
+        async with await self._get(file.url, byte_range, timeout) as response:
+            offset, size = _extent(response.status, response.headers)
             if file.size != UNKNOWN and (
-                size not in (None, file.size) or status == 416 or _http_stamp(headers) != file.stamp
+                size not in (None, file.size) or response.status == 416 or _http_stamp(response.headers) != file.stamp
             ):
                 raise Changed
             if offset > start:
                 raise EOFError(f"the server sent bytes from {offset} on, not from {start}")
-            return take
-
-        def take(data: bytes) -> None:
-            nonlocal offset
-            sink(data[max(start - offset, 0) : None if stop is None else max(stop - offset, 0)])
-            offset += len(data)
-
-        if self._direct and await self._direct.get(file.url, byte_range, begin, timeout):
-            return
-        async with await self._get(file.url, byte_range, timeout) as response:
-            begin(response.status, response.reason, response.headers)
             while (stop is None or offset < stop) and (data := await response.content.readany()):
-                take(data)
+                sink(data[max(start - offset, 0) : None if stop is None else max(stop - offset, 0)])
+                offset += len(data)
 
     async def _get(self, url: str, byte_range: str | None, timeout: float) -> Any:
         import aiohttp
@@ -197,24 +179,17 @@ class Http(Transport):
             options["headers"]["Range"] = byte_range
         session = await self.fs.set_session()
         # Spelling a signed URL's escapes differently would void its signature.
-        address = yarl.URL(url, encoded=True) if _keepalive.is_encoded(url) else self.fs.encode_url(url)
+        address = yarl.URL(url, encoded=True) if _ENCODED.fullmatch(url) else self.fs.encode_url(url)
         response = await session.get(address, **options)
-        try:
-            _check_status(response.status, response.reason, response.headers)
-        except HttpStatus:
+        if response.status not in (200, 206, 416):
             response.release()
-            raise
+            raise HttpStatus(response.status, response.reason, response.headers.get("retry-after"))
         return response
 
 
 def _headers(options: Mapping[str, Any]) -> dict[str, Any]:
     given = {name.lower(): value for name, value in dict(options.get("headers") or {}).items()}
     return {**given, "accept-encoding": "identity"}
-
-
-def _check_status(status: int, reason: str | None, headers: Mapping[str, str]) -> None:
-    if status not in (200, 206, 416):
-        raise HttpStatus(status, reason, headers.get("retry-after"))
 
 
 def _range(start: int, stop: int | None) -> str:
@@ -259,7 +234,14 @@ async def _in_thread(call: Callable[[], Any]) -> Any:
 async def _http_session(**options: Any) -> Any:
     import aiohttp
 
-    connector = options.pop("connector", None) or aiohttp.TCPConnector(limit=0)  # our callers bound the requests
+    class Connector(aiohttp.TCPConnector):  # type: ignore[misc]
+        async def connect(self, *args: Any, **kwargs: Any) -> Any:
+            # What a server sent past the end of one answer would be taken for the next.
+            while (connection := await super().connect(*args, **kwargs)).protocol.should_close:
+                connection.close()
+            return connection
+
+    connector = options.pop("connector", None) or Connector(limit=0)  # our callers bound the requests
     return aiohttp.ClientSession(connector=connector, **{"auto_decompress": False, "trust_env": _proxied(), **options})
 
 
