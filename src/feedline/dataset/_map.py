@@ -82,8 +82,8 @@ class MapMany(_Stage):
 
     def __init__(self, child: Content, fn: Any, field: Any, out: Any) -> None:
         self.user = not isinstance(fn, BuiltinTransform)
-        super().__init__(child, fn, field, out, user=self.user, keyed=self.user or fn.is_random)
-        self.is_random |= not self.user and fn.is_random
+        super().__init__(child, fn, field, out, user=self.user, keyed=self.user or fn._is_random)
+        self.is_random |= not self.user and fn._is_random
         self.prefers_processes = not self.user and fn._prefers_processes
 
     def _apply(self, samples: Iterable[Any], request: Request, run: Run) -> Iterable[Any]:

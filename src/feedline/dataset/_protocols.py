@@ -84,7 +84,7 @@ class BuiltinTransform(ABC):
     _prefers_processes = False  # for one that takes the GIL so often that threads would wait on the trainer
 
     @property
-    def is_random(self) -> bool:
+    def _is_random(self) -> bool:
         """Whether the results depend on the keys."""
         return False
 

@@ -88,7 +88,7 @@ class Decode(BuiltinTransform):
         warn_once_if_slow()
 
     @property
-    def is_random(self) -> bool:
+    def _is_random(self) -> bool:
         return self._renderer.is_random
 
     def apply(self, samples: Sequence[Any], keys: Keys) -> Any:

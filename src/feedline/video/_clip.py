@@ -78,7 +78,7 @@ class Clip(BuiltinTransform):
         )
 
     @property
-    def is_random(self) -> bool:
+    def _is_random(self) -> bool:
         return self._random_start or self._renderer.is_random
 
     def apply(self, samples: Sequence[Any], keys: Keys) -> Any:
