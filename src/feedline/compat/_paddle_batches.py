@@ -17,7 +17,8 @@ def _plain(node: Any, sequence: type) -> Any:
         return sequence(_plain(child, sequence) for child in node)
     if isinstance(node, Mapping):
         return {name: _plain(child, sequence) for name, child in node.items()}
-    return node.numpy() if isinstance(node, getattr(sys.modules.get("paddle"), "Tensor", ())) else node
+    is_tensor = isinstance(node, getattr(sys.modules.get("paddle"), "Tensor", ()))
+    return node.numpy() if is_tensor else node
 
 
 def _keys_of(item: Mapping[Any, Any], names: tuple[str, ...]) -> list[Any]:

@@ -71,7 +71,7 @@ def _looks_like_fields(items: list[Any] | tuple[Any, ...], rows: int, *, nested:
 
 
 def _has_rows(node: Any, rows: int) -> bool:
-    if (isinstance(node, list | tuple) or getattr(node, "ndim", 0)) and len(node) == rows:
+    if (isinstance(node, list | tuple) or getattr(node, "ndim", 0) > 0) and len(node) == rows:
         return True
     children = branches(node)
     return bool(children) and all(_has_rows(child, rows) for child in (children or {}).values())
