@@ -179,6 +179,13 @@ def test_faults_of_samples_and_workers_are_handled_as_they_are_locally(cluster, 
         eventually(lambda: {path.name for path in tmp_path.glob("worker *")} == {"worker 0", "worker 1"})
 
 
+def test_a_worker_takes_batches_in_the_order_that_they_are_needed(cluster):
+    data = fl.from_sequence(range(600)).map(lambda x: time.monotonic_ns())
+    with fl.Loader(data, 1, workers=1, backend="ray", collate=min) as loader:
+        started = list(loader)
+    assert started == sorted(started)
+
+
 def test_a_dataset_that_a_node_cannot_load_is_reported(cluster):
     class Local:
         def __reduce__(self):

@@ -81,7 +81,11 @@ class _Slot:
         self.asked = False  # a question to it has no answer yet
         self.load = 0
         self.losses = 0
+        self.turns = itertools.count()
         self.clock = StallClock(start_timeout(timeout))
+
+    def run(self, body: bytes) -> Any:
+        return self.actor.run.remote(next(self.turns), body)
 
 
 class RayPool:
@@ -183,6 +187,7 @@ class RayPool:
         """Where the cluster has no room, the request stands, so an autoscaler or a returning machine can meet it."""
         self._check_connection()
         slot.started, slot.ready, slot.asked = False, False, True
+        slot.turns = itertools.count()
         slot.actor = self._host_class.options(num_cpus=slot.workers, scheduling_strategy="SPREAD").remote()
         answer = slot.actor.start.remote(self._shipment, slot.first, slot.workers, self._timeout)
         self._when_done(answer, self._answered, slot)
@@ -238,11 +243,12 @@ class RayPool:
                 self._unfinished.pop(serial).fail(unsendable("task", task.work, error))
                 continue
             # Parts go from their machines straight to the one that joins them, never through the trainer.
-            results = [slot.actor.run.remote(part) for slot, part in zip(ready, part_bodies, strict=False)]
+            results = [slot.run(part) for slot, part in zip(ready, part_bodies, strict=False)]
             last = min(ready, key=lambda slot: slot.load / slot.workers)
             last.load += 1
             self._running += 1
-            self._when_done(last.actor.run.remote(body, *results), self._finished, serial, last, ready[: len(results)])
+            result = last.actor.join.remote(body, *results) if results else last.run(body)
+            self._when_done(result, self._finished, serial, last, ready[: len(results)])
 
     def _finished(self, serial: int, last: _Slot, others: list[_Slot], done: "Future[Parcel]") -> None:
         last.load -= 1

@@ -4,6 +4,7 @@ So timeouts, crashes and sharing of the dataset work as they do locally, and Ray
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import os
@@ -21,6 +22,8 @@ from feedline.workers._pool import Divisible
 from feedline.workers._processes import ProcessPool
 from feedline.workers._shipping import Cargo, unship
 from feedline.workers._tasks import start_failed
+
+_TURN_SECONDS = 2.0  # how long a call that Ray may have lost holds up those after it
 
 
 @dataclasses.dataclass
@@ -79,9 +82,26 @@ def _start_worker(first: int, cargo: Cargo, index: int) -> None:
             cargo.init(first + index)
 
 
+class _Turns:
+    """Ray delivers an asynchronous actor's calls in any order, but the batch that is needed first must start first."""
+
+    def __init__(self) -> None:
+        self._next = 0
+        self._moved = asyncio.Condition()
+
+    async def take(self, turn: int) -> None:
+        async with self._moved:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_TURN_SECONDS):
+                    await self._moved.wait_for(lambda: self._next >= turn)
+            self._next = max(self._next, turn + 1)
+            self._moved.notify_all()
+
+
 class Host:
     async def start(self, shipment: Shipment, first: int, workers: int, timeout: float | None) -> Parcel | None:
         """Starts workers `first` to `first + workers - 1`. Returns the reason if that cannot be done."""
+        self._turns = _Turns()
         try:
             _settle(shipment)
             cargo = unship(shipment.data, [buffer.copy() for buffer in shipment.buffers])
@@ -96,11 +116,19 @@ class Host:
     async def ping(self) -> None:
         pass
 
-    async def run(self, body: bytes, *parts: Parcel) -> Parcel:
-        """Runs a task; given the results of its parts, it only joins them."""
+    async def run(self, turn: int, body: bytes) -> Parcel:
+        """Runs a task, or a part of one. `turn` counts this host's calls."""
+        await self._turns.take(turn)
+        return await self._run(body, ())
+
+    async def join(self, body: bytes, *parts: Parcel) -> Parcel:
+        """Finishes a task from the results of its parts."""
         for part in parts:
             if part.failed:
                 return part
+        return await self._run(body, parts)
+
+    async def _run(self, body: bytes, parts: tuple[Parcel, ...]) -> Parcel:
         try:
             task = self._codec.loads(body)
             if parts:
