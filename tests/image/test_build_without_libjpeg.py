@@ -9,10 +9,15 @@ import pytest
 from tests.image.jpegs import decode, encoded, picture
 
 SCRIPT = """
-import sys, warnings
+import importlib.machinery, importlib.util, sys, warnings
 import numpy as np
 import feedline._native
-feedline._native.__path__.insert(0, sys.argv[1])
+
+# Loaded by hand, since an editable install would find its own build first.
+spec = importlib.machinery.PathFinder.find_spec("feedline._native.image", [sys.argv[1]])
+feedline._native.image = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(feedline._native.image)
+
 import feedline as fl
 from feedline.image._backend import describe
 
