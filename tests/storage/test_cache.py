@@ -3,6 +3,7 @@ import gzip
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -196,6 +197,44 @@ def test_a_writer_killed_midway_blocks_nobody_and_its_draft_is_swept(tmp_path, c
         writers[0].kill()
         assert rows(waiting.result(60)) == rows(fl.read_tar(tmp_path / "a.tgz"))
     assert files_in(drafts) == []
+
+
+MEASURES_WHEN_TOLD = """
+import sys, feedline as fl
+
+def length(number):
+    if number == 0:
+        print("building", flush=True)
+        sys.stdin.readline()
+    return 1
+
+data = fl.from_sequence(range(20_000))
+print("asking", flush=True)
+data = data.measure(length, cache_key="ones", backend="thread")
+print("done", flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_rank_that_waited_for_an_index_goes_on_while_its_builder_uses_it():
+    def start():
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        process = stack.enter_context(subprocess.Popen([sys.executable, "-c", MEASURES_WHEN_TOLD], **pipes))
+        stack.callback(process.kill)
+        assert process.stdout.readline() == "asking\n"
+        return process
+
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as stack:
+        builder = start()
+        assert builder.stdout.readline() == "building\n"
+        waiter = start()
+        time.sleep(0.5)
+        waiter.send_signal(signal.SIGSTOP)  # so that the builder maps the index before the waiter wakes
+        os.waitpid(waiter.pid, os.WUNTRACED)
+        print(file=builder.stdin, flush=True)
+        assert builder.stdout.readline() == "done\n"
+        waiter.send_signal(signal.SIGCONT)
+        assert pool.submit(waiter.stdout.readline).result(20) == "done\n"
 
 
 def test_a_decompression_bomb_is_refused_before_it_fills_the_disk(tmp_path, cache_dir, monkeypatch):

@@ -9,7 +9,8 @@ import numpy as np
 from feedline._native import files as native
 from feedline.plan._types import Keys
 from feedline.storage._cache import entry_name
-from feedline.storage._store import NoRoom, local_store, locked
+from feedline.storage._locks import locked
+from feedline.storage._store import NoRoom, local_store
 
 _SHARE_OF_CACHE = 0.5
 _BYTES_A_RECORD = 48  # its header and its share of the tables

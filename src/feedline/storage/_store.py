@@ -12,13 +12,13 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from feedline._native import files as native
 from feedline.errors import ConfigError, SourceError
+from feedline.storage._locks import claim, is_locked, locked, unlock
 
 SHARED_VARIABLE = "FEEDLINE_SHARED_INDEXES"
 
@@ -105,7 +105,7 @@ class Store:
             if not self._swept:
                 self._swept = True
                 self._sweep()
-            fd = _lock(path, wait=wait, empty=True)
+            fd = claim(path, wait=wait)
         except OSError as error:
             raise self.refusal(error) from None
         return None if fd is None else Draft(self, name, path, fd)
@@ -144,7 +144,7 @@ class Store:
         for index in np.argsort(times, kind="stable").tolist():
             if used <= target:
                 break
-            if _is_locked(self.path(names[index])):
+            if is_locked(self.path(names[index])):
                 mapped.append(index)
             else:
                 used -= self.remove(names[index]) * int(sizes[index])
@@ -192,7 +192,7 @@ class Store:
         """Deletes the drafts of writers that died."""
         for name in filter(_NAME.fullmatch, _listdir(self._drafts)):
             with contextlib.suppress(OSError):
-                if (fd := _lock(f"{self._drafts}/{name}", wait=False)) is not None:
+                if (fd := claim(f"{self._drafts}/{name}", wait=False)) is not None:
                     Draft(self, name, f"{self._drafts}/{name}", fd).close()
 
 
@@ -251,61 +251,8 @@ class Draft(io.RawIOBase):
             if self._path is not None:
                 with contextlib.suppress(OSError):
                     os.unlink(self._path)
-            _unlock(self._fd)
+            unlock(self._fd)
         super().close()
-
-
-@contextlib.contextmanager
-def locked(path: str) -> Iterator[int]:
-    """A file that is changed in place, by one writer at a time."""
-    fd = _lock(path, wait=True)
-    assert fd is not None
-    try:
-        yield fd
-    finally:
-        _unlock(fd)
-
-
-def _lock(path: str, *, wait: bool, empty: bool = False) -> int | None:
-    """Opens the file that is at `path` once the lock is won: the last holder may have renamed or deleted its own."""
-    while True:
-        try:
-            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            status = os.fstat(fd)
-            if os.path.samestat(status, os.stat(path)):
-                if status.st_size and empty:
-                    os.ftruncate(fd, 0)
-                return fd
-        except FileNotFoundError:
-            pass
-        except BlockingIOError:
-            os.close(fd)
-            return None
-        except BaseException:
-            os.close(fd)
-            raise
-        _unlock(fd)
-
-
-def _unlock(fd: int) -> None:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
-    finally:
-        os.close(fd)
-
-
-def _is_locked(path: str) -> bool:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 def _listdir(folder: str) -> list[str]:
