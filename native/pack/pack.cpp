@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <numeric>
+#include <optional>
 #include <set>
 #include <span>
 #include <stdexcept>
@@ -101,23 +102,43 @@ auto part(const Array& array, int64_t start, int64_t count) {
   return whole.subspan(start, count);
 }
 
+// Releases the GIL only for long work, since getting it back from a busy trainer takes milliseconds.
+class Unlocked {
+ public:
+  explicit Unlocked(size_t tokens) {
+    if (tokens >= 1 << 16) released_.emplace();
+  }
+
+ private:
+  std::optional<nb::gil_scoped_release> released_;
+};
+
 void place_tokens(Input tokens, Input places, Input counts, Output out) {
   if (places.size() != counts.size()) throw std::invalid_argument("each piece needs a place and a count");
+  const Unlocked unlocked(tokens.size());
   int64_t start = 0;
   for (size_t i = 0; i < places.size(); start += counts(i++))
     std::ranges::copy(part(tokens, start, counts(i)), part(out, places(i), counts(i)).begin());
 }
 
+// The pieces come in the order of their places.
 void number_tokens(Input places, Input counts, Input segments, Output positions, Output segment_ids) {
   if (places.size() != counts.size() || places.size() != segments.size())
     throw std::invalid_argument("each piece needs a place, a count and a segment");
-  std::fill_n(positions.data(), positions.size(), 0);
-  std::fill_n(segment_ids.data(), segment_ids.size(), 0);
+  const Unlocked unlocked(positions.size());
+  int64_t written = 0;
+  const auto pad_until = [&](int64_t place) {
+    std::ranges::fill(part(positions, written, place - written), 0);
+    std::ranges::fill(part(segment_ids, written, place - written), 0);
+  };
   for (size_t i = 0; i < places.size(); ++i) {
+    pad_until(places(i));
     auto numbered = part(positions, places(i), counts(i));
     std::iota(numbered.begin(), numbered.end(), int64_t{0});
     std::ranges::fill(part(segment_ids, places(i), counts(i)), segments(i));
+    written = places(i) + counts(i);
   }
+  pad_until(static_cast<int64_t>(positions.size()));
 }
 
 }  // namespace
@@ -132,7 +153,7 @@ NB_MODULE(pack, m) {
       },
       nb::arg("sizes"), nb::arg("capacity"), nb::arg("out").noconvert());
 
-  // These keep the GIL: a call takes microseconds, and getting the GIL back from a busy trainer takes milliseconds.
+  // This keeps the GIL: a call takes microseconds.
   m.def(
       "balanced_order",
       [](Input input, Output out) {

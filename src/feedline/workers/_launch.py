@@ -19,6 +19,7 @@ from feedline.errors import WorkerError
 from feedline.workers import _template
 from feedline.workers._buffers import ALIGNMENT
 from feedline.workers._channel import Channel
+from feedline.workers._heap import KEEP_MEMORY
 from feedline.workers._memory import anonymous_file
 from feedline.workers._pool import Job
 from feedline.workers._shipping import Cargo, JobPickler
@@ -33,8 +34,6 @@ _ONE_THREAD = {
     "OPENCV_FOR_THREADS_NUM": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-# Left alone, glibc gives each sample's scratch memory back to the kernel and faults it in again for the next.
-_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[5:]; "
     "from feedline.workers._template import main; main(*map(int, sys.argv[1:5]))"
@@ -85,7 +84,7 @@ class CleanLauncher:
         self.classes = pickler.classes
         self._inherited = pickler.inherited
         self._keeps_those_open = (job, init)
-        self._environment = {**_KEEP_MEMORY, **os.environ, **_ONE_THREAD}
+        self._environment = {**KEEP_MEMORY, **os.environ, **_ONE_THREAD}
         self._path = pickler.path
         self._folder = ""  # a later template starts where the first did, wherever the trainer has gone since
         with contextlib.suppress(FileNotFoundError):

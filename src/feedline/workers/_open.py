@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from feedline.errors import ConfigError
+from feedline.workers._heap import keep_memory
 from feedline.workers._inline import InlinePool
 from feedline.workers._pool import Job, Pool
 from feedline.workers._threads import ThreadPool
@@ -14,6 +15,7 @@ def open_pool(
     """Starts `workers` workers, each of which calls `init(index)` first. It does not wait for them."""
     if backend not in ("inline", "thread", "process", "ray"):
         raise ConfigError(f'backend={backend!r} is unknown; use "thread", "process" or "ray"')
+    keep_memory()
     if backend == "inline" or workers == 0:
         return InlinePool(job, init)
     if backend == "process":
