@@ -44,6 +44,15 @@ def run(options: Options) -> None:
         unit="images/s",
     )
     compare(
+        "The image job behind that server, with a core to spare for fetching",
+        options,
+        {
+            "remote, first pass": (image_job, {"place": "remote", "workers": max(CORES - 1, 1)}),
+            "local": (image_job, {"place": "local", "workers": max(CORES - 1, 1)}),
+        },
+        unit="images/s",
+    )
+    compare(
         "The image job on tar shards behind that server",
         options,
         {
@@ -126,7 +135,9 @@ def tar_webdataset(options: Options, workers: int) -> dict[str, float]:
     return throughput((len(batch[0]) for batch in batches), options.seconds)
 
 
-def image_job(options: Options, place: str, count: int | None = None, tars: bool = False) -> dict[str, float]:
+def image_job(
+    options: Options, place: str, count: int | None = None, tars: bool = False, workers: int | None = None
+) -> dict[str, float]:
     """`cpu_us` includes the server's share, `server_us`, which runs on the same cores."""
     # Enough files that the first pass outlasts the measurement.
     count = 2048 if place == "cached" else count or 1024 * math.ceil(CORES * (options.seconds + 2))
@@ -142,7 +153,7 @@ def image_job(options: Options, place: str, count: int | None = None, tars: bool
             start = time.perf_counter()
             data = read(folder if place == "local" else url).shuffle().map(decode, field=field)
             opened = time.perf_counter() - start
-        with empty_folder(options), fl.Loader(data, BATCH) as loader:
+        with empty_folder(options), fl.Loader(data, BATCH, workers=workers) as loader:
             if place == "cached":
                 sum(1 for _ in loader)
             before, seen = totals(url), 0
