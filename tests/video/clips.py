@@ -9,7 +9,8 @@ import pytest
 av = pytest.importorskip("av")
 
 HEIGHT, WIDTH, BITS = 48, 64, 8
-X264 = "keyint=12:min-keyint=12:scenecut=0:bframes=3:b-adapt=0"
+# Without `cpu-independent`, x264 on AVX-512 encodes the same frames differently each time.
+X264 = "keyint=12:min-keyint=12:scenecut=0:bframes=3:b-adapt=0:cpu-independent=1"
 X265 = "log-level=none:pools=none:frame-threads=1:keyint=12:min-keyint=12:scenecut=0:bframes=3:b-adapt=0"
 
 
