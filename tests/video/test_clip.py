@@ -1,9 +1,10 @@
 import io
 import itertools
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -163,16 +164,31 @@ def test_bad_videos_are_named_and_replacing_them_keeps_the_ranks_in_step(tmp_pat
     assert sorted(error.id for loader in loaders for error in loader.errors) == [2, 7, 11, 16]
 
 
+# In a process of its own, where no other test's threads or garbage move the figures.
+GROWTH = """
+import ctypes, gc, itertools, sys, psutil, feedline as fl
+
+class Heap(ctypes.Structure):
+    _fields_ = [("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2)]
+
+heap = getattr(ctypes.CDLL(None), "mallinfo2", lambda: Heap())  # only glibc tells
+heap.restype = Heap
+data = fl.read_videos(sys.argv[1]).repeat().map(fl.video.Clip(1, size=8), field="video")
+batches, process = iter(fl.Loader(data, 50, workers=0)), psutil.Process()
+
+def usage_after(steps):
+    for _ in itertools.islice(batches, steps):
+        pass
+    gc.collect()
+    return process.memory_info().rss, heap().in_use, process.num_fds()
+
+print(*(after - before for before, after in zip(usage_after(10), usage_after(100))))
+"""
+
+
 def test_memory_is_flat_over_five_thousand_clips(tmp_path):
     write_video(tmp_path / "a.mp4", 2)
-    data = fl.read_videos(tmp_path).repeat().map(fl.video.Clip(1, size=8), field="video")
-    batches, process = iter(fl.Loader(data, 50, workers=0)), psutil.Process()
-
-    def usage_after(steps):
-        for _ in itertools.islice(batches, steps):
-            pass
-        return process.memory_info().rss, process.num_fds()
-
-    before, after = usage_after(4), usage_after(100)
-    assert after[0] - before[0] < 5e6
-    assert after[1] <= before[1]
+    resident, heap, descriptors = map(int, subprocess.check_output([sys.executable, "-c", GROWTH, tmp_path]).split())
+    assert resident < 5e6
+    assert heap < 200_000
+    assert descriptors <= 0

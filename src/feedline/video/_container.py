@@ -80,11 +80,13 @@ def open_container(media: Media) -> Any:
 
 def packets_of(container: Any, stream: Any) -> Iterator[Any]:
     """The packets that hold data. A decoder would take an empty one for the end of the stream."""
-    for packet in container.demux(stream):
-        if packet.size:
-            yield packet
-        elif packet.pos is None and packet.dts is None:
-            return  # PyAV's own end mark, after which it trips over streams that began in mid-file
+    # PyAV frees its read buffer only if the generator is closed or runs out.
+    with contextlib.closing(container.demux(stream)) as packets:
+        for packet in packets:
+            if packet.size:
+                yield packet
+            elif packet.pos is None and packet.dts is None:
+                return  # PyAV's own end mark, after which it trips over streams that began in mid-file
 
 
 def prepare_decoder(context: Any, options: dict[str, str]) -> None:
