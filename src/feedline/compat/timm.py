@@ -24,7 +24,6 @@ from feedline.sources._folders import canonical, read_class_map
 from feedline.sources._hf import HfSource
 from feedline.sources._tables._hub import find_split
 from feedline.sources._tables._source import listed
-from feedline.workers._heap import keep_memory
 
 __all__ = ["ReaderHfids"]
 
@@ -103,7 +102,6 @@ class ReaderHfids:
         return self._quota(self.num_workers) * self.num_workers if self.is_training else len(self._own_rows())
 
     def __iter__(self) -> Iterator[tuple[Image.Image, Any]]:
-        keep_memory()
         for ids, coming in itertools.pairwise(itertools.chain(self._reads(), [None])):
             assert ids is not None
             if coming is not None and self._source.is_remote():
