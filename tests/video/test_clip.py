@@ -182,7 +182,7 @@ def usage_after(steps):
     gc.collect()
     return process.memory_info().rss, heap().in_use, process.num_fds()
 
-print(*(after - before for before, after in zip(usage_after(10), usage_after(100))))
+print(*(after - before for before, after in zip(usage_after(4), usage_after(100))))
 """
 
 
