@@ -12,8 +12,8 @@ import psutil
 
 import feedline as fl
 from benchmarks.harness import Options, compare, memory_mb, throughput
-from feedline.loader._report import Recorder
-from feedline.loader._trace import Trace
+from feedline.report._report import Recorder
+from feedline.report._trace import Trace
 
 WORKERS = 2
 

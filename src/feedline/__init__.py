@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from feedline import compat as compat
     from feedline import image, testing, video
     from feedline import torch as torch
+    from feedline.collation._pad import pad_collate
     from feedline.dataset._combine import concat, mix, zip
     from feedline.dataset._dataset import Dataset
     from feedline.dataset._protocols import Source, Transform
     from feedline.loader._loader import Loader
-    from feedline.loader._pad import pad_collate
     from feedline.plan._mesh import Mesh
     from feedline.sources._arrays import from_arrays
     from feedline.sources._arrow import read_arrow
@@ -79,7 +79,7 @@ _HOMES = {
     "from_iterable": "sources._iterable",
     "from_sequence": "sources._sequence",
     "mix": "dataset._combine",
-    "pad_collate": "loader._pad",
+    "pad_collate": "collation._pad",
     "read_arrow": "sources._arrow",
     "read_csv": "sources._csv",
     "read_hf": "sources._hf",

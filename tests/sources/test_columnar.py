@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
-from feedline.sources._tables import _kept, _source
+from feedline.sources._tables import _block_cache, _source
 from tests.servers import serve_http, serve_s3
 from tests.sources.tables import assert_same, batches, check_guarantees, plain, rows_of
 
@@ -425,7 +425,7 @@ def test_a_full_shuffle_decodes_each_block_once_with_any_cache(parquet, monkeypa
 @pytest.mark.filterwarnings("ignore:feedline goes on without caching")
 def test_data_that_fits_neither_cache_nor_memory_needs_lanes_and_says_so(parquet, monkeypatch, decoded):
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "1kB")
-    monkeypatch.setattr(_kept, "MEMORY_BYTES", 100_000)
+    monkeypatch.setattr(_block_cache, "MEMORY_BYTES", 100_000)
     path = parquet.write(texts(4000), rows=200)
     with pytest.raises(fl.SourceError, match=r"cache is too small.*FEEDLINE_CACHE_SIZE.*lanes="):
         batches(fl.read_parquet(path).shuffle(), 8)

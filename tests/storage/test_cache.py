@@ -17,7 +17,7 @@ import pytest
 import feedline as fl
 from feedline.cli._main import main
 from feedline.sources._indexing import indexing_on
-from feedline.storage._packed import PackedStore
+from feedline.storage._blobs import PackedStore
 from tests.servers import serve_http
 from tests.tars import indexed_elsewhere, numbered, rows, write_tar
 

@@ -68,7 +68,7 @@ def loader_processes():
     for process in alive(psutil.process_iter()):
         with contextlib.suppress(psutil.Error):
             command = " ".join(process.cmdline())
-            if "feedline.workers._template" in command or command.startswith("ray::Host"):
+            if "feedline.workers.process._fork_server" in command or command.startswith("ray::Host"):
                 found.append(process)
     return found
 

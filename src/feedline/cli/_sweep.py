@@ -31,7 +31,7 @@ def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _worker_count(backend: str, asked: int | None) -> int:
     if asked is None and backend == "ray":
-        from feedline.workers._ray import machine_cpus
+        from feedline.workers.ray._pool import machine_cpus
 
         return sum(machine_cpus())
     return usable_cpus() if asked is None else asked

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline.collation._default import stacked
 from feedline.errors import ConfigError
-from feedline.loader._collate import stacked
 
 
 def _plain(node: Any, sequence: type) -> Any:

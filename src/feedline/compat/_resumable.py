@@ -7,8 +7,8 @@ import numpy as np
 
 from feedline._checks import whole
 from feedline.errors import ConfigError, StateError
-from feedline.loader._topology import detect
 from feedline.plan._types import Ids
+from feedline.topology._detect import detect
 
 _VERSION = 1
 _CHUNK = 4096

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from feedline._checks import amount, one_of, whole
+from feedline.collation._default import collate
 from feedline.errors import ConfigError
-from feedline.loader._collate import collate
-from feedline.loader._trace import COLLATE
+from feedline.report._trace import COLLATE
 from feedline.workers._context import NO_SAMPLE, current
 from feedline.workers._open import open_pool
 

@@ -12,10 +12,10 @@ from feedline.compat._paddle_batches import Collation, Cuts, FieldCollation, Nee
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError
 from feedline.loader._loader import Loader
-from feedline.loader._topology import detect
 from feedline.plan._types import Ids
 from feedline.sources._iterable import from_iterable
 from feedline.sources._sequence import from_sequence
+from feedline.topology._detect import detect
 
 __all__ = ["DistributedDataLoader", "DistributedDataLoaderBase", "DistributedDataLoaderFromGenerator"]
 

@@ -15,7 +15,6 @@ from PIL import Image, ImageOps
 from feedline._checks import optional_whole, whole
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
-from feedline.loader._topology import detect
 from feedline.plan._keys import fold, fold_each
 from feedline.plan._mesh import share
 from feedline.plan._permutation import permute, permute_each
@@ -24,6 +23,7 @@ from feedline.sources._folders import canonical, read_class_map
 from feedline.sources._hf import HfSource
 from feedline.sources._tables._hub import find_split
 from feedline.sources._tables._source import listed
+from feedline.topology._detect import detect
 
 __all__ = ["ReaderHfids"]
 

@@ -12,7 +12,7 @@ from feedline.plan._permutation import permute
 from feedline.plan._types import Ids, Keys
 
 if TYPE_CHECKING:
-    from feedline.dataset._run import Run
+    from feedline.dataset._runner import Run
 
 CANDIDATES = 8  # stand-ins tried for a sample that fails
 _NEARBY = 64

@@ -11,17 +11,17 @@ from feedline._checks import function, whole
 from feedline.dataset import _subset
 from feedline.dataset._columns import Columns, gathered, rounds
 from feedline.dataset._content import Content, Request, Wanted
-from feedline.dataset._globals import globals_kept
 from feedline.dataset._map import mapped
 from feedline.dataset._order import Order, Stored, pass_of
 from feedline.dataset._protocols import Source, Transform
 from feedline.dataset._read import content_of
 from feedline.dataset._repeat import Repeated
-from feedline.dataset._run import Run
+from feedline.dataset._runner import Run
 from feedline.dataset._shuffle import Custom, Shuffled
 from feedline.dataset._stream import Stream
 from feedline.dataset._tree import field_of, is_tensor
 from feedline.errors import ConfigError
+from feedline.workers._generators import globals_kept
 
 _COLUMN_ROWS = 4096  # read at a time
 

@@ -9,7 +9,7 @@ import numpy as np
 from feedline.dataset._columns import Columns, by_column, gathered
 from feedline.dataset._content import Content, Request
 from feedline.dataset._protocols import BuiltinTransform, Transform
-from feedline.dataset._run import Run
+from feedline.dataset._runner import Run
 from feedline.dataset._tree import detached, field_of, with_field
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold, fold_each

@@ -15,7 +15,7 @@ from feedline.dataset._dataset import Dataset
 from feedline.dataset._index import Index
 from feedline.dataset._lengths import holders, lengths_digest, resolved
 from feedline.dataset._read import ReadBuiltin
-from feedline.dataset._run import Run
+from feedline.dataset._runner import Run
 from feedline.dataset._token_fields import ADDED, TokenField, token_fields
 from feedline.dataset._tree import field_of
 from feedline.errors import ConfigError, SampleError

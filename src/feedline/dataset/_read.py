@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.dataset._content import Content, Layout, Request, digest
 from feedline.dataset._protocols import BuiltinSource, Source
-from feedline.dataset._run import Run
+from feedline.dataset._runner import Run
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
 

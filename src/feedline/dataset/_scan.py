@@ -15,11 +15,10 @@ import numpy as np
 from feedline._checks import function, one_of
 from feedline.dataset._content import Content, Request
 from feedline.dataset._dataset import Dataset
-from feedline.dataset._globals import globals_kept
 from feedline.dataset._index import Index, IndexArray
 from feedline.dataset._map import MapEach, name_of
 from feedline.dataset._order import Stored, pass_of
-from feedline.dataset._run import Run, TransientError
+from feedline.dataset._runner import Run, TransientError
 from feedline.dataset._subset import Subset
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
@@ -27,6 +26,7 @@ from feedline.storage import _cache
 from feedline.storage._progress import Progress
 from feedline.workers._context import NO_SAMPLE
 from feedline.workers._cpus import usable_cpus
+from feedline.workers._generators import globals_kept
 from feedline.workers._open import open_pool
 from feedline.workers._pool import Pool
 
@@ -180,7 +180,7 @@ def _stays_inline(spent: float, done: int, left: int) -> bool:
 def _on_pool(scan: _Scan, backend: str, chunks: Sequence[int]) -> Iterator[Ids]:
     backend = "process" if backend == "auto" else backend
     if backend == "ray":
-        from feedline.workers._ray import machine_cpus
+        from feedline.workers.ray._pool import machine_cpus
 
         workers = min(sum(machine_cpus()) or 1, len(chunks))
     else:

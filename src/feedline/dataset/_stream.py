@@ -7,7 +7,7 @@ from typing import Any
 from feedline._checks import optional_whole, whole
 from feedline.dataset._content import Content, Request, digest
 from feedline.dataset._order import Order, Pass, Route
-from feedline.dataset._run import Run
+from feedline.dataset._runner import Run
 from feedline.dataset._shuffle import checked_lanes
 from feedline.dataset._tree import detached
 from feedline.errors import ConfigError

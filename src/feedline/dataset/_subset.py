@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline._checks import amount
 from feedline.dataset._content import Content, Layout, Request, digest
-from feedline.dataset._run import Run
+from feedline.dataset._runner import Run
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold
 from feedline.plan._permutation import permute

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline._native import image as native
-from feedline.storage._packed import PackedStore
+from feedline.storage._blobs import PackedStore
 
 _STORE = PackedStore("seek1")
 

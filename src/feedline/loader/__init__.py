@@ -1,1 +1,1 @@
-"""The loader: epochs, state, prefetching, collation and delivery."""
+"""The loader: its options, its position, and the tasks that it keeps in flight."""

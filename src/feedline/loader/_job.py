@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.collation._by_field import collate_by_field, load_by_field
+from feedline.collation._default import Misfit, emptied, placed, stacked
+from feedline.collation._pad import PadCollate
 from feedline.dataset._columns import Columns, gathered
 from feedline.dataset._content import Content, Request, Wanted
-from feedline.dataset._globals import globals_kept, seed_globals, torch_generator
-from feedline.dataset._run import RETRY_WAITS, Run, TransientError
+from feedline.dataset._runner import RETRY_WAITS, Run, TransientError
 from feedline.errors import FeedlineError, SampleError, SourceError
-from feedline.loader._by_field import collate_by_field, load_by_field
-from feedline.loader._collate import Misfit, emptied, placed, stacked
-from feedline.loader._pad import PadCollate
-from feedline.loader._schedule import Rows
-from feedline.loader._share import FieldRows
-from feedline.loader._trace import COLLATE, Trace
 from feedline.plan._keys import fold
 from feedline.plan._types import Ids
+from feedline.report._trace import COLLATE, Trace
+from feedline.schedule._base import Rows
+from feedline.topology._shard import FieldRows
 from feedline.workers._context import NO_SAMPLE, current
+from feedline.workers._generators import globals_kept, seed_globals, torch_generator
 
 
 class Part(NamedTuple):

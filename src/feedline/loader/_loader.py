@@ -9,8 +9,8 @@ from feedline.dataset._dataset import Dataset, UnsizedError
 from feedline.errors import ConfigError, SampleError
 from feedline.loader._iterator import LoaderIterator
 from feedline.loader._options import Options
-from feedline.loader._report import Report
 from feedline.loader._session import BatchInfo, Session
+from feedline.report._report import Report
 from feedline.sources._sequence import from_sequence
 
 

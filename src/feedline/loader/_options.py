@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline._checks import amount, function, one_of, optional_whole, whole
+from feedline.collation._pad import PadCollate
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._stream import Stream
+from feedline.delivery._open import make_delivery
 from feedline.errors import ConfigError
-from feedline.loader._delivery import make_delivery
-from feedline.loader._pad import PadCollate
-from feedline.loader._schedule import FixedSchedule, Schedule
-from feedline.loader._share import Share, find_share
-from feedline.loader._stream_schedule import StreamSchedule
-from feedline.loader._topology import cpu_share
 from feedline.plan._mesh import Mesh
+from feedline.schedule._base import FixedSchedule, Schedule
+from feedline.schedule._stream import StreamSchedule
+from feedline.topology._detect import cpu_share
+from feedline.topology._shard import Share, find_share
 
 _SIZES = ("batch_size", "global_batch_size", "global_batch_tokens")
 
@@ -111,7 +111,7 @@ class Options:
         if self.workers is not None:
             return self.workers
         if self.backend == "ray":
-            from feedline.workers._ray import default_workers
+            from feedline.workers.ray._pool import default_workers
 
             return default_workers(self.share().ranks)
         return cpu_share()
@@ -144,7 +144,7 @@ class Options:
         data = self.dataset if self.steps_per_epoch is None else self.dataset.repeat()
         common = (data._content.fingerprint(), self.seed, self.steps_per_epoch)
         if self.global_batch_tokens is not None:
-            from feedline.loader._budget import TokenSchedule
+            from feedline.schedule._pooled import TokenSchedule
 
             return TokenSchedule(data, *common, self.global_batch_tokens, self.tail)
         batch = self._global_batch(share)

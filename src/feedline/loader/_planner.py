@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from feedline.loader._job import Part, Task
-from feedline.loader._schedule import Cursor, Schedule, Step
-from feedline.loader._share import Cut, Share, as_ids
 from feedline.plan._types import Ids
+from feedline.schedule._base import Cursor, Schedule, Step
+from feedline.topology._shard import Cut, Share, as_ids
 
 
 class Slot(NamedTuple):

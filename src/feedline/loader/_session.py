@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import NotReady, SampleError
-from feedline.loader import _state
-from feedline.loader._crew import Crew
+from feedline.loader._executor import Crew
 from feedline.loader._options import Options, warn_of_surprises
 from feedline.loader._planner import Slot
-from feedline.loader._report import Recorder
-from feedline.loader._schedule import Cursor, Schedule
-from feedline.loader._share import Share, as_ids
-from feedline.loader._window import Ready, Window
+from feedline.loader._prefetcher import Ready, Window
 from feedline.plan._types import Ids
+from feedline.report._report import Recorder
+from feedline.schedule import _state
+from feedline.schedule._base import Cursor, Schedule
+from feedline.topology._shard import Share, as_ids
 
 _ERRORS_KEPT = 1000
 

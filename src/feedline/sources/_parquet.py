@@ -13,8 +13,14 @@ import pyarrow.parquet as pq
 
 from feedline.dataset._dataset import Dataset
 from feedline.errors import SourceError
+from feedline.sources._tables._column_buffers import (
+    depends_on_values,
+    expanded_bytes,
+    is_huge,
+    observed_type,
+    plain_type,
+)
 from feedline.sources._tables._columnar import ColumnarSource, blaming, schema_notes, schema_types
-from feedline.sources._tables._leaves import depends_on_values, expanded_bytes, is_huge, observed_type, plain_type
 from feedline.sources._tables._ranges import copying_file, joined
 from feedline.sources._tables._sniff import checked_head
 from feedline.sources._tables._source import block_bounds

@@ -6,6 +6,6 @@ _require("torch", "feedline.torch", extra="torch")
 
 from feedline.torch._dataloader import DataLoader  # noqa: E402
 from feedline.torch._sampler import DistributedSampler  # noqa: E402
-from feedline.torch._trainer import TrainerMixin  # noqa: E402
+from feedline.trainers._transformers import TrainerMixin  # noqa: E402
 
 __all__ = ["DataLoader", "DistributedSampler", "TrainerMixin"]

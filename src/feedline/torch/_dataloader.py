@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.utils.data
 
-from feedline.loader._report import Report
+from feedline.report._report import Report
 from feedline.torch import _state
 from feedline.torch._fetch import READ
 from feedline.torch._iterator import Batches, InlineBatches, Ledger

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
-from feedline.loader._trace import COLLATE, Trace
+from feedline.report._trace import COLLATE, Trace
 from feedline.torch._digest import digest
 from feedline.torch._stack import Stacker
 from feedline.workers._context import NO_SAMPLE, Context

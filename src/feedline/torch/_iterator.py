@@ -10,12 +10,12 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, graph_s
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from feedline.loader._report import Recorder
 from feedline.plan._keys import fold
+from feedline.report._report import Recorder
 from feedline.torch import _state
 from feedline.torch._digest import digest
 from feedline.torch._fetch import Fetcher, Loaded, Recipe
-from feedline.torch._passes import Draw, IndexPass, Pass, StreamPass
+from feedline.torch._progress import Draw, IndexPass, Pass, StreamPass
 from feedline.torch._randomness import Randomness, Snapshot, globals_kept
 from feedline.torch._stack import Stacker
 from feedline.workers._inline import LocalContext

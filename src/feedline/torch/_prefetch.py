@@ -3,11 +3,11 @@
 from collections import deque
 from typing import Any
 
-from feedline.torch._crew import Crew, Order
 from feedline.torch._fetch import Loaded
 from feedline.torch._iterator import Batches
-from feedline.torch._passes import Draw
+from feedline.torch._progress import Draw
 from feedline.torch._worker import Begin
+from feedline.torch._worker_group import Crew, Order
 
 
 class _WorkerBatches(Batches):

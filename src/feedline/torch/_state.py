@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from feedline.errors import StateError
-from feedline.loader._topology import detect
-from feedline.torch._passes import Pass
+from feedline.topology._detect import detect
+from feedline.torch._progress import Pass
 from feedline.torch._randomness import Randomness, globals_kept
 
 _VERSION = 1

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import IterDataPipe, graph_settings
 from torch.utils.data._utils import worker as torch_worker
 
-from feedline.loader._trace import COLLATE
 from feedline.plan._keys import fold
+from feedline.report._trace import COLLATE
 from feedline.torch._fetch import Fetcher, Recipe
 from feedline.torch._stack import Stacker
 from feedline.workers._context import NO_SAMPLE, current

@@ -19,11 +19,11 @@ def open_pool(
     if backend == "inline" or workers == 0:
         return InlinePool(job, init)
     if backend == "process":
-        from feedline.workers._processes import ProcessPool
+        from feedline.workers.process._pool import ProcessPool
 
         return ProcessPool(job, workers, timeout, init)
     if backend == "ray":
-        from feedline.workers._ray import RayPool
+        from feedline.workers.ray._pool import RayPool
 
         return RayPool(job, workers, timeout, init)
     return ThreadPool(job, workers, timeout, init)

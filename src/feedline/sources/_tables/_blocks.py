@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from feedline._native import tables as native
 from feedline.plan._types import Ids
-from feedline.sources._tables._leaves import OBJECTS
+from feedline.sources._tables._column_buffers import OBJECTS
 
 
 class Block:

@@ -16,10 +16,10 @@ from feedline._native import tables as native
 from feedline.errors import FeedlineError, SourceError
 from feedline.plan._keys import fold
 from feedline.plan._types import Ids
-from feedline.sources._tables import _kept
+from feedline.sources._tables import _block_cache
+from feedline.sources._tables._block_cache import Kept, Part, thrashing_message
 from feedline.sources._tables._blocks import Block, from_entry, gather, joined_blocks, to_entry
-from feedline.sources._tables._kept import Kept, Part, thrashing_message
-from feedline.sources._tables._leaves import assemble, declared_type, leaves, list_lengths, modes
+from feedline.sources._tables._column_buffers import assemble, declared_type, leaves, list_lengths, modes
 from feedline.sources._tables._source import TableSource, listed
 from feedline.sources._tables._types import Type
 from feedline.storage import _cache
@@ -106,7 +106,7 @@ class ColumnarSource(TableSource):
         blocks = self._kept.take(counts, names)
         if len(blocks) < len(counts):
             absent = {block: count for block, count in counts.items() if block not in blocks}
-            if len(absent) > 1 and sum(self._block_bytes[block] for block in absent) > _kept.MEMORY_BYTES:
+            if len(absent) > 1 and sum(self._block_bytes[block] for block in absent) > _block_cache.MEMORY_BYTES:
                 return self._read_in_halves(ids, names)
             places = (np.searchsorted(self._block_starts, ids, side="right") - 1).tolist()
             blocks |= self._open_blocks(absent, dict(zip(places, ids.tolist(), strict=True)), names)

@@ -19,7 +19,7 @@ import numpy as np
 from feedline.errors import FeedlineError, SampleError, SourceError
 from feedline.plan._lanes import LARGE_DATA
 from feedline.plan._types import Ids
-from feedline.sources._tables._kept import Kept, Part, thrashing_message
+from feedline.sources._tables._block_cache import Kept, Part, thrashing_message
 from feedline.sources._tables._sniff import checked_head
 from feedline.sources._tables._source import TableSource, block_bytes
 from feedline.storage._compression import decompressed

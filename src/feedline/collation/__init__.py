@@ -1,0 +1,1 @@
+"""Turns a list of samples into a batch."""

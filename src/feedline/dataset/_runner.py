@@ -1,0 +1,135 @@
+"""Calls the stages of one task: marks, times and seeds each call, and names the sample when one fails."""
+
+import errno
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from feedline.dataset._columns import Columns, gathered
+from feedline.dataset._content import Content, Request
+from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
+from feedline.plan._keys import fold, fold_each
+from feedline.workers._context import NO_SAMPLE, current
+from feedline.workers._generators import seed_globals
+
+RETRY_WAITS = (0.1, 0.4, 1.6)  # seconds before each new try after a transient error
+_PASSING = frozenset(
+    getattr(errno, name)
+    for name in (
+        *("EIO", "EAGAIN", "EBUSY", "ESTALE", "EMFILE", "ENFILE", "ENOMEM", "ENOSPC"),
+        *("ENETDOWN", "ENETUNREACH", "EHOSTDOWN", "EHOSTUNREACH", "ENOTCONN"),
+    )
+)
+# Network libraries whose errors do not derive from the built-in ones.
+_PASSING_NAMES = frozenset({"ConnectionError", "TimeoutError", "Timeout", "ClientConnectionError", "HTTPClientError"})
+
+
+class TransientError(SourceError):
+    """The machine or the network failed, not the sample, so another try may work and a stand-in would be wrong."""
+
+
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _PASSING):
+        return True
+    if isinstance(reason := getattr(error, "reason", None), OSError) and is_transient(reason):  # urllib wraps them
+        return True
+    return any(kind.__name__ in _PASSING_NAMES for kind in type(error).__mro__)
+
+
+def failure(stage: Content, sample: int, origin: int, error: Exception) -> FeedlineError:
+    """The error that tells the caller about `error`."""
+    cause = str(error) if isinstance(error, FeedlineError) else f"{type(error).__name__}: {error}"
+    name = stage.describe(sample)
+    if not f"{name} ".startswith(f"sample {origin} "):
+        name += f", id {origin} in this dataset,"
+    message = f"{name} failed in {stage.label}: {cause}"
+    if is_transient(error):
+        return TransientError(message)
+    if isinstance(error, ConfigError | SourceError):
+        return (ConfigError if isinstance(error, ConfigError) else SourceError)(message)
+    wrapped = SampleError(message)
+    wrapped.id, wrapped.stage = origin, stage.label
+    return wrapped
+
+
+def _counted(results: Any, count: int) -> Any:
+    if isinstance(results, Mapping | str | bytes) or not isinstance(results, Iterable):
+        raise TypeError(f"it returned a {type(results).__name__} instead of a sequence of {count} samples")
+    results = gathered(results)
+    if len(results) != count:
+        raise ValueError(f"it returned {len(results)} samples for {count}")
+    return results
+
+
+class Run:
+    def __init__(self, *, seeded: bool, items: Mapping[int, Any] | None = None) -> None:
+        self.context = current()
+        self.seeded = seeded
+        self.items = items or {}  # a stream's raw items, which travel with the task
+        self.times: dict[int, float] = {}
+        self.slowest: dict[int, tuple[float, int, int]] = {}
+
+    def _seeds(self, stage: Content, request: Request) -> list[int]:
+        seeds: list[int] = fold_each(fold("globals", stage.user_stages), request.keys).tolist()
+        return seeds
+
+    def _record(self, stage: int, seconds: float, worst: float, sample: int) -> None:
+        self.times[stage] = self.times.get(stage, 0.0) + seconds
+        if sample != NO_SAMPLE and worst > self.slowest.get(stage, (0.0,))[0]:
+            self.slowest[stage] = (worst, stage, sample)
+
+    def each(
+        self, stage: Content, request: Request, fn: Callable[[Any], Any], inputs: Iterable[Any], *, user: bool = True
+    ) -> Iterator[Any]:
+        """Calls `fn` on one input at a time, on demand, so that a sample meets every stage while it is in the cache."""
+        mark, number = self.context.mark, stage.number
+        ids = request.ids.tolist()
+        seeds = self._seeds(stage, request) if user and self.seeded else None
+        total, worst, slowest = 0.0, 0.0, NO_SAMPLE
+        for row, value in enumerate(inputs):
+            mark(number, ids[row])
+            start = perf_counter()
+            if seeds:
+                seed_globals(seeds[row])
+            try:
+                result = fn(value)
+            except Exception as error:
+                raise failure(stage, ids[row], int(request.origin[row]), error) from error
+            took = perf_counter() - start
+            total += took
+            if took > worst:
+                worst, slowest = took, ids[row]
+            if row + 1 == len(ids):
+                self._record(number, total, worst, slowest)
+            yield result
+
+    def whole(self, stage: Content, request: Request, fn: Callable[[slice], Sequence[Any]], *, user: bool) -> Any:
+        """Calls `fn` on all rows at once. If that fails, or has killed a worker before, it goes row by row."""
+        count = len(request.ids)
+        if count > 1 and not self.context.careful:
+            self.context.mark(stage.number, NO_SAMPLE)
+            start = perf_counter()
+            if user and self.seeded:
+                seed_globals(self._seeds(stage, request.take(slice(1)))[0])
+            try:
+                return _counted(fn(slice(None)), count)
+            except (SourceError, ConfigError):
+                raise
+            except Exception:
+                pass
+            finally:
+                self._record(stage.number, perf_counter() - start, 0.0, NO_SAMPLE)
+        rows = list(self.each(stage, request, lambda i: _counted(fn(slice(i, i + 1)), 1), range(count), user=user))
+        return rows[0] if count == 1 else _joined(rows)
+
+
+def _joined(rows: list[Any]) -> Any:
+    """One-row results as one result of the same form."""
+    first = rows[0]
+    if all(isinstance(row, np.ndarray) and (row.shape, row.dtype) == (first.shape, first.dtype) for row in rows):
+        return np.concatenate(rows)
+    if all(isinstance(row, Columns) and row.columns.keys() == first.columns.keys() for row in rows):
+        return Columns({name: _joined([row.columns[name] for row in rows]) for name in first.columns}, len(rows))
+    return [row[0] for row in rows]

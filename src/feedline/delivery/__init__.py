@@ -1,0 +1,1 @@
+"""Hands collated batches to the trainer's framework and device."""

@@ -1,0 +1,73 @@
+"""A loader's running workers, and the thread that moves batches to a device."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from feedline.delivery._base import Delivery
+from feedline.delivery._open import make_delivery
+from feedline.loader._job import Done, LoadJob, Task
+from feedline.loader._lane_job import LaneJob
+from feedline.loader._options import Options
+from feedline.loader._planner import Slot
+from feedline.topology._detect import on_one_machine
+from feedline.workers._open import open_pool
+
+
+class _Move:
+    def __init__(self, delivery: Delivery) -> None:
+        self._delivery = delivery
+
+    def __call__(self, task: tuple[Done, list[Slot]]) -> Done:
+        done, slots = task
+        pairs = zip(done.batches, slots, strict=True)
+        return done._replace(batches=[self._delivery.stage(batch, slot.cut.total) for batch, slot in pairs])
+
+    def blame(self, task: Any, stage: int, sample: int) -> str:
+        return "moving a batch to the device"
+
+
+class Crew:
+    def __init__(self, options: Options, *, lanes: bool) -> None:
+        self.pid = os.getpid()
+        self.backend, self.timeout = options.backend, options.timeout
+        self.workers = options.worker_count()
+        spare = 2 * self.workers if self.backend == "ray" else max(2, self.workers // 2)
+        self.prefetch = self.workers + spare if options.prefetch is None else options.prefetch
+        if self.backend == "inline":
+            self.prefetch = 0
+        self._content = options.dataset._content
+        self.reads_ahead = self.backend != "ray" and self._content.is_remote()
+        self.may_group = options.prefetch is None and not options.runs_user_code and not self._content.is_remote()
+        self.delivery = make_delivery(options.output, options.device, by_field=isinstance(options.split_by, Mapping))
+        self.moves = self.delivery.moves
+        job = LoadJob(
+            self._content,
+            options.collate,
+            seeded=options.seed_globals,
+            inline=self.backend == "inline",
+            replace=options.on_error == "replace",
+            revisits=self.backend != "ray" and on_one_machine(),
+        )
+        routed: Any = LaneJob(job) if self.backend == "ray" and lanes else job
+        self._pool = open_pool(
+            self.backend, routed, workers=self.workers, timeout=self.timeout, init=options.worker_init
+        )
+        self._mover = open_pool("thread", _Move(self.delivery), workers=1, timeout=None) if self.moves else None
+
+    def load(self, task: Task) -> "Future[Any]":
+        return self._pool.submit(task)
+
+    def read_ahead(self, task: Task) -> None:
+        self._content.read_ahead(task.rows.ids)
+
+    def move(self, done: Done, slots: list[Slot]) -> "Future[Any]":
+        assert self._mover is not None
+        return self._mover.submit((done, slots))
+
+    def close(self) -> None:
+        self._pool.close()
+        if self._mover is not None:
+            self._mover.close()
+        self.delivery.close()

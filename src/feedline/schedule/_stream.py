@@ -1,0 +1,97 @@
+"""The steps of a stream, whose end is known only on reaching it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.dataset._content import CANDIDATES
+from feedline.dataset._order import Pass
+from feedline.dataset._stream import Stream
+from feedline.errors import ConfigError, SourceError
+from feedline.plan._keys import fold_each
+from feedline.plan._lanes import lane_of
+from feedline.plan._permutation import permute
+from feedline.plan._types import Ids
+from feedline.schedule._base import Cursor, FixedSchedule, Rows, Schedule, Step
+from feedline.schedule._stream_reader import Item, Lane
+
+_REACH = CANDIDATES // 2  # an item's stand-ins are its neighbours in the lane
+_NEIGHBOURS = np.array([offset for offset in range(-_REACH, _REACH + 1) if offset])
+
+
+class _Reading:
+    """The lanes of one epoch, each opened when a row first needs it."""
+
+    def __init__(self, stream: Stream, at: Pass) -> None:
+        self._stream, self._at, self._lanes = stream, at, dict[int, Lane]()
+        self._floor = 0
+
+    def move_to(self, position: int) -> None:
+        self._floor = position // max(self._stream.lanes, 1) - _REACH
+        for lane in self._lanes.values():
+            lane.forget_before(self._floor)
+
+    def lane(self, index: int) -> Lane:
+        if index not in self._lanes:
+            self._lanes[index] = Lane(self._stream, index, self._at)
+            self._lanes[index].forget_before(self._floor)
+        return self._lanes[index]
+
+
+class StreamSchedule(FixedSchedule):
+    groups_steps = False
+    blocks = True
+    order: Stream
+
+    def __init__(self, order: Stream, *arguments: Any, stand_ins: bool) -> None:
+        super().__init__(order, *arguments)
+        self.endless = order.times is None
+        self._stand_ins = stand_ins
+
+    def advanced(self, cursor: Cursor, steps: int) -> Cursor:
+        return super().advanced(cursor, steps) if self.endless else Schedule.advanced(self, cursor, steps)
+
+    def walk(self, cursor: Cursor) -> Iterator[Step]:
+        while True:
+            reading, epoch = _Reading(self.order, self.pass_at(cursor)), cursor.epoch
+            while self.endless or cursor.epoch == epoch:
+                reading.move_to(cursor.position)
+                if self.endless:
+                    rows, after = self.batch, self.advanced(cursor, 1)
+                else:
+                    rows, after = self._look_ahead(reading.lane(0), cursor)
+                if rows:
+                    yield self.step_of(cursor, after, rows, reading)
+                cursor = after
+
+    def _look_ahead(self, lane: Lane, cursor: Cursor) -> tuple[int, Cursor]:
+        """A step's rows and what follows it. Every rank reads the whole stream, so all see the same end."""
+        least = self.batch if self.tail == "drop" else 1
+        stop = cursor.position + self.batch
+        if lane.get(stop + least - 1) is not None:
+            return self.batch, Cursor(cursor.epoch, cursor.step + 1, stop)
+        rows = min(stop, lane.read) - cursor.position
+        if rows <= 0:
+            raise SourceError(f"the stream has {lane.read} items, but the loader is at item {cursor.position}")
+        if rows < least and not cursor.position:
+            raise ConfigError(f'the stream\'s {rows} items fill no step of {self.batch} rows; use tail="keep"')
+        return rows if rows >= least else 0, Cursor(cursor.epoch + 1, 0, 0)
+
+    def rows(self, picks: Sequence[tuple[Step, range | Ids]]) -> Rows:
+        [(step, rows)] = picks
+        positions, at, lanes = self.positions(step, rows), self.pass_at(step.at), max(self.order.lanes, 1)
+        keys, passes = fold_each(at.key, positions), np.full(len(positions), at.key, np.uint64)
+        found: list[Item] = []
+        items, stand_ins = {}, {}
+        places = zip(lane_of(positions, lanes).tolist(), (positions // lanes).tolist(), keys.tolist(), strict=True)
+        for lane_index, index, key in places:
+            lane = step.extra.lane(lane_index)
+            found.append(lane.get(index))
+            if self._stand_ins:
+                offsets = _NEIGHBOURS[permute(np.arange(CANDIDATES), CANDIDATES, key)].tolist()
+                near = dict(item for offset in offsets if (item := lane.get(index + offset)) is not None)
+                items.update(near)
+                stand_ins[key] = list(near)
+        items.update(found)
+        return Rows(np.array([item[0] for item in found], np.int64), keys, passes, at.number, items, stand_ins)

@@ -1,0 +1,99 @@
+"""Reads a stream's lanes: raw items in order, through a shuffle buffer, with a short memory."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline.dataset._order import Pass
+from feedline.dataset._runner import RETRY_WAITS, is_transient
+from feedline.dataset._stream import Stream
+from feedline.dataset._tree import detached
+from feedline.errors import SourceError
+from feedline.plan._keys import fold, fold_each
+from feedline.plan._permutation import permute
+from feedline.workers._context import current
+
+Item = tuple[int, Any]  # its id, and the raw value
+_DRAWS = 1024  # made at a time
+
+
+def _raw(stream: Stream, shard: int | None) -> Iterator[Any]:
+    """One reading of the stream or of a shard. After a passing fault it starts again and skips what it has given."""
+    name = "the stream" if shard is None else f"shard {shard} of the stream"
+    arguments = () if shard is None or stream.shards is None else (stream.shards[shard],)
+    given, waits = 0, iter(RETRY_WAITS)
+    while True:
+        try:
+            mark, seen = current().mark, 0
+            mark((shard or 0) + 1, 0)
+            for seen, value in enumerate(stream.make(*arguments), 1):
+                if seen > given:
+                    given, waits = seen, iter(RETRY_WAITS)
+                    yield detached(value)  # the iterator may fill the same dict or array again
+                mark((shard or 0) + 1, seen)
+        except Exception as error:
+            if not is_transient(error) or (wait := next(waits, None)) is None:
+                raise SourceError(f"{name} failed at item {given}: {type(error).__name__}: {error}") from error
+            time.sleep(wait)
+            continue
+        if seen < given:
+            raise SourceError(
+                f"{name} gave {given} items and then, read again, {seen}; it must give the same each time"
+            )
+        return
+
+
+def _shuffled(items: Iterator[Item], size: int, key: int) -> Iterator[Item]:
+    buffer = list(itertools.islice(items, size))
+    for start in itertools.count(0, _DRAWS):
+        for slot in (fold_each(key, np.arange(start, start + _DRAWS)) % np.uint64(size)).tolist():
+            if (item := next(items, None)) is None:
+                yield from (buffer[index] for index in permute(np.arange(len(buffer)), len(buffer), key).tolist())
+                return
+            yield buffer[slot]
+            buffer[slot] = item
+
+
+def _lane_items(stream: Stream, lane: int, at: Pass) -> Iterator[Item]:
+    """A plain stream's ids are places in one reading. A sharded one's count on through the lane's cycles."""
+    if stream.shards is not None:
+        count = len(stream.shards)
+        dealt = permute(np.arange(count), count, fold(at.stream, "deal")) if stream.shuffled else np.arange(count)
+        own, ids = dealt[lane :: stream.lanes], itertools.count(lane, stream.lanes)
+    for cycle in itertools.count() if stream.times is None else range(stream.times):
+        key = fold(at.stream, "stream", at.number * (stream.times or 0) + cycle, lane)
+        items: Iterator[Item]
+        if stream.shards is None:
+            items = enumerate(_raw(stream, None))
+        else:
+            shards = own[permute(np.arange(len(own)), len(own), fold(key, "shards"))] if stream.shuffled else own
+            items = ((next(ids), value) for shard in shards.tolist() for value in _raw(stream, shard))
+        if (first := next(items, None)) is None:
+            empty = "the stream is" if stream.shards is None else f"the stream's shards {own.tolist()} are"
+            raise SourceError(f"{empty} empty; `make` must return a fresh iterator over the same items each time")
+        items = itertools.chain([first], items)
+        yield from _shuffled(items, stream.buffer, key) if stream.buffer else items
+
+
+class Lane:
+    """Random access to the items at and after a floor that only rises."""
+
+    def __init__(self, stream: Stream, lane: int, at: Pass) -> None:
+        self._items = _lane_items(stream, lane, at)
+        self._held: dict[int, Item] = {}
+        self._floor = self.read = 0
+
+    def forget_before(self, floor: int) -> None:
+        for index in range(self._floor, min(floor, self.read)):
+            del self._held[index]
+        self._floor = max(self._floor, floor)
+
+    def get(self, index: int) -> Item | None:
+        while self.read <= index and (item := next(self._items, None)) is not None:
+            if self.read >= self._floor:
+                self._held[self.read] = item
+            self.read += 1
+        return self._held.get(index)

@@ -1,0 +1,1 @@
+"""Adapters that run other libraries' trainers on a feedline loader."""

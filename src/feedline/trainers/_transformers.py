@@ -1,0 +1,190 @@
+"""Runs Hugging Face's `Trainer` on a feedline loader."""
+
+import contextlib
+import json
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from feedline.dataset._dataset import Dataset
+from feedline.errors import ConfigError, StateError
+from feedline.loader._loader import Loader
+from feedline.plan._mesh import Mesh
+from feedline.trainers._transformers_feeds import EvaluationFeed, TrainingFeed
+
+STATE_FILE = "feedline_state.json"
+
+
+class TrainerMixin:
+    """Lets `train_dataset` and `eval_dataset` be a `fl.Loader` or a `fl.Dataset`.
+
+    Put it first among the bases: `class MyTrainer(TrainerMixin, Trainer)`. Each checkpoint then holds the loader's
+    state, and a resume loads it instead of skipping batches. Other datasets go Trainer's usual way.
+    """
+
+    # Trainer's own.
+    accelerator: Any
+    args: Any
+    state: Any
+    train_dataset: Any
+    eval_dataset: Any
+    data_collator: Any
+    _signature_columns: Any
+    _train_batch_size: int
+
+    _training: TrainingFeed | None = None
+    _evaluating: EvaluationFeed | None = None
+    # A loader that the caller made, and where it stood before this trainer used it.
+    _origin: tuple[Loader, dict[str, Any]] | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for base in cls.__mro__[1 : cls.__mro__.index(TrainerMixin)]:
+            if base.__module__ == "transformers.trainer":
+                raise ConfigError(f"TrainerMixin must come first: write `class {cls.__name__}(TrainerMixin, Trainer)`")
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(self.train_dataset, Loader | Dataset):
+            return self._base().get_train_dataloader()
+        return self._loader_for(self.train_dataset, training=True)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(data, str):
+            data = self.eval_dataset[data]
+        if not isinstance(data, Loader | Dataset):
+            return self._base().get_eval_dataloader(eval_dataset)
+        return self._loader_for(data, training=False)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if not isinstance(test_dataset, Loader | Dataset):
+            return self._base().get_test_dataloader(test_dataset)
+        return self._loader_for(test_dataset, training=False)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, TrainingFeed):
+            return dataloader
+        return self._base().get_resumed_dataloader(dataloader, num_batches)
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(dataloader, Loader):
+            return self._base().evaluation_loop(dataloader, *arguments, **options)
+        feed = EvaluationFeed(dataloader, self._accepted_fields(), self.accelerator, self._peers())
+        with _replaced(self, _evaluating=feed, gather_function=feed.gather), contextlib.closing(feed):
+            return self._base().evaluation_loop(feed, *arguments, **options)
+
+    def prediction_step(self, *arguments: Any, **options: Any) -> Any:
+        results = self._base().prediction_step(*arguments, **options)
+        if self._evaluating is not None:
+            self._evaluating.loss_is_next = results[0] is not None
+        return results
+
+    def _inner_training_loop(self, *arguments: Any, resume_from_checkpoint: str | None = None, **options: Any) -> Any:
+        # The wrapping is done here, so that it also covers a subclass that overrides `get_train_dataloader`.
+        make = self.get_train_dataloader
+        with contextlib.ExitStack() as undo:
+
+            def make_feed() -> Any:
+                loader = make()
+                if not isinstance(loader, Loader):
+                    return loader
+                self._check_accumulation(loader)
+                self._restore(loader, resume_from_checkpoint)
+                feed = TrainingFeed(loader, self._accepted_fields())
+                undo.enter_context(_replaced(self, _training=feed))
+                if not hasattr(self._base(), "get_resumed_dataloader"):
+                    # Older releases have no hook for their skipping, only this switch.
+                    undo.enter_context(_replaced(self.args, ignore_data_skip=True))
+                return feed
+
+            undo.enter_context(_replaced(self, get_train_dataloader=make_feed))
+            run = self._base()._inner_training_loop
+            return run(*arguments, resume_from_checkpoint=resume_from_checkpoint, **options)
+
+    def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **options: Any) -> None:
+        # Written first: Trainer's own state, which comes last, then vouches for a whole checkpoint.
+        if self._training is not None and self.args.should_save:
+            folder = Path(self._base()._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / STATE_FILE).write_text(json.dumps(self._training.loader.state_dict()))
+        self._base()._save_checkpoint(model, trial, *arguments, **options)
+
+    def _base(self) -> Any:
+        """Trainer's methods, which a type checker cannot see from a mixin."""
+        return super()
+
+    def _peers(self) -> int:
+        """How many neighbouring ranks take the same rows: those of one tensor- or context-parallel group."""
+        base = self._base()
+        return int(getattr(base, "get_tp_size", lambda: 1)() * getattr(base, "get_cp_size", lambda: 1)())
+
+    def _loader_for(self, data: Loader | Dataset, *, training: bool) -> Loader:
+        """A dataset gets the loader that the training arguments describe."""
+        if isinstance(data, Loader):
+            return data
+        args, peers = self.args, self._peers()
+        return Loader(
+            data,
+            self._train_batch_size if training else args.eval_batch_size,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            # Padding, which is also Trainer's habit, spares models a batch of no rows.
+            tail="drop" if args.dataloader_drop_last else "pad",
+            with_info=True,
+            collate=self._base()._get_collator_with_removed_columns(self.data_collator),
+            mesh=Mesh({"dp": args.world_size // peers, "tp": peers}, rank=args.process_index),
+            workers=args.dataloader_num_workers,
+            output="torch",
+        )
+
+    def _accepted_fields(self) -> frozenset[str] | None:
+        if not self.args.remove_unused_columns:
+            return None
+        self._base()._set_signature_columns_if_needed()
+        return frozenset(self._signature_columns)
+
+    def _check_accumulation(self, loader: Loader) -> None:
+        steps = self.args.gradient_accumulation_steps
+        if steps % loader._accumulate:
+            raise ConfigError(
+                f"the loader has accumulate={loader._accumulate} but gradient_accumulation_steps={steps}, so a "
+                "checkpoint could fall inside one of the loader's steps; make the two equal"
+            )
+
+    def _restore(self, loader: Loader, checkpoint: str | None) -> None:
+        if self._origin is None or self._origin[0] is not loader:
+            self._origin = (loader, loader.state_dict())
+        if checkpoint is not None:
+            try:
+                loader.load_state_dict(_read_state(Path(checkpoint, STATE_FILE)))
+                return
+            except StateError as error:
+                if not self.args.ignore_data_skip:
+                    raise StateError(f"{error}. To start the data afresh, set ignore_data_skip=True") from error
+                warnings.warn(f"the data starts afresh: {error}", stacklevel=2)
+        # Each `train()` is a run of its own, as in a hyperparameter search.
+        loader.load_state_dict(self._origin[1])
+
+
+def _read_state(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text())
+    except FileNotFoundError:
+        raise StateError(f"{path} is missing: this checkpoint was not saved through TrainerMixin") from None
+    except ValueError as error:
+        raise StateError(f"{path} is damaged ({error})") from error
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Sets instance attributes for a while."""
+    own = dict(vars(owner))
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            if name in own:
+                vars(owner)[name] = own[name]
+            else:
+                del vars(owner)[name]

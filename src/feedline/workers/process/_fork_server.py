@@ -1,0 +1,208 @@
+"""The template: a process that holds the job, forks every worker, and ends them all when the trainer goes.
+
+It runs no tasks and starts no lasting threads, so it is always safe to fork, and a worker costs milliseconds.
+"""
+
+import contextlib
+import enum
+import fcntl
+import gc
+import io
+import mmap
+import multiprocessing
+import os
+import pickle
+import selectors
+import signal
+import socket
+import stat
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from multiprocessing.process import BaseProcess
+from typing import NoReturn
+
+import numpy.random
+
+from feedline.workers._tasks import start_failed
+from feedline.workers.process._channel import Channel, Message
+from feedline.workers.process._child import Child, die_with_parent
+from feedline.workers.process._shared_memory import Board
+from feedline.workers.serialization._codec import Codec
+from feedline.workers.serialization._payload import Cargo, unship
+
+_CHECK_SECONDS = 0.5
+_GRACE_SECONDS = 0.5  # for workers to finish a sample and flush their output
+
+
+class Order(enum.IntEnum):
+    """Messages between the trainer and the template. Their number is a worker's index."""
+
+    START = enum.auto()
+    KILL = enum.auto()
+    STARTED = enum.auto()
+    EXITED = enum.auto()
+    FAILED = enum.auto()
+
+
+def main(trainer: int, control_fd: int, cargo_fd: int, manifest_at: int) -> NoReturn:
+    """The entry point of a fresh interpreter."""
+    control = Channel(socket.socket(fileno=control_fd), blocking=True)
+    with _in_charge(control):
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # What a worker prints then shows at once, in whole lines, and is not lost when it is killed.
+            sys.stdout.reconfigure(line_buffering=True, write_through=False)
+        with _watching(trainer):
+            memory = memoryview(mmap.mmap(cargo_fd, 0, access=mmap.ACCESS_COPY))
+            os.close(cargo_fd)
+            spans, sys.argv, multiprocessing.current_process().authkey = pickle.loads(memory[manifest_at:])
+            data, *buffers = (memory[start:end] for start, end in spans)
+            cargo = unship(data, buffers)
+        _Template(trainer, control, cargo, fresh=True).serve()
+    raise AssertionError
+
+
+def main_after_fork(trainer: int, connection: socket.socket, cargo: Cargo) -> NoReturn:
+    """The entry point of a fork of the trainer."""
+    control = Channel(connection, blocking=True)
+    with _in_charge(control):
+        gc.freeze()  # the trainer's garbage is not ours to finalize
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_DFL)
+        multiprocessing.current_process().daemon = False
+        _Template(trainer, control, cargo, fresh=False).serve()
+    raise AssertionError
+
+
+@contextlib.contextmanager
+def _in_charge(control: Channel) -> Iterator[None]:
+    """Leads a process group, which Ctrl-C does not reach, and ends it, workers' own children too, on the way out."""
+    try:
+        os.setpgid(0, 0)
+        yield
+    except BaseException as cause:
+        error = start_failed(cause, 'They import its modules and unpickle the dataset; backend="thread" does neither')
+        control.send(Order.FAILED, 0, Codec((), in_trainer=False).dumps(error))
+    finally:
+        _end_group()
+
+
+def _end_group() -> NoReturn:
+    with contextlib.suppress(OSError):
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)
+
+
+@contextlib.contextmanager
+def _watching(trainer: int) -> Iterator[None]:
+    """Notices the trainer's death while the job loads, which may take minutes."""
+    loaded = threading.Event()
+
+    def watch() -> None:
+        while not loaded.wait(_CHECK_SECONDS):
+            if os.getppid() != trainer:
+                _end_group()
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    yield
+    loaded.set()
+    thread.join()
+
+
+def _unshare_file_positions() -> None:
+    """Opens again each file that an import or `__setstate__` opened for reading. Linux only.
+
+    Forked workers would share its position, so that one's `seek` made another read the wrong sample.
+    """
+    for fd in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ()):
+        with contextlib.suppress(OSError):
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG(os.fstat(fd).st_mode):
+                position = os.lseek(fd, 0, os.SEEK_CUR)
+                own = os.open(f"/proc/self/fd/{fd}", flags & ~os.O_NOFOLLOW)
+                os.lseek(own, position, os.SEEK_SET)
+                os.dup2(own, fd, inheritable=os.get_inheritable(fd))
+                os.close(own)
+
+
+class _Template:
+    def __init__(self, trainer: int, control: Channel, cargo: Cargo, *, fresh: bool) -> None:
+        self._trainer = trainer
+        self._control = control
+        self._cargo = cargo
+        self._fresh = fresh  # rather than a fork of the trainer, whose workers inherit all as it is
+        self._workers: dict[int, BaseProcess] = {}
+        self._selector = selectors.PollSelector()
+        self._unread: list[Message] = []
+
+    def serve(self) -> None:
+        gc.freeze()  # a collection in a worker would write to, and so copy, every page of the dataset
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._selector.register(self._control.socket, selectors.EVENT_READ)
+        # A fork of the trainer may keep its end of the socket open, so the socket alone does not tell of its death.
+        while not self._control.ended and os.getppid() == self._trainer:
+            if any(key.fileobj is self._control.socket for key, _ in self._selector.select(_CHECK_SECONDS)):
+                self._unread = self._control.receive() or []
+            while self._unread:
+                self._obey(self._unread.pop(0))
+            self._reap()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for process in self._workers.values():
+            process.join(max(0.0, deadline - time.monotonic()))
+        for process in self._workers.values():
+            process.kill()
+        for process in self._workers.values():
+            process.join(_GRACE_SECONDS)
+
+    def _obey(self, message: Message) -> None:
+        index = message.number
+        if message.kind == Order.KILL:
+            if index in self._workers:
+                self._workers[index].kill()
+            return
+        # Going through `multiprocessing` readies its locks and queues in the child, and flushes them at the end.
+        process = multiprocessing.get_context("fork").Process(
+            target=self._work, args=(os.getpid(), index, *message.fds), name=f"feedline-{index}"
+        )
+        process.start()
+        for fd in message.fds:
+            os.close(fd)
+        self._workers[index] = process
+        self._selector.register(process.sentinel, selectors.EVENT_READ)
+        self._control.send(Order.STARTED, index, b"%d" % (process.pid or 0))
+
+    def _reap(self) -> None:
+        closed = {key.fileobj for key, _ in self._selector.select(0)}
+        for index, process in list(self._workers.items()):
+            if process.sentinel in closed and process.exitcode is None:
+                # It is on its way out, or has closed descriptors that are not its own and is of no more use.
+                process.kill()
+                process.join()
+            if process.exitcode is not None:
+                self._control.send(Order.EXITED, index, b"%d" % process.exitcode)
+                self._selector.unregister(process.sentinel)
+                self._workers.pop(index).close()
+
+    def _work(self, template: int, index: int, channel_fd: int, board_fd: int) -> None:
+        die_with_parent(template)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        self._control.close()
+        for fd in (fd for message in self._unread for fd in message.fds):
+            os.close(fd)
+        board = Board(board_fd)
+        os.close(board_fd)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)
+            if self._fresh:
+                torch.default_generator.seed()
+        # Forked workers would otherwise all draw the same numbers. `random` sees to this by itself.
+        if self._fresh:
+            numpy.random.seed()
+            _unshare_file_positions()
+        channel = Channel(socket.socket(fileno=channel_fd), blocking=True)
+        codec = Codec(self._cargo.classes, in_trainer=False)
+        Child(index, channel, board, codec).serve(self._cargo)

@@ -1,0 +1,145 @@
+"""Results on their way from a worker process to the trainer: large arrays lie in shared buffers, the rest is pickled.
+
+A buffer belongs to one worker. Its first byte says that the trainer holds it: the worker sets it when it sends a
+result, and the trainer clears it when the last view dies, which needs no message and no lock.
+"""
+
+import enum
+import itertools
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.workers._buffers import ALIGNMENT, Buffer, Buffers, Lease
+from feedline.workers.process._channel import Channel, Message
+from feedline.workers.process._shared_memory import Mapping, anonymous_file
+from feedline.workers.serialization._arrays import copy_into, plain_dtype
+from feedline.workers.serialization._codec import Codec
+
+_LONGEST_MESSAGE = 64 << 10  # a longer pickle goes in a buffer, so that a worker never waits for the trainer to read
+_MOST_MAPPINGS = 16_000  # Linux allows a process about 65,000; past this, the batches that a caller keeps are copies
+
+
+class Kind(enum.IntEnum):
+    """Messages between the trainer and a worker."""
+
+    TASK = enum.auto()
+    CAREFUL_TASK = enum.auto()
+    RESULT = enum.auto()
+    FAILURE = enum.auto()
+    INIT_FAILURE = enum.auto()
+    NEW_BUFFER = enum.auto()
+    OLD_BUFFER = enum.auto()
+
+
+class _SharedBuffer(Buffer):
+    def __init__(self, number: int, fd: int) -> None:
+        mapping = Mapping(fd)
+        super().__init__(mapping, mapping.address + ALIGNMENT, mapping.size - ALIGNMENT)
+        self.number = number
+        self.held = mapping.view()
+
+    def in_use(self) -> bool:
+        return bool(self.held[0]) or super().in_use()
+
+
+class _TaskBuffers(Buffers[_SharedBuffer]):
+    taken: list[_SharedBuffer]  # by the running task
+
+    def take(self, size: int) -> _SharedBuffer:
+        self.taken.append(buffer := super().take(size))
+        return buffer
+
+
+class Sender:
+    """The worker's side."""
+
+    def __init__(self, channel: Channel, codec: Codec) -> None:
+        self._channel = channel
+        self._codec = codec
+        self._numbers = itertools.count()
+        self.buffers = _TaskBuffers(self._allocate)
+        self.buffers.taken = []
+
+    def encode(self, value: Any) -> bytes:
+        data = self._codec.dumps(value, self._place)
+        if len(data) <= _LONGEST_MESSAGE:
+            return b"\0" + data
+        return b"\1" + self._codec.dumps(np.frombuffer(data, np.uint8), self._place)
+
+    def end_task(self) -> None:
+        self.buffers.taken.clear()
+        for buffer in self.buffers.end_task():
+            self._channel.send(Kind.OLD_BUFFER, buffer.number)
+
+    def _allocate(self, size: int) -> _SharedBuffer:
+        fd = anonymous_file(ALIGNMENT + size)
+        try:
+            buffer = _SharedBuffer(next(self._numbers), fd)
+        except OSError:
+            os.close(fd)
+            raise
+        self._channel.send(Kind.NEW_BUFFER, buffer.number, fds=[fd])
+        return buffer
+
+    def _place(self, array: NDArray[Any]) -> tuple[Any, ...]:
+        address = array.ctypes.data
+        for buffer in self.buffers.taken:
+            if 0 <= address - buffer.address < buffer.size:
+                break
+        else:
+            buffer = self.buffers.take(array.nbytes)
+            array, address = copy_into(array, buffer.lend()), buffer.address
+        buffer.held[0] = 1
+        return buffer.number, array.shape, plain_dtype(array), address - buffer.address, array.strides
+
+
+class _Hold(Lease):
+    """The trainer's claim on a buffer."""
+
+    _getpid = staticmethod(os.getpid)  # module globals may be gone by the time that `__del__` runs
+
+    def __init__(self, buffer: _SharedBuffer) -> None:
+        self._held = buffer.held
+        self._pid = self._getpid()
+        super().__init__(buffer)
+
+    def __del__(self) -> None:
+        if self._getpid() == self._pid:  # a forked child drops its copies while the trainer still has its own
+            self._held[0] = 0
+
+
+_mapped: "weakref.WeakSet[_SharedBuffer]" = weakref.WeakSet()
+
+
+class Receiver:
+    """The trainer's side, for one worker. What it returns outlives it, and the worker."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        self._buffers: dict[int, _SharedBuffer] = {}
+
+    def add_buffer(self, message: Message) -> None:
+        try:
+            self._buffers[message.number] = buffer = _SharedBuffer(message.number, message.fds[0])
+            _mapped.add(buffer)
+        finally:
+            os.close(message.fds[0])
+
+    def drop_buffer(self, message: Message) -> None:
+        del self._buffers[message.number]
+
+    def decode(self, body: bytes | bytearray) -> Any:
+        holds: dict[int, NDArray[np.uint8]] = {}
+
+        def fetch(number: int, shape: tuple[int, ...], dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
+            if number not in holds:
+                holds[number] = np.asarray(_Hold(self._buffers[number]))
+            array: NDArray[Any] = np.ndarray(shape, dtype, holds[number], offset, strides)
+            return array if len(_mapped) < _MOST_MAPPINGS else array.copy("K")
+
+        value = self._codec.loads(body[1:], fetch)
+        return self._codec.loads(value, fetch) if body[0] else value
