@@ -29,8 +29,8 @@ class Virtual:
 
 def _planner(data, rank, ranks):
     session = fl.Loader(data, ROWS, rank=rank, world_size=ranks)._session
-    share = session.settle()
-    return Planner(session.schedule, share, session.cursor, 0)
+    shard_spec = session.settle()
+    return Planner(session.schedule, shard_spec, session.cursor, 0)
 
 
 def _cost(make, ranks, steps):

@@ -141,7 +141,7 @@ def long_run(options: Options):
 def _kill_a_worker(trainer: psutil.Process, chance: random.Random) -> None:
     while True:
         try:
-            workers = [worker for template in trainer.children() for worker in template.children()]
+            workers = [worker for server in trainer.children() for worker in server.children()]
             return os.kill(chance.choice(workers).pid, signal.SIGKILL)
         except (IndexError, ProcessLookupError):
             continue

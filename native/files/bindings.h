@@ -40,7 +40,7 @@ class Blank {
 
 void bind_reading(nb::module_& module);
 void bind_listing(nb::module_& module);
-void bind_packed(nb::module_& module);
+void bind_blobs(nb::module_& module);
 void bind_tar(nb::module_& module);
 
 }  // namespace feedline

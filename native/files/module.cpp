@@ -4,6 +4,6 @@
 NB_MODULE(files, module) {
   feedline::bind_reading(module);
   feedline::bind_listing(module);
-  feedline::bind_packed(module);
+  feedline::bind_blobs(module);
   feedline::bind_tar(module);
 }

@@ -1,8 +1,8 @@
 option(FEEDLINE_LIBJPEG "Decode JPEG with libjpeg-turbo where its headers are found; OFF leaves it to Pillow" ON)
 
 feedline_module(image
-  module.cpp geometry.cpp kernels.cpp kernels_avx2.cpp resizer.cpp painter.cpp
-  jpeg_header.cpp huffman.cpp scan.cpp scouts.cpp seek_index.cpp splicer.cpp libjpeg.cpp decoder.cpp)
+  module.cpp geometry.cpp kernels.cpp kernels_avx2.cpp resizer.cpp row_pipeline.cpp
+  jpeg_header.cpp huffman.cpp scan.cpp speculative_scanner.cpp seek_index.cpp splicer.cpp libjpeg.cpp decoder.cpp)
 # A fused multiply-add rounds differently, and every machine of a cluster must give the same bytes.
 target_compile_options(image PRIVATE -ffp-contract=off)
 

@@ -10,7 +10,7 @@ constexpr int64_t kSpliceCost = 4000;
 
 Box spliced_box(const JpegHeader& header, Box box) { return Splicer::aligned(header, with_margin(header, box)); }
 
-bool build(Job& job, const JpegHeader& header, const Scan& scan, SeekIndex& index) {
+bool build(DecodeJob& job, const JpegHeader& header, const Scan& scan, SeekIndex& index) {
   if (index.build(scan, header, job.file.size()) != SeekIndex::Walk::kWhole) return false;
   if (job.wants_entry && SeekIndex::deserves_entry(job.file.size())) job.new_entry = index.entry(job.file);
   return true;
@@ -25,7 +25,7 @@ std::optional<JpegHeader> accept(Bytes file, Limits limits) {
   return header;
 }
 
-bool Decoder::decode(Job& job, Limits limits) {
+bool Decoder::decode(DecodeJob& job, Limits limits) {
   job.file = without_zero_fill(job.file);
   const auto header = accept(job.file, limits);
   if (!header || !libjpeg_version()) return false;
@@ -33,11 +33,11 @@ bool Decoder::decode(Job& job, Limits limits) {
   const size_t bytes = recipe_.view_bytes(upright(header->size, header->orientation));
   if (job.out.size() != bytes * views) throw std::invalid_argument("an output has the wrong size");
   for (int i = 0; i < views; ++i) targets_[i] = {&job.out[i * bytes], static_cast<ptrdiff_t>(bytes / recipe_.channels)};
-  painter_.start(header->size, pixel_of(*header), header->orientation, job.key, 0, views);
+  pipeline_.start(header->size, pixel_of(*header), header->orientation, job.key, 0, views);
 
-  const int64_t together = spliced_box(*header, painter_.aim(0, targets_)).area();
+  const int64_t together = spliced_box(*header, pipeline_.aim(0, targets_)).area();
   int64_t apart = -kSpliceCost;
-  for (int i = 0; i < views; ++i) apart += spliced_box(*header, painter_.region(i)).area() + kSpliceCost;
+  for (int i = 0; i < views; ++i) apart += spliced_box(*header, pipeline_.region(i)).area() + kSpliceCost;
   const double share = static_cast<double>(std::min(together, apart)) / header->size.width / header->size.height;
 
   if (seek(job, *header, share <= kLargestShareToWalk)) {
@@ -46,20 +46,20 @@ bool Decoder::decode(Job& job, Limits limits) {
     while (done < views && decode_spliced(*header, done, group)) done += group;
     if (done == views) return true;
   }
-  decode_box(job.file, *header, painter_.aim(0, targets_), false, painter_, rows_);
+  decode_box(job.file, *header, pipeline_.aim(0, targets_), false, pipeline_, rows_);
   return true;
 }
 
 // Readies an index. There is one only for a scan that has been walked to its end, now or when the entry was made, so
 // damage outside the crop is never missed: such a file takes the plain path, which reads all of it.
-bool Decoder::seek(Job& job, const JpegHeader& header, bool pays) {
+bool Decoder::seek(DecodeJob& job, const JpegHeader& header, bool pays) {
   const bool walks = pays || job.wants_entry;
   if ((!walks && job.entry.empty()) || !scan_.open(header)) return false;
   return index_.load(job.entry, job.file, scan_, header) || (walks && build(job, header, scan_, index_));
 }
 
 bool Decoder::decode_spliced(const JpegHeader& header, int first_view, int views) {
-  const Box box = painter_.aim(first_view, std::span(targets_).subspan(first_view, views));
+  const Box box = pipeline_.aim(first_view, std::span(targets_).subspan(first_view, views));
   const Box cut = spliced_box(header, box);
   const Bytes file = splicer_.splice(header, scan_, index_, cut);
   if (file.empty()) return false;
@@ -67,7 +67,7 @@ bool Decoder::decode_spliced(const JpegHeader& header, int first_view, int views
   small.size = {cut.width(), cut.height()};
   try {
     const Box within{box.left - cut.left, box.top - cut.top, box.right - cut.left, box.bottom - cut.top};
-    decode_box(file, small, within, true, painter_, rows_);
+    decode_box(file, small, within, true, pipeline_, rows_);
   } catch (const BadImage&) {
     return false;  // only the file itself may be found at fault
   }
@@ -83,7 +83,7 @@ std::optional<bool> is_whole(Bytes file, Scan& scan, SeekIndex& index) {
   return walk == SeekIndex::Walk::kOdd ? std::nullopt : std::optional(walk == SeekIndex::Walk::kWhole);
 }
 
-bool index_only(Job& job, Scan& scan, SeekIndex& index) {
+bool index_only(DecodeJob& job, Scan& scan, SeekIndex& index) {
   job.file = without_zero_fill(job.file);
   const auto header = parse_jpeg_header(job.file);
   if (!header || !scan.open(*header)) return false;

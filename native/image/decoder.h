@@ -23,7 +23,7 @@ inline Bytes without_zero_fill(Bytes file) {
 // The header of a file that is ours to decode, rather than Pillow's to decode or refuse.
 std::optional<JpegHeader> accept(Bytes file, Limits limits);
 
-struct Job {
+struct DecodeJob {
   Bytes file;
   uint64_t key = 0;
   std::span<uint8_t> out;  // all of the sample's views
@@ -36,21 +36,21 @@ struct Job {
 // One thread's working memory. A result never depends on what was decoded before.
 class Decoder {
  public:
-  explicit Decoder(const Recipe& recipe) : recipe_(recipe), painter_(recipe), targets_(recipe.rule.views) {}
+  explicit Decoder(const Recipe& recipe) : recipe_(recipe), pipeline_(recipe), targets_(recipe.rule.views) {}
 
   // False if the file is left to Pillow. Throws BadImage.
-  bool decode(Job& job, Limits limits);
+  bool decode(DecodeJob& job, Limits limits);
 
  private:
-  bool seek(Job& job, const JpegHeader& header, bool pays);
+  bool seek(DecodeJob& job, const JpegHeader& header, bool pays);
   bool decode_spliced(const JpegHeader& header, int first_view, int views);
 
   const Recipe& recipe_;
-  Painter painter_;
+  RowPipeline pipeline_;
   Scan scan_;
   SeekIndex index_;
   Splicer splicer_;
-  std::vector<Target> targets_;
+  std::vector<RenderTarget> targets_;
   std::vector<uint8_t> rows_;
 };
 
@@ -58,6 +58,6 @@ class Decoder {
 std::optional<bool> is_whole(Bytes file, Scan& scan, SeekIndex& index);
 
 // Sets `job.new_entry` without decoding. True if `job.entry` is good as it is.
-bool index_only(Job& job, Scan& scan, SeekIndex& index);
+bool index_only(DecodeJob& job, Scan& scan, SeekIndex& index);
 
 }  // namespace feedline

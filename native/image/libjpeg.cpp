@@ -32,9 +32,9 @@ constexpr int kMostScans = 500;  // each costs a pass over the image, however fe
 constexpr int kRowsAtOnce = 8;
 
 // One image's decoder. Tables outlive an image in libjpeg, so sharing one would let a sample affect the next.
-class Session {
+class Decompressor {
  public:
-  Session() {
+  Decompressor() {
     info_.err = jpeg_std_error(&errors_);
     info_.client_data = this;
     errors_.error_exit = [](j_common_ptr info) { of(info).fail(nullptr); };
@@ -45,10 +45,10 @@ class Session {
       if (of(info).info_.input_scan_number > kMostScans) of(info).fail("the JPEG has over 500 scans; save it again");
     };
   }
-  Session(const Session&) = delete;
-  ~Session() { jpeg_destroy_decompress(&info_); }
+  Decompressor(const Decompressor&) = delete;
+  ~Decompressor() { jpeg_destroy_decompress(&info_); }
 
-  void decode(Bytes file, const JpegHeader& header, Box box, bool known_whole, Painter& painter,
+  void decode(Bytes file, const JpegHeader& header, Box box, bool known_whole, RowPipeline& pipeline,
               std::vector<uint8_t>& rows) {
     if (setjmp(escape_)) {
       if (errors_.msg_code == JERR_OUT_OF_MEMORY) throw std::bad_alloc();
@@ -58,11 +58,11 @@ class Session {
       throw BadImage("the JPEG is damaged or of an unsupported kind (" + std::string(text) + "); replace or remove it");
     }
     open(file, header);
-    read(header, box, known_whole, painter, rows);
+    read(header, box, known_whole, pipeline, rows);
   }
 
  private:
-  static Session& of(j_common_ptr info) { return *static_cast<Session*>(info->client_data); }
+  static Decompressor& of(j_common_ptr info) { return *static_cast<Decompressor*>(info->client_data); }
 
   // This leaves `open` and `read` by longjmp, so they hold nothing that has a destructor.
   [[noreturn]] void fail(const char* cause) {
@@ -108,7 +108,7 @@ class Session {
     }
   }
 
-  void read(const JpegHeader& header, Box box, bool known_whole, Painter& painter, std::vector<uint8_t>& rows) {
+  void read(const JpegHeader& header, Box box, bool known_whole, RowPipeline& pipeline, std::vector<uint8_t>& rows) {
     const bool scans_are_read = info_.progress != nullptr;
     // libjpeg estimates missing low coefficients from neighbouring blocks, which a crop would lack.
     const bool may_crop = !lacks_coefficients(10);
@@ -133,7 +133,7 @@ class Session {
       const int count = static_cast<int>(jpeg_read_scanlines(&info_, lines, std::min(kRowsAtOnce, end - y)));
       if (!count) fail(kTruncated);
       for (int i = 0; i < count; ++i, ++y) {
-        if (y >= box.top && y < box.bottom) painter.push(lines[i] + (box.left - left) * step);
+        if (y >= box.top && y < box.bottom) pipeline.push(lines[i] + (box.left - left) * step);
       }
     }
   }
@@ -158,16 +158,16 @@ class Session {
 
 int libjpeg_version() { return LIBJPEG_TURBO_VERSION_NUMBER; }
 
-void decode_box(Bytes file, const JpegHeader& header, Box box, bool known_whole, Painter& painter,
+void decode_box(Bytes file, const JpegHeader& header, Box box, bool known_whole, RowPipeline& pipeline,
                 std::vector<uint8_t>& rows) {
-  Session().decode(file, header, box, known_whole, painter, rows);
+  Decompressor().decode(file, header, box, known_whole, pipeline, rows);
 }
 
 #else
 
 int libjpeg_version() { return 0; }
 
-void decode_box(Bytes, const JpegHeader&, Box, bool, Painter&, std::vector<uint8_t>&) {
+void decode_box(Bytes, const JpegHeader&, Box, bool, RowPipeline&, std::vector<uint8_t>&) {
   throw std::logic_error("this build has no libjpeg-turbo");
 }
 

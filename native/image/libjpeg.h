@@ -2,7 +2,7 @@
 #pragma once
 
 #include "jpeg_header.h"
-#include "painter.h"
+#include "row_pipeline.h"
 
 namespace feedline {
 
@@ -17,9 +17,9 @@ constexpr Pixel pixel_of(const JpegHeader& header) {
 // `box`, and the pixels around it from which its subsampled colours are interpolated.
 Box with_margin(const JpegHeader& header, Box box);
 
-// Pushes `box` of a JPEG of this size to the painter. Unless the data is `known_whole`, all of it is read, so that
+// Pushes `box` of a JPEG of this size to the pipeline. Unless the data is `known_whole`, all of it is read, so that
 // damage throws BadImage wherever the box lies.
-void decode_box(Bytes file, const JpegHeader& header, Box box, bool known_whole, Painter& painter,
+void decode_box(Bytes file, const JpegHeader& header, Box box, bool known_whole, RowPipeline& pipeline,
                 std::vector<uint8_t>& rows);
 
 }  // namespace feedline

@@ -25,11 +25,11 @@ void require(bool condition, const char* message) {
 }
 
 // Holds the contiguous memory of Python objects. It is filled and destroyed with the GIL held.
-class Buffers {
+class BufferViews {
  public:
-  Buffers() = default;
-  Buffers(const Buffers&) = delete;
-  ~Buffers() {
+  BufferViews() = default;
+  BufferViews(const BufferViews&) = delete;
+  ~BufferViews() {
     for (Py_buffer& view : views_) PyBuffer_Release(&view);
   }
 
@@ -62,7 +62,7 @@ void make_recipe(Recipe* self, Pair size, Crop crop, Range scale, Range ratio, P
 using Picture = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;
 
 // `out` is indexed by view, picture, and then as the recipe's layout says.
-void paint(const Recipe& recipe, const std::vector<Picture>& pictures, int orientation, uint64_t key, int first_view,
+void render(const Recipe& recipe, const std::vector<Picture>& pictures, int orientation, uint64_t key, int first_view,
            nb::ndarray<nb::ndim<5>, nb::device::cpu> out) {
   require(!pictures.empty() && pictures.size() == out.shape(1), "there must be one output for each picture");
   const size_t views = recipe.rule.views;
@@ -71,39 +71,39 @@ void paint(const Recipe& recipe, const std::vector<Picture>& pictures, int orien
   const size_t height = pictures[0].shape(0), width = pictures[0].shape(1), step = pictures[0].shape(2);
   require(height > 0 && width > 0 && height < 1 << 29 && width < 1 << 29, "bad picture size");
   require(step == 1 || step == 3 || step == 4, "a picture must have 1, 3 or 4 channels");
-  const auto packed = [](const auto& array, size_t axis, size_t length, size_t stride) {
+  const auto dense = [](const auto& array, size_t axis, size_t length, size_t stride) {
     return array.shape(axis) == length && (length == 1 || array.stride(axis) == static_cast<int64_t>(stride));
   };
   for (const Picture& picture : pictures) {
-    require(picture.shape(0) == height && packed(picture, 1, width, step) && packed(picture, 2, step, 1),
+    require(picture.shape(0) == height && dense(picture, 1, width, step) && dense(picture, 2, step, 1),
             "the pictures must have one shape and contiguous rows");
   }
   const Size stored{static_cast<int>(width), static_cast<int>(height)};
   const Size size = recipe.rule.result(upright(stored, orientation));
   const size_t w = size.width, h = size.height, c = recipe.channels;
   require(out.itemsize() == recipe.element &&
-              (recipe.planar ? out.shape(2) == c && packed(out, 3, h, w) && packed(out, 4, w, 1)
-                             : packed(out, 2, h, w * c) && packed(out, 3, w, c) && packed(out, 4, c, 1)),
+              (recipe.planar ? out.shape(2) == c && dense(out, 3, h, w) && dense(out, 4, w, 1)
+                             : dense(out, 2, h, w * c) && dense(out, 3, w, c) && dense(out, 4, c, 1)),
           "the output has the wrong shape, strides or type");
 
   nb::gil_scoped_release released;
-  Painter painter(recipe);
-  std::vector<Target> targets(out.shape(0));
+  RowPipeline pipeline(recipe);
+  std::vector<RenderTarget> targets(out.shape(0));
   const Pixel pixel = step == 1 ? Pixel::kGrey : step == 3 ? Pixel::kRgb : Pixel::kRgbx;
-  painter.start(stored, pixel, orientation, key, first_view, static_cast<int>(targets.size()));
+  pipeline.start(stored, pixel, orientation, key, first_view, static_cast<int>(targets.size()));
   const auto element = static_cast<int64_t>(recipe.element);
   for (int64_t i = 0; i < std::ssize(pictures); ++i) {
     for (int64_t view = 0; view < std::ssize(targets); ++view) {
       targets[view] = {static_cast<uint8_t*>(out.data()) + (view * out.stride(0) + i * out.stride(1)) * element,
                        out.stride(2) * element};
     }
-    painter.aim(0, targets);
-    painter.push_picture(pictures[i].data(), pictures[i].stride(0));
+    pipeline.aim(0, targets);
+    pipeline.push_picture(pictures[i].data(), pictures[i].stride(0));
   }
 }
 
 std::optional<Pair> jpeg_size(nb::handle file, bool orient, int64_t max_pixels) {
-  Buffers buffers;
+  BufferViews buffers;
   const auto header = accept(buffers.hold(file), {orient, max_pixels});
   if (!header) return std::nullopt;
   const Size size = upright(header->size, header->orientation);
@@ -111,7 +111,7 @@ std::optional<Pair> jpeg_size(nb::handle file, bool orient, int64_t max_pixels) 
 }
 
 std::optional<bool> jpeg_is_whole(nb::handle file) {
-  Buffers buffers;
+  BufferViews buffers;
   const Bytes bytes = buffers.hold(file);
   nb::gil_scoped_release released;
   SeekIndex index;
@@ -120,15 +120,15 @@ std::optional<bool> jpeg_is_whole(nb::handle file) {
 
 // Too quick to be worth releasing the GIL for.
 std::vector<uint64_t> entry_keys(nb::list files) {
-  Buffers buffers;
+  BufferViews buffers;
   std::vector<uint64_t> keys;
   for (nb::handle file : files) keys.push_back(entry_key(buffers.hold(file)));
   return keys;
 }
 
-std::vector<Job> make_jobs(Buffers& buffers, nb::list files, nb::list entries, bool wants_entries) {
+std::vector<DecodeJob> make_jobs(BufferViews& buffers, nb::list files, nb::list entries, bool wants_entries) {
   require(files.size() == entries.size(), "each file needs an entry or None");
-  std::vector<Job> jobs(files.size());
+  std::vector<DecodeJob> jobs(files.size());
   for (size_t i = 0; i < jobs.size(); ++i) {
     jobs[i].file = buffers.hold(files[i]);
     if (nb::object entry = entries[i]; !entry.is_none()) jobs[i].entry = buffers.hold(entry);
@@ -137,7 +137,7 @@ std::vector<Job> make_jobs(Buffers& buffers, nb::list files, nb::list entries, b
   return jobs;
 }
 
-nb::dict new_entries(const std::vector<Job>& jobs) {
+nb::dict new_entries(const std::vector<DecodeJob>& jobs) {
   nb::dict entries;
   for (size_t i = 0; i < jobs.size(); ++i) {
     const std::vector<uint8_t>& entry = jobs[i].new_entry;
@@ -149,8 +149,8 @@ nb::dict new_entries(const std::vector<Job>& jobs) {
 nb::tuple decode(const Recipe& recipe, nb::list files, std::vector<uint64_t> keys, nb::list outs, nb::list entries,
                  bool wants_entries, bool orient, int64_t max_pixels) {
   require(files.size() == keys.size() && files.size() == outs.size(), "each file needs a key and an output");
-  Buffers buffers;
-  std::vector<Job> jobs = make_jobs(buffers, files, entries, wants_entries);
+  BufferViews buffers;
+  std::vector<DecodeJob> jobs = make_jobs(buffers, files, entries, wants_entries);
   for (size_t i = 0; i < jobs.size(); ++i) {
     jobs[i].key = keys[i];
     jobs[i].out = buffers.hold(outs[i], PyBUF_WRITABLE);
@@ -172,14 +172,14 @@ nb::tuple decode(const Recipe& recipe, nb::list files, std::vector<uint64_t> key
 }
 
 nb::tuple build_entries(nb::list files, nb::list entries) {
-  Buffers buffers;
-  std::vector<Job> jobs = make_jobs(buffers, files, entries, true);
+  BufferViews buffers;
+  std::vector<DecodeJob> jobs = make_jobs(buffers, files, entries, true);
   size_t present = 0;
   {
     nb::gil_scoped_release released;
     const auto scan = std::make_unique<Scan>();
     SeekIndex index;
-    for (Job& job : jobs) present += index_only(job, *scan, index);
+    for (DecodeJob& job : jobs) present += index_only(job, *scan, index);
   }
   return nb::make_tuple(present, new_entries(jobs));
 }
@@ -200,7 +200,7 @@ NB_MODULE(image, m) {
   nb::class_<Recipe>(m, "Recipe")
       .def("__init__", make_recipe, "size"_a, "crop"_a, "scale"_a, "ratio"_a, "cover"_a, "flip"_a, "views"_a,
            "interpolation"_a, "channels"_a, "planar"_a, "element"_a, "gain"_a, "bias"_a, "halves"_a, "avx2"_a);
-  m.def("paint", paint, "recipe"_a, "pictures"_a, "orientation"_a, "key"_a, "first_view"_a, "out"_a.noconvert());
+  m.def("render", render, "recipe"_a, "pictures"_a, "orientation"_a, "key"_a, "first_view"_a, "out"_a.noconvert());
   m.def("jpeg_size", jpeg_size, "file"_a, "orient"_a, "max_pixels"_a);
   m.def("jpeg_is_whole", jpeg_is_whole, "file"_a);
   m.def("entry_keys", entry_keys, "files"_a);

@@ -27,7 +27,7 @@ struct Recipe {
 };
 
 // The memory of one view. Its rows are contiguous.
-struct Target {
+struct RenderTarget {
   uint8_t* data;
   ptrdiff_t plane;  // bytes from one channel to the next, if planar
 };

@@ -119,7 +119,7 @@ void Resizer::start(const Recipe& recipe, const View& view, int step) {
   }
 }
 
-void Resizer::aim(Target target) {
+void Resizer::aim(RenderTarget target) {
   target_ = target;
   next_ = 0;
 }

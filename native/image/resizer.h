@@ -13,7 +13,7 @@ class Resizer {
   // The pixels that the view depends on.
   Box region() const { return {across_.filter.begin, down_.begin, across_.filter.end, down_.end}; }
   // Starts a picture. Frames of one size may follow one another.
-  void aim(Target target);
+  void aim(RenderTarget target);
   // Takes the rows of `region()` in order, each from its left edge and followed by kRowSlack readable bytes.
   void push(int y, const uint8_t* row);
 
@@ -23,7 +23,7 @@ class Resizer {
   void write(int y, const uint8_t* levels);
 
   const Recipe* recipe_ = nullptr;
-  Target target_{};
+  RenderTarget target_{};
   RowPass across_;
   Filter down_;
   Size size_;

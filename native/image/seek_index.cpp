@@ -70,7 +70,7 @@ SeekIndex::Walk SeekIndex::build(const Scan& scan, const JpegHeader& header, siz
 
   uint8_t* out = built_.data();
   Place place;
-  scouts_.run(scan);
+  scanner_.run(scan);
   for (int mcu = 0, next_record = spacing_, next_restart = 0; mcu < scan.mcus();) {
     if (mcu == next_restart) {
       place = {scan.interval_start(mcu), {}};
@@ -83,7 +83,7 @@ SeekIndex::Walk SeekIndex::build(const Scan& scan, const JpegHeader& header, siz
     }
     const int stop = std::min(next_record, next_restart);
     const size_t limit = scan.interval_end(mcu);
-    if (!scouts_.walk(scan, place, stop - mcu, limit)) return place.bit > limit ? Walk::kCutShort : Walk::kOdd;
+    if (!scanner_.walk(scan, place, stop - mcu, limit)) return place.bit > limit ? Walk::kCutShort : Walk::kOdd;
     mcu = stop;
   }
   return Walk::kWhole;

@@ -6,7 +6,7 @@
 //   then, for MCUs spacing, 2 * spacing, ...: 4 bytes of bit position, and 2 bytes of DC value for each component
 #pragma once
 
-#include "scouts.h"
+#include "speculative_scanner.h"
 
 namespace feedline {
 
@@ -40,7 +40,7 @@ class SeekIndex {
   int spacing_ = 1, components_ = 0;
   Bytes records_;
   std::vector<uint8_t> built_;
-  Scouts scouts_;
+  SpeculativeScanner scanner_;
 };
 
 }  // namespace feedline

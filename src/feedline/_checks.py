@@ -7,29 +7,29 @@ from typing import Any
 from feedline.errors import ConfigError
 
 
-def whole(name: str, value: Any, *, least: int = 1) -> int:
+def check_int(name: str, value: Any, *, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ConfigError(f"{name}={value!r} must be a whole number of at least {least}")
     return int(value)
 
 
-def optional_whole(name: str, value: Any, *, least: int = 1) -> int | None:
-    return None if value is None else whole(name, value, least=least)
+def check_optional_int(name: str, value: Any, *, least: int = 1) -> int | None:
+    return None if value is None else check_int(name, value, least=least)
 
 
-def amount(name: str, value: Any) -> float:
+def check_amount(name: str, value: Any) -> float:
     """A finite number that is not negative. Whole numbers stay whole."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < float("inf"):
         raise ConfigError(f"{name} is {value!r}; it must be a finite number that is not negative")
     return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ConfigError(f"{name}={value!r} is unknown; use one of {', '.join(map(repr, choices))}")
     return value
 
 
-def function(name: str, value: Any) -> None:
+def check_callable(name: str, value: Any) -> None:
     if not callable(value):
         raise ConfigError(f"{name} must be callable, and {value!r:.80} is not")

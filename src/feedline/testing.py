@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._checks import whole
-from feedline.dataset._tree import branches, is_tensor
+from feedline._checks import check_int
+from feedline.dataset._tree import get_children, is_tensor
 from feedline.errors import ConfigError
 from feedline.loader._loader import Loader
 
@@ -21,7 +21,7 @@ _TOPOLOGIES = ((1, 2), (2, 0), (3, 0), (4, 0))  # world size, workers
 _ENDLESS_STEPS = 12
 
 
-class _Step(NamedTuple):
+class _ObservedStep(NamedTuple):
     label: tuple[int, int]  # epoch and step
     rows: list[tuple[int, bool, bytes]]  # id, valid, hash
     real_rows: int
@@ -37,7 +37,7 @@ def check_loader(make: Callable[..., Loader], *, max_steps: int = 200) -> None:
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
-        _Checker(make, whole("max_steps", max_steps)).run()
+        _Checker(make, check_int("max_steps", max_steps)).run()
 
 
 class _Checker:
@@ -62,7 +62,7 @@ class _Checker:
         loader._session.options.collate = list
         return loader
 
-    def _run(self, world_size: int, workers: int, count: int | None, state: str | None = None) -> list[_Step]:
+    def _run(self, world_size: int, workers: int, count: int | None, state: str | None = None) -> list[_ObservedStep]:
         """Every rank's steps, joined. Without a `count`, it takes two epochs."""
         ranks = []
         for rank in range(world_size):
@@ -81,7 +81,7 @@ class _Checker:
             rows, real = [row for part in parts for row in part.rows], parts[0].real_rows
             if not self._batch:  # under a token budget, the amount of filler depends on the world size
                 rows[real:] = [(sample, valid, hashed) for sample, valid, hashed in rows[real:] if valid]
-            joined.append(_Step(label, rows, real, state))
+            joined.append(_ObservedStep(label, rows, real, state))
         return joined
 
     def run(self) -> None:
@@ -101,7 +101,7 @@ class _Checker:
             _compare(self._run(world_size, 0, len(rest), step.state), rest, where)
 
 
-def _steps(loader: Loader, count: int | None, max_steps: int) -> Iterator[_Step]:
+def _steps(loader: Loader, count: int | None, max_steps: int) -> Iterator[_ObservedStep]:
     loader._session.settle()
     schedule, last_epoch = loader._session.schedule, None if count else loader.epoch + 1
     if count is None:
@@ -114,7 +114,7 @@ def _steps(loader: Loader, count: int | None, max_steps: int) -> Iterator[_Step]
             first, yields = info.step if first is None else first, yields + 1
             rows += zip(info.ids.tolist(), info.valid.tolist(), map(_hash, samples), strict=True)
             if info.micro + 1 == loader._accumulate:
-                yield _Step((info.epoch, info.step), rows, info.global_rows, json.dumps(loader.state_dict()))
+                yield _ObservedStep((info.epoch, info.step), rows, info.global_rows, json.dumps(loader.state_dict()))
                 rows, count = [], count - 1
                 if not count:
                     return
@@ -123,7 +123,7 @@ def _steps(loader: Loader, count: int | None, max_steps: int) -> Iterator[_Step]
         _expect(loader.epoch == epoch + 1, f"lockstep: the loop over epoch {epoch} ended in epoch {loader.epoch}")
 
 
-def _check_each_once(loader: Loader, steps: list[_Step], max_steps: int) -> None:
+def _check_each_once(loader: Loader, steps: list[_ObservedStep], max_steps: int) -> None:
     loader._session.settle()
     options, schedule = loader._session.options, loader._session.schedule
     if options.on_error == "replace" and not all(valid for step in steps for _, valid, _ in step.rows):
@@ -148,7 +148,7 @@ def _check_each_once(loader: Loader, steps: list[_Step], max_steps: int) -> None
                 _expect(most - least <= 1, f"each once: one sample came {most} times while another came {least}")
 
 
-def _compare(got: list[_Step], expected: list[_Step], where: str) -> None:
+def _compare(got: list[_ObservedStep], expected: list[_ObservedStep], where: str) -> None:
     for ours, theirs in zip(got, expected, strict=False):
         at = f"{where}, {_at(theirs.label)}"
         _expect(ours.label == theirs.label, f"{at} came as {_at(ours.label)}")
@@ -192,7 +192,7 @@ def _pieces(value: Any) -> Iterator[bytes]:
         for item in value.tolist() if isinstance(value, np.ndarray) else value:
             yield from _pieces(item)
         yield b"]"
-    elif (children := branches(value)) is not None:
+    elif (children := get_children(value)) is not None:
         for name, child in children.items():
             yield repr(name).encode()
             yield from _pieces(child)

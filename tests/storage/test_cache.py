@@ -17,7 +17,7 @@ import pytest
 import feedline as fl
 from feedline.cli._main import main
 from feedline.sources._indexing import indexing_on
-from feedline.storage._blobs import PackedStore
+from feedline.storage._blobs import BlobStore
 from tests.servers import serve_http
 from tests.tars import indexed_elsewhere, numbered, rows, write_tar
 
@@ -293,7 +293,7 @@ def test_the_cache_command_shows_sizes_and_clears(shards, cache_dir, capsys):
 
 
 def test_packed_values_survive_concurrent_writers_and_damage_only_loses_them(cache_dir):
-    store, keys = PackedStore("test1"), np.arange(4000, dtype=np.uint64) << np.uint64(40)
+    store, keys = BlobStore("test1"), np.arange(4000, dtype=np.uint64) << np.uint64(40)
     blobs = [b"%d" % key * (1 + index % 50) for index, key in enumerate(keys)]
     assert store.is_empty()
     with ThreadPoolExecutor(4) as pool:

@@ -39,14 +39,14 @@ class Family:
     def __init__(self):
         self._before = set(psutil.Process().children())
 
-    def templates(self):
+    def fork_servers(self):
         return alive(set(psutil.Process().children()) - self._before)
 
     def workers(self):
-        return alive(worker for template in self.templates() for worker in template.children())
+        return alive(worker for server in self.fork_servers() for worker in server.children())
 
     def all(self):
-        return self.templates() + self.workers()
+        return self.fork_servers() + self.workers()
 
 
 @contextlib.contextmanager

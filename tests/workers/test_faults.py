@@ -57,7 +57,7 @@ def test_the_loader_survives_the_loss_of_all_its_processes():
     with fl.Loader(numbers(200).map(lambda x: x), 2, workers=2) as loader:
         batches = iter(loader)
         first, old = next(batches), family.all()
-        family.templates()[0].kill()
+        family.fork_servers()[0].kill()
         assert rows([first, *batches]) == list(range(200))
         eventually(lambda: not alive(old))
 

@@ -41,17 +41,18 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const size_t bytes = recipe.view_bytes({});
   std::vector<uint8_t> spliced(bytes * recipe.rule.views), plain(spliced.size()), rows;
 
-  Job job{file, key, spliced, {}, true, {}};
+  DecodeJob job{file, key, spliced, {}, true, {}};
   const std::string failure = failure_of([&] { std::make_unique<Decoder>(recipe)->decode(job, kFuzzLimits); });
 
-  Painter painter(recipe);
-  std::vector<Target> targets;
+  RowPipeline pipeline(recipe);
+  std::vector<RenderTarget> targets;
   for (size_t at = 0; at < plain.size(); at += bytes) {
     targets.push_back({&plain[at], static_cast<ptrdiff_t>(bytes / recipe.channels)});
   }
-  painter.start(header->size, pixel_of(*header), header->orientation, key, 0, recipe.rule.views);
-  const Box box = painter.aim(0, targets);
-  expect(failure == failure_of([&] { decode_box(file, *header, box, false, painter, rows); }), "both paths fail alike");
+  pipeline.start(header->size, pixel_of(*header), header->orientation, key, 0, recipe.rule.views);
+  const Box box = pipeline.aim(0, targets);
+  expect(failure == failure_of([&] { decode_box(file, *header, box, false, pipeline, rows); }),
+         "both paths fail alike");
   expect(!failure.empty() || spliced == plain, "both paths give the same pixels");
   return 0;
 }

@@ -1,4 +1,4 @@
-// Any bytes as a JPEG: the header parser, the unstuffer and the scouts, checked against a plain walk.
+// Any bytes as a JPEG: the header parser, the unstuffer and the speculative scanner, checked against a plain walk.
 #include "harness.h"
 
 using namespace feedline;
@@ -22,7 +22,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     }
     sound = scan->walk(place, 1, scan->interval_end(mcu));
   }
-  expect(whole == sound, "the scouts find the same faults as a plain walk");
+  expect(whole == sound, "the speculative scanner finds the same faults as a plain walk");
   if (whole) {
     const std::vector<uint8_t> entry = index->entry(file);
     expect(!SeekIndex::deserves_entry(size) || entry.size() * 20 <= size, "an entry is within 5% of its file");

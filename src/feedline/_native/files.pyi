@@ -31,8 +31,8 @@ def map_file(fd: int, size: int, /) -> NDArray[np.uint8]:
 def list_folder(path: bytes, /) -> tuple[bytes, bytes]:
     """The sorted names that are not hidden, each ended by a null; and int64 size (-1: a folder), mtime and ctime."""
 
-def packed_get(fd: int, keys: NDArray[np.uint64], /) -> list[bytes | None]: ...
-def packed_put(fd: int, keys: NDArray[np.uint64], blobs: Sequence[bytes], /) -> None:
+def blobs_get(fd: int, keys: NDArray[np.uint64], /) -> list[bytes | None]: ...
+def blobs_put(fd: int, keys: NDArray[np.uint64], blobs: Sequence[bytes], /) -> None:
     """Appends records. The caller holds the file's lock."""
 
 def scan_tar(fd: int, window: bytes, at: int, size: int, /) -> tuple[bytes, bytes, int, str]:

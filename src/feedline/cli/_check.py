@@ -10,12 +10,12 @@ import numpy as np
 
 from feedline.cli._formats import Target, add_dataset_arguments
 from feedline.cli._media_fields import MediaFields
-from feedline.cli._sweep import add_worker_arguments, indexing_as_asked, sweep
-from feedline.cli._text import counted, say
+from feedline.cli._sweep import add_worker_arguments, sweep, use_indexing_backend
+from feedline.cli._text import format_count, say
 from feedline.dataset._dataset import Dataset
 from feedline.errors import SampleError, SourceError
 from feedline.image import Decode
-from feedline.video._decoder import Cursor
+from feedline.video._decoder import FrameCursor
 from feedline.video._media import Media, as_video
 from feedline.video._scan import index_of
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     target = Target(args)
-    with indexing_as_asked(args):
+    with use_indexing_backend(args):
         datasets, faults = _open_what_opens(target)
     for fault in faults:
         say(fault)
@@ -47,8 +47,8 @@ def run(args: argparse.Namespace) -> int:
         ]
     for line in dict.fromkeys(unchecked):
         say(f"not checked: {line}")
-    unopened = f"; {counted(len(faults), 'fault')} in the files as a whole" if faults else ""
-    say(f"checked {counted(total, 'sample')}: {f'{bad:,}' if bad else 'none'} unreadable{unopened}")
+    unopened = f"; {format_count(len(faults), 'fault')} in the files as a whole" if faults else ""
+    say(f"checked {format_count(total, 'sample')}: {f'{bad:,}' if bad else 'none'} unreadable{unopened}")
     return 1 if bad or faults else 0
 
 
@@ -89,6 +89,6 @@ def _decode(media: MediaFields, samples: Sequence[Any]) -> list[Any]:
 def _decode_video(value: Any) -> None:
     video = as_video(value)
     index = index_of(video)
-    with contextlib.closing(Cursor(Media(video), index)) as cursor:
+    with contextlib.closing(FrameCursor(Media(video), index)) as cursor:
         for _ in cursor.read(range(len(index.frames)), once=True):
             pass

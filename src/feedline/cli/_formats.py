@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import feedline as fl
-from feedline.cli._text import counted
+from feedline.cli._text import format_count
 from feedline.errors import ConfigError, SampleError, SourceError
 from feedline.sources import _arrow, _csv, _images, _jsonl, _parquet, _tar, _tokens, _videos
 from feedline.storage._file import File
@@ -68,7 +68,7 @@ def format_of(name: str) -> str | None:
     return None if inner in ("images", "videos") else inner
 
 
-def media_named(path: str) -> str | None:
+def guess_media_kind(path: str) -> str | None:
     """`"images"` or `"videos"`, if the suffix of a path or URL says so."""
     kind = format_of(path.partition("?")[0] if is_url(path) else path)
     return kind if kind in ("images", "videos") else None
@@ -180,7 +180,7 @@ class Target:
         paths = [row[field] for row in rows if isinstance(row.get(field), str)]
         if rows and not paths:
             raise ConfigError(f"--path-field {field} is not a field of text; the fields are {', '.join(rows[0])}")
-        if "videos" in map(media_named, paths):
+        if "videos" in map(guess_media_kind, paths):
             self.media = {"video": "videos"}
             return manifest.map(functools.partial(_video_at, root, self._options), field=field, out="video")
         self.media = {"image": "images"}
@@ -189,7 +189,7 @@ class Target:
     def left_out(self) -> list[str]:
         """A line for each other format among the files."""
         return [
-            f"{counted(tally.files, name.removesuffix('s') + ' file')}; give --format {name} for those"
+            f"{format_count(tally.files, name.removesuffix('s') + ' file')}; give --format {name} for those"
             for name, tally in self.tallies.items()
             if name != self.format
         ]

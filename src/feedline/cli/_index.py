@@ -9,8 +9,8 @@ import numpy as np
 
 from feedline.cli._formats import Target, add_dataset_arguments
 from feedline.cli._media_fields import MediaFields, bytes_of
-from feedline.cli._sweep import Problem, add_worker_arguments, indexing_as_asked, sweep
-from feedline.cli._text import counted, in_units, say
+from feedline.cli._sweep import Problem, add_worker_arguments, sweep, use_indexing_backend
+from feedline.cli._text import format_count, format_size, say
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError
 from feedline.image import _seek
@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     target = Target(args)
-    with indexing_as_asked(args):
+    with use_indexing_backend(args):
         dataset = target.open()
-    say(f"indexed {counted(len(dataset), 'sample')} ({target.format})")
+    say(f"indexed {format_count(len(dataset), 'sample')} ({target.format})")
     media = MediaFields(dataset, target)
     if args.jpeg and "images" not in media.kinds:
         raise ConfigError("--jpeg found no images in the first samples; for a manifest, give --path-field and --root")
@@ -51,7 +51,10 @@ def _index_videos(dataset: Dataset, media: MediaFields, args: argparse.Namespace
             key, index = result
             adopt(key, index)  # the worker's cache may be on another machine
             videos, frames = videos + 1, frames + len(index.frames)
-    say(f"indexed {counted(videos, 'video')} of {counted(frames, 'frame')}" + f"; {failed:,} failed" * bool(failed))
+    say(
+        f"indexed {format_count(videos, 'video')} of {format_count(frames, 'frame')}"
+        + f"; {failed:,} failed" * bool(failed)
+    )
     return failed
 
 
@@ -62,7 +65,7 @@ def _video_indexes(media: MediaFields, samples: Sequence[Any]) -> list[Any]:
 
 def _index_jpegs(dataset: Dataset, media: MediaFields, args: argparse.Namespace) -> int:
     work = functools.partial(_seek_entries, media)
-    sums, failed = np.zeros(len(_seek.Built._fields), np.int64), 0
+    sums, failed = np.zeros(len(_seek.BuildCounts._fields), np.int64), 0
     # Entries serve only the machine that holds them, so they are built here whatever the backend.
     for result in sweep(dataset, media, work, label="indexing JPEGs", backend="thread", workers=args.workers):
         if isinstance(result, Problem):
@@ -70,9 +73,9 @@ def _index_jpegs(dataset: Dataset, media: MediaFields, args: argparse.Namespace)
             failed += result.samples
         else:
             sums += result
-    built = _seek.Built(*sums.tolist())
+    built = _seek.BuildCounts(*sums.tolist())
     say(
-        f"JPEG seek index: {built.added:,} added ({in_units(built.bytes)}), {built.present:,} there already, "
+        f"JPEG seek index: {built.added:,} added ({format_size(built.bytes)}), {built.present:,} there already, "
         f"{built.skipped:,} skipped"
     )
     if built.skipped and not _seek.has_room():

@@ -12,7 +12,7 @@ from feedline.cli._formats import Target, add_dataset_arguments, first_samples
 from feedline.cli._media_fields import MediaFields, bytes_of
 from feedline.cli._sheet import check_sheet_path, write_sheet
 from feedline.cli._sweep import non_negative
-from feedline.cli._text import counted, in_units, say
+from feedline.cli._text import format_count, format_size, say
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError, SampleError
 from feedline.video._media import as_video
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if args.sheet:
         # A folder is stored class by class, and any of its files is as cheap to read as the first.
         drawn = write_sheet(args.sheet, dataset, media, spread=target.is_media)
-        say(f"wrote {counted(drawn, 'sample')} to {args.sheet}")
+        say(f"wrote {format_count(drawn, 'sample')} to {args.sheet}")
     return 0
 
 
@@ -69,9 +69,9 @@ def _table(rows: Iterable[tuple[str, str]], indent: str = "  ") -> None:
 def _summary(target: Target, dataset: Dataset) -> list[tuple[str, str]]:
     lines = [("format", target.format), ("samples", f"{len(dataset):,}")]
     if tally := target.tallies.get(target.format):
-        each = f", {in_units(tally.size / len(dataset))} a sample" if len(dataset) else ""
+        each = f", {format_size(tally.size / len(dataset))} a sample" if len(dataset) else ""
         lines.insert(1, ("files", f"{tally.files:,}"))
-        lines.append(("size", in_units(tally.size) + each))
+        lines.append(("size", format_size(tally.size) + each))
     lines += [("left out", line) for line in target.left_out()]
     if classes := dataset.classes:
         more = ", ..." * (len(classes) > _MOST_CLASSES)
@@ -104,7 +104,7 @@ def _shown(value: Any, kind: str | None) -> str:
     if kind == "videos":
         return _about_video(value)
     if kind == "images" and data is not None:
-        return f"{_about_image(data)}, {in_units(len(data))}"
+        return f"{_about_image(data)}, {format_size(len(data))}"
     if isinstance(value, np.ndarray):
         return f"{_shown(value.ravel()[:_LONGEST_VALUE].tolist(), None)} (shape {value.shape})"
     long = isinstance(value, str | bytes | list) and len(value) > _LONGEST_VALUE
@@ -131,6 +131,6 @@ def _about_video(value: Any) -> str:
     header, frames = index.header, index.frames
     height, width = header.upright_size
     return (
-        f"{header.codec} {width}x{height}, {counted(len(frames), 'frame')} at {header.fps:.4g} fps "
-        f"({len(frames) / header.fps:.1f} s), {counted(int(frames['key'].sum()), 'key frame')}"
+        f"{header.codec} {width}x{height}, {format_count(len(frames), 'frame')} at {header.fps:.4g} fps "
+        f"({len(frames) / header.fps:.1f} s), {format_count(int(frames['key'].sum()), 'key frame')}"
     )

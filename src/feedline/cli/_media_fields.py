@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from feedline.cli._formats import Target, first_samples, media_named
+from feedline.cli._formats import Target, first_samples, guess_media_kind
 from feedline.dataset._dataset import Dataset
 from feedline.storage._urls import is_url
 
@@ -29,8 +29,8 @@ def _kind_by_contents(name: str, value: Any) -> str | None:
     if data := bytes_of(value):
         return next((kind for kind, magic in _MAGIC.items() if magic.match(data)), None)
     if name == "video" and isinstance(value, str) and (is_url(value) or os.path.isabs(value)):
-        return media_named(value)
-    return media_named(value.get("path") or "") if isinstance(value, Mapping) and "bytes" in value else None
+        return guess_media_kind(value)
+    return guess_media_kind(value.get("path") or "") if isinstance(value, Mapping) and "bytes" in value else None
 
 
 class MediaFields:
@@ -45,7 +45,7 @@ class MediaFields:
                 for value in items_of(values):
                     if kind := self._kind(name, value) or _kind_by_contents(name, value):
                         self._kinds[name] = kind
-                    elif isinstance(value, str) and media_named(value):
+                    elif isinstance(value, str) and guess_media_kind(value):
                         named[name] = None
         # Fields of text that name images or videos, in a dataset that holds none.
         self.unfollowed = [] if self._kinds else list(named)
@@ -64,4 +64,4 @@ class MediaFields:
     def _kind(self, name: str, value: Any) -> str | None:
         if name in self._kinds or not (self._named_by_suffix and isinstance(value, bytes)):
             return self._kinds.get(name)
-        return media_named(f"member.{name}")
+        return guess_media_kind(f"member.{name}")

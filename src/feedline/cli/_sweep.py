@@ -37,7 +37,7 @@ def _worker_count(backend: str, asked: int | None) -> int:
     return usable_cpus() if asked is None else asked
 
 
-def indexing_as_asked(args: argparse.Namespace) -> AbstractContextManager[None]:
+def use_indexing_backend(args: argparse.Namespace) -> AbstractContextManager[None]:
     workers = _worker_count("ray", args.workers) if args.backend == "ray" else args.workers
     return indexing_on(args.backend or "thread", workers)
 
@@ -48,7 +48,7 @@ def non_negative(text: str) -> int:
     return int(text)
 
 
-class _Job:
+class _SweepJob:
     """A task is a range of ids. Its result lists what `work` returned, with a `Problem` for whatever failed."""
 
     def __init__(self, dataset: Dataset, work: Callable[[Sequence[Any]], list[Any]]) -> None:
@@ -105,7 +105,7 @@ def sweep(
     step = 1 if "videos" in media.kinds else 64 if media.kinds else 1024
     tasks = [range(len(dataset))[start : start + step] for start in range(0, len(dataset), step)]
     workers = min(_worker_count(backend, workers), len(tasks))
-    pool = open_pool(backend, _Job(dataset, work), workers=workers, timeout=_TIMEOUT_SECONDS)
+    pool = open_pool(backend, _SweepJob(dataset, work), workers=workers, timeout=_TIMEOUT_SECONDS)
     pending: collections.deque[tuple[range, Future[Any]]] = collections.deque()
 
     def results(ids: range, future: Future[Any]) -> Iterator[Any]:

@@ -10,11 +10,11 @@ def say(line: str) -> None:
     print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
 
 
-def in_units(size: float) -> str:
+def format_size(size: float) -> str:
     for unit in ("bytes", "kB", "MB", "GB", "TB"):
         if size < 999.95 or unit == "TB":
             break

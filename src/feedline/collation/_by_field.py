@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from feedline.collation._default import collate, emptied
-from feedline.dataset._content import Wanted
-from feedline.dataset._tree import branches, detached, rebuilt
+from feedline.collation._default import collate, truncate_to_empty
+from feedline.dataset._content import Projection
+from feedline.dataset._tree import copy_sample, get_children, rebuild
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
 from feedline.topology._shard import FieldRows
 
-Load = Callable[[Ids, Wanted | None], Sequence[Any]]
+Load = Callable[[Ids, Projection | None], Sequence[Any]]
 
 
 def _fields(node: Any) -> dict[Any, Any]:
-    return dict(enumerate(node)) if isinstance(node, list) else dict(branches(node) or {})
+    return dict(enumerate(node)) if isinstance(node, list) else dict(get_children(node) or {})
 
 
 def _check_names(split: FieldRows, names: Sequence[Any]) -> None:
@@ -36,7 +36,7 @@ def load_by_field(split: FieldRows, count: int, load: Load) -> Any:
     whole = None
     for need in np.unique(needs, axis=0)[::-1]:
         rows = np.flatnonzero((needs == need).all(axis=1))
-        wanted = Wanted(
+        wanted = Projection(
             [name for name, kept in zip(split.named, need, strict=False) if kept != need[-1]], others=need[-1]
         )
         if whole is not None and not any(name in wanted for name in _fields(whole)):
@@ -49,8 +49,8 @@ def load_by_field(split: FieldRows, count: int, load: Load) -> Any:
     batch = {}
     for name, example in _fields(whole).items():
         values = [samples[row][name] for row in split.named.get(name, split.others).tolist()]
-        batch[name] = collate(values, len(values)) if values else emptied(collate([example], 1))
-    return rebuilt(whole, batch)
+        batch[name] = collate(values, len(values)) if values else truncate_to_empty(collate([example], 1))
+    return rebuild(whole, batch)
 
 
 def collate_by_field(split: FieldRows, samples: Sequence[Any], collate_rows: Callable[[Ids, list[Any]], Any]) -> Any:
@@ -59,9 +59,9 @@ def collate_by_field(split: FieldRows, samples: Sequence[Any], collate_rows: Cal
 
     def batch_of(rows: Ids) -> Any:
         if rows.tobytes() not in batches:
-            batches[rows.tobytes()] = collate_rows(rows, [detached(samples[row]) for row in rows.tolist()])
+            batches[rows.tobytes()] = collate_rows(rows, [copy_sample(samples[row]) for row in rows.tolist()])
         return batches[rows.tobytes()]
 
     fields = _fields(batch := batch_of(split.others))
     _check_names(split, list(fields))
-    return rebuilt(batch, fields | {name: _fields(batch_of(rows))[name] for name, rows in split.named.items()})
+    return rebuild(batch, fields | {name: _fields(batch_of(rows))[name] for name, rows in split.named.items()})

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.dataset._columns import Columns, rounds
-from feedline.dataset._tree import branches, is_tensor, map_leaves, rebuilt
+from feedline.dataset._columns import Columns, would_round
+from feedline.dataset._tree import get_children, is_tensor, map_leaves, rebuild
 from feedline.workers._context import current
 
 _LARGE = 16 * 1024  # bytes from which a sample's array goes straight into the batch
 
 
-class Misfit(ValueError):
+class StackError(ValueError):
     """One row does not stack with the others."""
 
     def __init__(self, row: int, message: str) -> None:
@@ -24,7 +24,7 @@ class Misfit(ValueError):
         self.row = row
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Misfit, (self.row, str(self))
+        return StackError, (self.row, str(self))
 
 
 class _Placed:
@@ -51,7 +51,7 @@ def _large_array(leaf: Any) -> NDArray[Any] | None:
     return None
 
 
-def placed(samples: Iterable[Any], count: int) -> list[Any]:
+def place_arrays(samples: Iterable[Any], count: int) -> list[Any]:
     """Draws `samples`, copying each large array into the batch as it comes.
 
     The sample is then still in the cache, and its memory is free for the next one.
@@ -83,24 +83,24 @@ def placed(samples: Iterable[Any], count: int) -> list[Any]:
 
 def collate(samples: Iterable[Any], count: int) -> Any:
     """`count` samples, at least one, as a batch. A lazy iterable is drawn one sample at a time."""
-    return stacked(samples if isinstance(samples, Columns | np.ndarray) else placed(samples, count))
+    return stack(samples if isinstance(samples, Columns | np.ndarray) else place_arrays(samples, count))
 
 
 def _unplaced(value: Any) -> Any:
     return value.view(value.row) if type(value) is _Placed else value
 
 
-def stacked(values: Any, path: str = "") -> Any:
-    """Collates `Columns`, an array of rows, or a list of samples that may have been `placed`."""
+def stack(values: Any, path: str = "") -> Any:
+    """Collates `Columns`, an array of rows, or a list of samples that may have been `place_arrays`."""
     if isinstance(values, Columns):
-        return {name: stacked(column, f"{path}[{name!r}]") for name, column in values.columns.items()}
+        return {name: stack(column, f"{path}[{name!r}]") for name, column in values.columns.items()}
     if isinstance(values, np.ndarray):
         return values.tolist() if values.dtype.kind in "OUST" else values
     first, kinds = values[0], set(map(type, values))
     if _Placed in kinds:
         if len(kinds) == 1 and all(value.batch is first.batch for value in values):
             return first.view(slice(None))
-        return stacked([_unplaced(value) for value in values], path)
+        return stack([_unplaced(value) for value in values], path)
     if kinds <= {str, bytes, list, type(None)}:
         return list(values)
     if all(issubclass(kind, int | float | complex | np.number | np.bool_ | np.datetime64) for kind in kinds):
@@ -110,17 +110,17 @@ def stacked(values: Any, path: str = "") -> Any:
     if all(map(is_tensor, values)):
         _check_shapes([tuple(value.shape) for value in values], path)
         return sys.modules["torch"].stack(list(values))
-    rows = [children for value in values if (children := branches(value)) is not None]
+    rows = [children for value in values if (children := get_children(value)) is not None]
     # Inside a sample, records with differing fields are free-form metadata, such as the JSON beside a web image.
     if len(rows) < len(values) or (path and any(row.keys() != rows[0].keys() for row in rows)):
         return [map_leaves(_unplaced, value, lists=False) for value in values]
     if any(row.keys() != rows[0].keys() for row in rows):
-        raise _misfit(
+        raise _stack_error(
             "the fields",
             [tuple(sorted(row, key=repr)) for row in rows],
             "map them to the same fields, or pass collate=list",
         )
-    return rebuilt(first, {name: stacked([row[name] for row in rows], f"{path}[{name!r}]") for name in rows[0]})
+    return rebuild(first, {name: stack([row[name] for row in rows], f"{path}[{name!r}]") for name in rows[0]})
 
 
 def _numbers(values: Sequence[Any], kinds: set[type]) -> Any:
@@ -130,19 +130,19 @@ def _numbers(values: Sequence[Any], kinds: set[type]) -> Any:
         except OverflowError:  # left to itself, NumPy would round them to floats
             return list(values)
     array = np.array(values)
-    return list(values) if array.dtype.kind == "O" or (len(kinds) > 1 and rounds(values, array.dtype)) else array
+    return list(values) if array.dtype.kind == "O" or (len(kinds) > 1 and would_round(values, array.dtype)) else array
 
 
-def _misfit(what: str, found: list[Any], remedy: str) -> Misfit:
+def _stack_error(what: str, found: list[Any], remedy: str) -> StackError:
     usual = collections.Counter(found).most_common(1)[0][0]
     row = next(row for row, value in enumerate(found) if value != usual)
-    return Misfit(row, f"it has {what} {found[row]}, where others in its batch have {usual}; {remedy}")
+    return StackError(row, f"it has {what} {found[row]}, where others in its batch have {usual}; {remedy}")
 
 
 def _check_shapes(shapes: list[tuple[int, ...]], path: str) -> None:
     if len(set(shapes)) > 1:
         what = f"in sample{path} the shape" if path else "the shape"
-        raise _misfit(what, shapes, "resize it, or pass collate=fl.pad_collate() or collate=list")
+        raise _stack_error(what, shapes, "resize it, or pass collate=fl.pad_collate() or collate=list")
 
 
 def _arrays(values: Sequence[Any], path: str) -> Any:
@@ -153,7 +153,7 @@ def _arrays(values: Sequence[Any], path: str) -> Any:
     dtypes = {array.dtype for array in arrays}
     if len(dtypes) > 1 or arrays[0].dtype.kind not in "biufc" or not arrays[0].ndim:
         joined = np.array(arrays)
-        return list(values) if rounds(arrays, joined.dtype) else joined
+        return list(values) if would_round(arrays, joined.dtype) else joined
     batch = current().empty((len(arrays), *arrays[0].shape), arrays[0].dtype)
     np.concatenate(arrays, out=batch.reshape(len(arrays) * len(arrays[0]), *arrays[0].shape[1:]))
     return batch
@@ -163,12 +163,12 @@ def _has_rows(value: Any) -> bool:
     return (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim > 0
 
 
-def emptied(batch: Any) -> Any:
+def truncate_to_empty(batch: Any) -> Any:
     """A batch of one row, as a batch of none."""
 
     def empty(leaf: Any) -> Any:
         if isinstance(leaf, list):  # one entry for the row, or else one for each field
-            return [] if len(leaf) == 1 else [emptied(value) for value in leaf]
+            return [] if len(leaf) == 1 else [truncate_to_empty(value) for value in leaf]
         return leaf[:0] if _has_rows(leaf) else leaf
 
     return map_leaves(empty, batch, lists=False)

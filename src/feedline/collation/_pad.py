@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._checks import one_of, optional_whole, whole
-from feedline.collation._default import stacked
-from feedline.dataset._columns import rounds
-from feedline.dataset._tree import branches, is_tensor, rebuilt
+from feedline._checks import check_choice, check_int, check_optional_int
+from feedline.collation._default import stack
+from feedline.dataset._columns import would_round
+from feedline.dataset._tree import get_children, is_tensor, rebuild
 from feedline.errors import ConfigError
 from feedline.workers._context import current
 
@@ -31,7 +31,7 @@ def _sequences(values: list[Any]) -> list[NDArray[Any]] | None:
         array.astype(np.int64) if isinstance(v, list) and not v else array
         for v, array in zip(values, arrays, strict=True)
     ]
-    if any(isinstance(v, list) and rounds(v, array.dtype) for v, array in zip(values, arrays, strict=True)):
+    if any(isinstance(v, list) and would_round(v, array.dtype) for v, array in zip(values, arrays, strict=True)):
         return None
     return arrays if all(array.ndim and array.dtype.kind in "biufc" for array in arrays) else None
 
@@ -45,37 +45,37 @@ class PadCollate:
     mask: str | None
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        rows = [children for sample in samples if (children := branches(sample)) is not None]
+        rows = [children for sample in samples if (children := get_children(sample)) is not None]
         if not rows:
             batch = self([{"": sample} for sample in samples])
             return batch[""] if self.mask is None else (batch[""], batch[self.mask])
         if len(rows) < len(samples) or any(row.keys() != rows[0].keys() for row in rows):
-            return stacked(list(samples))  # which says what is wrong
+            return stack(list(samples))  # which says what is wrong
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         for name in self.values if isinstance(self.values, Mapping) else ():
             if name not in columns:
                 raise ConfigError(f"pad_collate's values name the field {name!r}, but the fields are {list(columns)}")
-        padded = self._chosen(columns)
+        padded = self._choose_fields(columns)
         batch = {}
         for name, values in columns.items():
             if name in padded:
-                batch[name] = _like(values[0], self._padded(name, padded[name]))
-            elif branches(values[0]) is not None:
+                batch[name] = _like(values[0], self._pad(name, padded[name]))
+            elif get_children(values[0]) is not None:
                 batch[name] = dataclasses.replace(self, mask=None, values=self._value(name))(values)
             else:
-                batch[name] = stacked(values, f"[{name!r}]")
+                batch[name] = stack(values, f"[{name!r}]")
         if self.mask is None:
-            return rebuilt(samples[0], batch)
+            return rebuild(samples[0], batch)
         if not padded:
             raise ValueError(f"mask={self.mask!r} has no sequence to describe among the fields {list(columns)}")
         name = next(iter(padded))
         ones = [np.ones(len(array), bool) for array in padded[name]]
-        mask = _like(columns[name][0], dataclasses.replace(self, values=False)._padded(name, ones))
+        mask = _like(columns[name][0], dataclasses.replace(self, values=False)._pad(name, ones))
         if isinstance(samples[0], tuple):
             return (*batch.values(), mask)
-        return rebuilt(samples[0], batch | {self.mask: mask})
+        return rebuild(samples[0], batch | {self.mask: mask})
 
-    def _chosen(self, columns: dict[Any, list[Any]]) -> dict[Any, list[NDArray[Any]]]:
+    def _choose_fields(self, columns: dict[Any, list[Any]]) -> dict[Any, list[NDArray[Any]]]:
         """The fields to pad: the ragged, those named in `values`, and vectors of the same lengths as either."""
         found = {name: arrays for name, values in columns.items() if (arrays := _sequences(values)) is not None}
         lengths = {name: tuple(map(len, arrays)) for name, arrays in found.items()}
@@ -91,7 +91,7 @@ class PadCollate:
     def _value(self, name: Any) -> Any:
         return self.values.get(name) if isinstance(self.values, Mapping) else self.values
 
-    def _padded(self, name: Any, arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    def _pad(self, name: Any, arrays: list[NDArray[Any]]) -> NDArray[Any]:
         longest = max(map(len, arrays))
         if self.length is not None and longest > self.length:
             raise ValueError(
@@ -105,7 +105,7 @@ class PadCollate:
             value = _IGNORED_LABEL if name == "labels" and dtype.kind != "b" else 0
         if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
             dtype = np.dtype(np.int64 if float(value).is_integer() else np.float64)
-        if rounds(filled, dtype):
+        if would_round(filled, dtype):
             raise ValueError(f"field {name!r} mixes floats with whole numbers that they cannot hold; give it one type")
         width = -(-(self.length or longest) // self.multiple_of) * self.multiple_of
         batch = current().empty((len(arrays), width, *filled[0].shape[1:]), dtype)
@@ -135,5 +135,5 @@ def pad_collate(
     """
     if mask is not None and not isinstance(mask, str):
         raise ConfigError(f'mask={mask!r} must name the new field, as in mask="attention_mask"')
-    side = one_of("side", side, ("left", "right"))
-    return PadCollate(optional_whole("length", length), whole("multiple_of", multiple_of), values, side, mask)
+    side = check_choice("side", side, ("left", "right"))
+    return PadCollate(check_optional_int("length", length), check_int("multiple_of", multiple_of), values, side, mask)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.collation._default import stacked
+from feedline.collation._default import stack
 from feedline.errors import ConfigError
 
 
@@ -32,11 +32,11 @@ def fields_of(item: Any, names: tuple[str, ...]) -> Sequence[Any]:
     return item if isinstance(item, list | tuple) else [item]
 
 
-def _stacked(samples: Sequence[Any]) -> Any:
+def _stack(samples: Sequence[Any]) -> Any:
     # To Paddle a list in a sample holds fields, as a tuple does to us.
     if not isinstance(samples[0], np.ndarray | np.generic | int | float):
         samples = [_plain(sample, tuple) for sample in samples]
-    return _plain(stacked(list(samples)), list)
+    return _plain(stack(list(samples)), list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +49,11 @@ class Collation:
     def __call__(self, samples: Sequence[Any]) -> Any:
         if self.fn is not None:
             return _plain(self.fn(list(samples) if self.batched else samples[0]), list)
-        return _stacked(samples) if self.batched else _plain(samples[0], list)
+        return _stack(samples) if self.batched else _plain(samples[0], list)
 
 
 @dataclasses.dataclass(frozen=True)
-class Cuts:
+class FieldSplit:
     """For each field, the number of equal pieces and the one to keep. With no entries, every field is kept whole."""
 
     worlds: tuple[int, ...] = ()
@@ -81,7 +81,7 @@ class NeededRows:
     dataset: Any
     size: int
     batch_size: int
-    cuts: Cuts
+    cuts: FieldSplit
 
     def __len__(self) -> int:
         return self.size
@@ -96,7 +96,7 @@ class FieldCollation:
     """This rank's piece of each field of a global batch, as a list."""
 
     whole: Collation
-    cuts: Cuts
+    cuts: FieldSplit
     names: tuple[str, ...]
     first_keys: list[Any] = dataclasses.field(default_factory=list)
 
@@ -109,7 +109,7 @@ class FieldCollation:
         if len(counts) > 1:
             raise ConfigError(f"the samples of one batch have {sorted(counts)} fields; give them equally many")
         pieces = (rows[self.cuts.kept(index, len(rows))] for index in range(max(counts, default=1)))
-        return [_stacked([_field(row, index) for row in piece]) for index, piece in enumerate(pieces)]
+        return [_stack([_field(row, index) for row in piece]) for index, piece in enumerate(pieces)]
 
     def _cut(self, index: int, array: Any) -> Any:
         if not self.cuts.worlds or self.cuts.worlds[index] == 1:

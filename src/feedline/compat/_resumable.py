@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.errors import ConfigError, StateError
 from feedline.plan._types import Ids
 from feedline.topology._detect import detect
@@ -21,13 +21,13 @@ def resolve_replicas(num_replicas: int | None, rank: int | None) -> tuple[int, i
         found_rank, found_replicas = detect()
         num_replicas = found_replicas if num_replicas is None else num_replicas
         rank = found_rank if rank is None else rank
-    num_replicas, rank = whole("num_replicas", num_replicas), whole("rank", rank, least=0)
+    num_replicas, rank = check_int("num_replicas", num_replicas), check_int("rank", rank, least=0)
     if rank >= num_replicas:
         raise ConfigError(f"rank={rank} is out of range for num_replicas={num_replicas}; use 0 to {num_replicas - 1}")
     return num_replicas, rank
 
 
-class _Progress:
+class _PassPosition:
     """How many positions of a pass all ranks together have handed out."""
 
     def __init__(self, position: int = 0) -> None:
@@ -42,7 +42,7 @@ class ResumableSampler:
     epoch: int
 
     def __init__(self) -> None:
-        self._progress = _Progress()
+        self._progress = _PassPosition()
         self._resume_at = 0
 
     def _settings(self) -> dict[str, Any]:
@@ -59,10 +59,10 @@ class ResumableSampler:
 
     def __iter__(self) -> Iterator[int]:
         # Each iterator counts by itself, so that an abandoned one cannot disturb the state of the newest.
-        self._progress = _Progress(self._resume_at)
+        self._progress = _PassPosition(self._resume_at)
         return self._deal(self._progress, self._order())
 
-    def _deal(self, progress: _Progress, order: Callable[[Ids], Ids]) -> Iterator[int]:
+    def _deal(self, progress: _PassPosition, order: Callable[[Ids], Ids]) -> Iterator[int]:
         # A loaded position is spent on first use, not by `iter`, which torch's DataLoader calls twice.
         self._resume_at = 0
         start, stride = progress.position, self.num_replicas
@@ -76,9 +76,9 @@ class ResumableSampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order of the next pass. Naming the current epoch keeps a loaded position."""
-        epoch = whole("epoch", epoch, least=LEAST_SEED)
+        epoch = check_int("epoch", epoch, least=LEAST_SEED)
         if epoch != self.epoch:
-            self.epoch, self._resume_at, self._progress = epoch, 0, _Progress()
+            self.epoch, self._resume_at, self._progress = epoch, 0, _PassPosition()
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the indices handed out in it, as JSON that is the same on every rank."""
@@ -102,4 +102,4 @@ class ResumableSampler:
                     f"the state was saved with {key}={state_dict[key]!r}, and this {name} has {key}={value!r}; "
                     "restore that setting, or call set_epoch to start an epoch afresh"
                 )
-        self.epoch, self._resume_at, self._progress = epoch, position, _Progress(position)
+        self.epoch, self._resume_at, self._progress = epoch, position, _PassPosition(position)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import amount
+from feedline._checks import check_amount
 from feedline._optional import require
 from feedline.compat._resumable import ResumableSampler, resolve_replicas
 from feedline.errors import ConfigError
@@ -25,7 +25,7 @@ class EnlargedSampler(ResumableSampler):
             raise ConfigError(f"EnlargedSampler needs a dataset with a length, and a {type(dataset).__name__} has none")
         if len(dataset) == 0:
             raise ConfigError("the dataset is empty, so there is nothing to sample; check its path and filters")
-        if not amount("ratio", ratio):
+        if not check_amount("ratio", ratio):
             raise ConfigError("ratio=0 leaves nothing to sample; use a positive number")
         self.dataset = dataset
         self.num_replicas, self.rank = resolve_replicas(num_replicas, rank)

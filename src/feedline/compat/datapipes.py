@@ -88,7 +88,7 @@ def _idle() -> None:
         NonBlocking.not_available_hook()
 
 
-class _Cursor(NonBlocking):
+class _IterablePipe(NonBlocking):
     """A position in a plain iterable."""
 
     def __init__(self, pipe: Any) -> None:
@@ -113,7 +113,7 @@ class _Cursor(NonBlocking):
 def EnsureNonBlockingDataPipe(pipe: Any) -> Any:
     """Returns `pipe` with `nonblocking_next` and `reset_iterator` added, or a wrapper if it takes no attributes."""
     missing = [name for name in ("nonblocking_next", "reset_iterator") if not hasattr(pipe, name)]
-    cursor = _Cursor(pipe)
+    cursor = _IterablePipe(pipe)
     try:
         for name in missing:
             setattr(pipe, name, getattr(cursor, name))
@@ -136,7 +136,7 @@ def DataPipeBehindQueues(
     if not isinstance(protocol, IterDataPipeQueueProtocolServer):
         raise ConfigError(f"protocol must be an IterDataPipeQueueProtocolServer, not a {type(protocol).__name__}")
     # A cursor of its own, so that servers which share a plain iterable do not share a position in it.
-    cursor = _Cursor(source_datapipe)
+    cursor = _IterablePipe(source_datapipe)
     advance = getattr(source_datapipe, "nonblocking_next", cursor.nonblocking_next)
     reset = getattr(source_datapipe, "reset_iterator", cursor.reset_iterator)
     return _serve(advance, reset, protocol, full_stop, blocking_request_get)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import amount, one_of, whole
+from feedline._checks import check_amount, check_choice, check_int
 from feedline.collation._default import collate
 from feedline.errors import ConfigError
 from feedline.report._trace import COLLATE
@@ -33,12 +33,12 @@ class _Device:
 
 def cpu(dev_id: int = 0) -> _Device:
     """A context that names a CPU."""
-    return _Device(_CPU, whole("dev_id", dev_id, least=0))
+    return _Device(_CPU, check_int("dev_id", dev_id, least=0))
 
 
 def gpu(dev_id: int = 0) -> _Device:
     """A context that names a GPU."""
-    return _Device(_GPU, whole("dev_id", dev_id, least=0))
+    return _Device(_GPU, check_int("dev_id", dev_id, least=0))
 
 
 def _batchify(samples: list[Any]) -> Any:
@@ -112,21 +112,21 @@ class ShardedDataLoader:
             raise ConfigError("give batch_size or batch_sampler")
         elif shuffle and sampler is not None:
             raise ConfigError("sampler decides the order; drop it or shuffle=True")
-        if not amount("timeout", timeout):
+        if not check_amount("timeout", timeout):
             raise ConfigError("timeout=0 gives a sample no time; use a positive number of seconds")
         if isinstance(ctx_list, str) or not isinstance(ctx_list, Sequence) or not ctx_list:
             raise ConfigError(f"ctx_list must be a list of one or more contexts, such as [cpu()], not {ctx_list!r}")
         if pin_memory:
             warnings.warn("pin_memory has no effect here, as in decord; fl.Loader(device=[...]) pins", stacklevel=2)
         self._dataset = dataset
-        self._batch_size = 0 if batch_size is None else whole("batch_size", batch_size)
+        self._batch_size = 0 if batch_size is None else check_int("batch_size", batch_size)
         self._shuffle = shuffle
         self._sampler: Any = sampler
         self._batch_sampler: Any = batch_sampler
-        self._last_batch = one_of("last_batch", last_batch or "keep", ("keep", "discard", "rollover"))
+        self._last_batch = check_choice("last_batch", last_batch or "keep", ("keep", "discard", "rollover"))
         self._job = _ShardJob(dataset, _batchify if batchify_fn is None else batchify_fn)
-        self._workers = whole("num_workers", max(0, num_workers), least=0)
-        ahead = 2 * self._workers if prefetch is None else whole("prefetch", max(0, prefetch), least=0)
+        self._workers = check_int("num_workers", max(0, num_workers), least=0)
+        ahead = 2 * self._workers if prefetch is None else check_int("prefetch", max(0, prefetch), least=0)
         self._prefetch = ahead if self._workers else 0
         self._timeout = timeout
         self._contexts = list(ctx_list)

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline._checks import optional_whole, whole
-from feedline.compat._paddle_batches import Collation, Cuts, FieldCollation, NeededRows, fields_of
+from feedline._checks import check_int, check_optional_int
+from feedline.compat._paddle_batches import Collation, FieldCollation, FieldSplit, NeededRows, fields_of
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError
 from feedline.loader._loader import Loader
@@ -51,8 +51,8 @@ class DistributedDataLoader(DistributedDataLoaderBase):
         data_parallel_rank: Sequence[int] = [],
     ) -> None:
         self.dataset, self.feed_list, self.places, self.return_list = dataset, feed_list, places, return_list
-        self.batch_size, self.shuffle, self.drop_last = optional_whole("batch_size", batch_size), shuffle, drop_last
-        self.collate_fn, self.num_workers = collate_fn, whole("num_workers", num_workers, least=0)
+        self.batch_size, self.shuffle, self.drop_last = check_optional_int("batch_size", batch_size), shuffle, drop_last
+        self.collate_fn, self.num_workers = collate_fn, check_int("num_workers", num_workers, least=0)
         self.use_buffer_reader, self.use_shared_memory = use_buffer_reader, use_shared_memory
         self.timeout, self.worker_init_fn = timeout, worker_init_fn
         self.epochs, self.steps_per_epoch, self.split_data = epochs, steps_per_epoch, split_data
@@ -125,10 +125,13 @@ class DistributedDataLoaderFromGenerator(DistributedDataLoaderBase):
         data_parallel_rank: Sequence[int] = [],
         acc_steps: int = 1,
     ) -> None:
-        self.dataset, self.feed_list, self.capacity = dataset, feed_list, optional_whole("capacity", capacity)
+        self.dataset, self.feed_list, self.capacity = dataset, feed_list, check_optional_int("capacity", capacity)
         self.use_double_buffer, self.iterable, self.return_list = use_double_buffer, iterable, return_list
         self.use_multiprocess, self.drop_last, self.places = use_multiprocess, drop_last, places
-        self.batch_size, self.acc_steps = optional_whole("batch_size", batch_size), whole("acc_steps", acc_steps)
+        self.batch_size, self.acc_steps = (
+            check_optional_int("batch_size", batch_size),
+            check_int("acc_steps", acc_steps),
+        )
         self.epochs, self.steps_per_epoch, self.collate_fn = epochs, steps_per_epoch, collate_fn
         self.split_data, self.dp_world_sizes, self.dp_ranks = split_data, data_parallel_world_size, data_parallel_rank
 
@@ -138,7 +141,7 @@ class DistributedDataLoaderFromGenerator(DistributedDataLoaderBase):
                 f"feed_list has {len(feed_list)} entries and data_parallel_world_size has {len(cuts.worlds)}; "
                 "give both one entry for each field"
             )
-        self._cuts = cuts if split_data else Cuts()
+        self._cuts = cuts if split_data else FieldSplit()
         self._size = None if _is_iterable(dataset) else len(dataset)
         # A collate function may pad or mix across the batch, so only the default one can do without the other rows.
         self._cuts_samples = self.batch_size is not None and collate_fn is None and bool(self._cuts.worlds)
@@ -234,7 +237,7 @@ class _BatchSampler:
         self._size = size
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = whole("epoch", epoch, least=0)
+        self.epoch = check_int("epoch", epoch, least=0)
 
     def __len__(self) -> int:
         return (self.num_samples + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
@@ -266,14 +269,14 @@ class _Placeholders:
             yield [None] * self.batch_size
 
 
-def _checked_cuts(worlds: Sequence[int], ranks: Sequence[int]) -> Cuts:
+def _checked_cuts(worlds: Sequence[int], ranks: Sequence[int]) -> FieldSplit:
     if not (isinstance(worlds, Sized) and isinstance(ranks, Sized) and len(worlds) == len(ranks)):
         raise ConfigError(
             f"data_parallel_world_size={worlds} and data_parallel_rank={ranks} must be lists, and equally long"
         )
-    cuts = Cuts(
-        tuple(whole("data_parallel_world_size", world) for world in worlds),
-        tuple(whole("data_parallel_rank", rank, least=0) for rank in ranks),
+    cuts = FieldSplit(
+        tuple(check_int("data_parallel_world_size", world) for world in worlds),
+        tuple(check_int("data_parallel_rank", rank, least=0) for rank in ranks),
     )
     for index, (world, rank) in enumerate(zip(cuts.worlds, cuts.ranks, strict=True)):
         if rank >= world:
@@ -299,7 +302,7 @@ def _processes(count: int) -> dict[str, Any]:
 
 
 def _positive(steps: int | None) -> int | None:
-    return whole("steps_per_epoch", steps) if steps is not None and steps > 0 else None
+    return check_int("steps_per_epoch", steps) if steps is not None and steps > 0 else None
 
 
 def _one_place(places: Any) -> Any:

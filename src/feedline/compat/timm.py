@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from feedline._checks import optional_whole, whole
+from feedline._checks import check_int, check_optional_int
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
 from feedline.plan._keys import fold, fold_each
-from feedline.plan._mesh import share
+from feedline.plan._mesh import slice_evenly
 from feedline.plan._permutation import permute, permute_each
 from feedline.plan._types import Ids
 from feedline.sources._folders import canonical, read_class_map
 from feedline.sources._hf import HfSource
 from feedline.sources._tables._hub import find_split
-from feedline.sources._tables._source import listed
+from feedline.sources._tables._source import format_names
 from feedline.topology._detect import detect
 
 __all__ = ["ReaderHfids"]
@@ -55,9 +55,12 @@ class ReaderHfids:
         trust_remote_code: bool = False,
     ) -> None:
         self.name, self.root, self.split, self.is_training, self.download = name, root, split, is_training, download
-        self.batch_size, self.repeats = optional_whole("batch_size", batch_size), whole("repeats", repeats, least=0)
-        self.common_seed = whole("seed", seed, least=-(2**63))
-        self.shuffle_size = whole("shuffle_size", shuffle_size) if shuffle_size else _default_shuffle_size()
+        self.batch_size, self.repeats = (
+            check_optional_int("batch_size", batch_size),
+            check_int("repeats", repeats, least=0),
+        )
+        self.common_seed = check_int("seed", seed, least=-(2**63))
+        self.shuffle_size = check_int("shuffle_size", shuffle_size) if shuffle_size else _default_shuffle_size()
         self.input_key, self.input_img_mode = input_key, input_img_mode
         self.target_key, self.target_img_mode = target_key, target_img_mode
         self.num_workers = 1
@@ -65,10 +68,10 @@ class ReaderHfids:
         self._source = HfSource(find_split(name, split, None, None, {}, download=download, cache_dir=root))
         for argument, column in (("input_key", input_key), ("target_key", target_key)):
             if column not in self._source.names:
-                raise ConfigError(f"{argument}={column!r} is not among the columns, {listed(self._source.names)}")
+                raise ConfigError(f"{argument}={column!r} is not among the columns, {format_names(self._source.names)}")
         if not len(self._source):
             raise SourceError(f"the split {split!r} of {name} has no samples")
-        self.num_samples = whole("num_samples", num_samples) if num_samples else len(self._source)
+        self.num_samples = check_int("num_samples", num_samples) if num_samples else len(self._source)
 
         self._classes = self._source.class_names.get(target_key, [])
         self.remap_class = bool(class_map)
@@ -91,12 +94,12 @@ class ReaderHfids:
             self._epoch = multiprocessing.RawValue(ctypes.c_int64, self._epoch)
 
     def set_epoch(self, count: int) -> None:
-        self._epoch.value = whole("epoch", count, least=0)
+        self._epoch.value = check_int("epoch", count, least=0)
 
     def set_loader_cfg(self, num_workers: int | None = None) -> None:
         """Announces the workers, which `len` needs to know in training."""
         if num_workers is not None:
-            self.num_workers = max(1, whole("num_workers", num_workers, least=0))
+            self.num_workers = max(1, check_int("num_workers", num_workers, least=0))
 
     def __len__(self) -> int:
         return self._quota(self.num_workers) * self.num_workers if self.is_training else len(self._own_rows())
@@ -127,7 +130,7 @@ class ReaderHfids:
         return found if found[1] > 1 else self._inherited_topology
 
     def _own_rows(self) -> range:
-        return share(range(len(self._source)), *self._topology())
+        return slice_evenly(range(len(self._source)), *self._topology())
 
     def _quota(self, workers: int) -> int:
         """What each worker yields in training: its share, rounded up to whole batches."""
@@ -139,7 +142,7 @@ class ReaderHfids:
         info = sys.modules["torch"].utils.data.get_worker_info() if "torch" in sys.modules else None
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         if not self.is_training:
-            rows = share(self._own_rows(), worker, workers)
+            rows = slice_evenly(self._own_rows(), worker, workers)
             for start in rows[::_ROWS_PER_READ]:
                 yield np.arange(start, min(start + _ROWS_PER_READ, rows.stop))
             return
@@ -171,11 +174,11 @@ class ReaderHfids:
         if self.target_img_mode or (isinstance(cell, dict) and cell.keys() == {"bytes", "path"}):
             return _image(cell, self.target_img_mode)
         target = cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
-        return self._renumbered(target) if self.remap_class else target
+        return self._renumber(target) if self.remap_class else target
 
-    def _renumbered(self, label: Any) -> Any:
+    def _renumber(self, label: Any) -> Any:
         if isinstance(label, list):
-            return [self._renumbered(one) for one in label]
+            return [self._renumber(one) for one in label]
         if isinstance(label, int) and label not in self.class_to_idx:
             # A class map file may name classes, or list the numbers of a column that has no names.
             label = self._classes[label] if 0 <= label < len(self._classes) else str(label)
@@ -224,7 +227,7 @@ def _image(cell: Any, mode: str) -> Image.Image:
 
 def _default_shuffle_size() -> int:
     text = os.environ.get("HFIDS_SHUFFLE_SIZE") or str(_DEFAULT_SHUFFLE_SIZE)
-    return whole("HFIDS_SHUFFLE_SIZE", int(text) if text.strip().isdecimal() else text)
+    return check_int("HFIDS_SHUFFLE_SIZE", int(text) if text.strip().isdecimal() else text)
 
 
 def _class_map(class_map: Any, root: str | None) -> dict[Any, int]:

@@ -39,12 +39,12 @@ class Columns(Sequence[dict[Any, Any]]):
         return (dict(zip(names, values, strict=True)) for values in zip(*self.columns.values(), strict=True))
 
 
-def gathered(rows: Iterable[Any]) -> Any:
+def materialize(rows: Iterable[Any]) -> Any:
     """Runs a lazy stage to its end. Lists, arrays and `Columns` stay as they are."""
     return rows if isinstance(rows, list | Columns | np.ndarray) else list(rows)
 
 
-def by_column(rows: Any) -> Columns | None:
+def to_columns(rows: Any) -> Columns | None:
     """`rows` as `Columns`, if they are all plain dicts with the same keys."""
     if isinstance(rows, Columns):
         return rows
@@ -56,7 +56,7 @@ def by_column(rows: Any) -> Columns | None:
     return Columns({name: [row[name] for row in rows] for name in names}, len(rows))
 
 
-def rounds(values: Iterable[Any], dtype: "np.dtype[Any]") -> bool:
+def would_round(values: Iterable[Any], dtype: "np.dtype[Any]") -> bool:
     """Whether `dtype` would round a whole number among `values`, as the floats that NumPy falls back on do."""
     if dtype.kind not in "fc":
         return False
@@ -65,13 +65,13 @@ def rounds(values: Iterable[Any], dtype: "np.dtype[Any]") -> bool:
             if abs(int(value)) > _EXACT_IN_FLOATS:
                 return True
         elif isinstance(value, list | tuple):
-            if rounds(value, dtype):
+            if would_round(value, dtype):
                 return True
         elif (
             isinstance(value, np.ndarray)
             and value.dtype.kind in "iu"
             and value.size
-            and rounds((value.min(), value.max()), dtype)
+            and would_round((value.min(), value.max()), dtype)
         ):
             return True
     return False

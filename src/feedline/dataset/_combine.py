@@ -4,10 +4,10 @@ import builtins
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from feedline._checks import amount
+from feedline._checks import check_amount
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._joined import Concatenated, Zipped
-from feedline.dataset._mix import Mixed, Part
+from feedline.dataset._mix import Mixed, MixSource
 from feedline.dataset._order import Stored
 from feedline.dataset._repeat import Chained
 from feedline.dataset._stream import Stream
@@ -15,7 +15,7 @@ from feedline.errors import ConfigError
 from feedline.plan._mixing import shares_of
 
 
-def _checked(operation: str, datasets: Iterable[Any]) -> list[Dataset]:
+def _check_parts(operation: str, datasets: Iterable[Any]) -> list[Dataset]:
     parts = list(datasets)
     if not parts:
         raise ConfigError(f"{operation} needs at least one dataset")
@@ -31,7 +31,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     """Finite datasets end to end."""
     if isinstance(datasets, Dataset | Mapping) or not isinstance(datasets, Iterable):
         raise ConfigError("fl.concat takes a list of datasets: fl.concat([a, b])")
-    parts = _checked("fl.concat", datasets)
+    parts = _check_parts("fl.concat", datasets)
     content = Concatenated([part._content for part in parts])
     if all(isinstance(part._order, Stored) for part in parts):
         return Dataset._of(content)
@@ -40,7 +40,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
 
 def zip(**datasets: Dataset) -> Dataset:
     """Datasets of equal length side by side: a sample is a dict with one entry for each."""
-    _checked("fl.zip", datasets.values())
+    _check_parts("fl.zip", datasets.values())
     for name, part in datasets.items():
         if not isinstance(part._order, Stored):
             raise ConfigError(
@@ -57,12 +57,12 @@ def mix(datasets: Mapping[str, Dataset], *, weights: Mapping[str, float] | None 
     """Endless rows from several datasets, in proportion to `weights` (default: equal). Each starts over as it ends."""
     if not isinstance(datasets, Mapping) or not all(isinstance(name, str) for name in datasets):
         raise ConfigError("fl.mix takes datasets by name, which states record: fl.mix({'web': a, 'code': b})")
-    parts = _checked("fl.mix", datasets.values())
+    parts = _check_parts("fl.mix", datasets.values())
     if weights is None:
         weights = dict.fromkeys(datasets, 1)
     if not isinstance(weights, Mapping) or weights.keys() != datasets.keys():
         raise ConfigError(f"weights must map exactly the names {list(datasets)} to numbers; got {weights!r}")
-    values = [amount(f"the weight of {name!r}", weights[name]) for name in datasets]
+    values = [check_amount(f"the weight of {name!r}", weights[name]) for name in datasets]
     if not any(values):
         raise ConfigError("every weight is 0; give at least one source a positive weight")
     content = Concatenated([part._content for part in parts])
@@ -71,5 +71,5 @@ def mix(datasets: Mapping[str, Dataset], *, weights: Mapping[str, float] | None 
         if share and not part:
             raise ConfigError(f"the source {name!r} is empty; remove it, or give it weight 0")
         order = part.repeat()._order if part else part._order
-        sources[name] = Part(order, share, int(start), part._content.fingerprint())
+        sources[name] = MixSource(order, share, int(start), part._content.fingerprint())
     return Dataset._of(content, Mixed(sources))

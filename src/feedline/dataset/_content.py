@@ -12,13 +12,13 @@ from feedline.plan._permutation import permute
 from feedline.plan._types import Ids, Keys
 
 if TYPE_CHECKING:
-    from feedline.dataset._runner import Run
+    from feedline.dataset._runner import StageRunner
 
-CANDIDATES = 8  # stand-ins tried for a sample that fails
+REPLACEMENTS = 8  # tried for a sample that fails
 _NEARBY = 64
 
 
-class Wanted:
+class Projection:
     """A set of field names: those in `names`, or with `others` all the rest."""
 
     def __init__(self, names: Iterable[Any], *, others: bool = False) -> None:
@@ -27,11 +27,11 @@ class Wanted:
     def __contains__(self, name: object) -> bool:
         return (name in self.names) != self.others
 
-    def plus(self, name: Any) -> "Wanted":
-        return Wanted(self.names - {name} if self.others else self.names | {name}, others=self.others)
+    def plus(self, name: Any) -> "Projection":
+        return Projection(self.names - {name} if self.others else self.names | {name}, others=self.others)
 
-    def minus(self, name: Any) -> "Wanted":
-        return Wanted(self.names | {name} if self.others else self.names - {name}, others=self.others)
+    def minus(self, name: Any) -> "Projection":
+        return Projection(self.names | {name} if self.others else self.names - {name}, others=self.others)
 
 
 class Request(NamedTuple):
@@ -39,7 +39,7 @@ class Request(NamedTuple):
     keys: Keys
     passes: Keys  # the key of each row's pass, for draws that several rows must share
     origin: Ids  # the same rows in the whole dataset's numbering
-    wanted: Wanted | None = None  # other fields may be left out or left raw; `None` wants all
+    wanted: Projection | None = None  # other fields may be left out or left raw; `None` wants all
 
     def take(self, rows: Any) -> "Request":
         return Request(self.ids[rows], self.keys[rows], self.passes[rows], self.origin[rows], self.wanted)
@@ -77,7 +77,7 @@ class Content(ABC):
         self.user_stages: int = max((child.user_stages for child in children), default=0)
 
     @abstractmethod
-    def fetch(self, request: Request, run: "Run") -> Iterable[Any]:
+    def fetch(self, request: Request, runner: "StageRunner") -> Iterable[Any]:
         """One sample for each id, of which there is at least one: a list, an array, `Columns`, or a lazy iterator."""
 
     def fingerprint(self) -> str:
@@ -103,12 +103,12 @@ class Content(ABC):
         for child in self.children:
             child.read_ahead(ids)
 
-    def stand_ins(self, sample: int, key: int) -> Ids:
+    def replacements(self, sample: int, key: int) -> Ids:
         """The ids to try in place of a sample that failed: near it, so that they are cheap to read."""
         reach = min(self.size - 1, _NEARBY)
         if not reach:
             return np.empty(0, np.int64)
-        return (sample + 1 + permute(np.arange(min(CANDIDATES, reach)), reach, key)) % self.size
+        return (sample + 1 + permute(np.arange(min(REPLACEMENTS, reach)), reach, key)) % self.size
 
     def walk(self) -> Iterator["Content"]:
         for child in self.children:

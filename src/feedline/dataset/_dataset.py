@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import function, whole
+from feedline._checks import check_callable, check_int
 from feedline.dataset import _subset
-from feedline.dataset._columns import Columns, gathered, rounds
-from feedline.dataset._content import Content, Request, Wanted
-from feedline.dataset._map import mapped
+from feedline.dataset._columns import Columns, materialize, would_round
+from feedline.dataset._content import Content, Projection, Request
+from feedline.dataset._map import make_map
 from feedline.dataset._order import Order, Stored, pass_of
 from feedline.dataset._protocols import Source, Transform
 from feedline.dataset._read import content_of
 from feedline.dataset._repeat import Repeated
-from feedline.dataset._runner import Run
+from feedline.dataset._runner import StageRunner
 from feedline.dataset._shuffle import Custom, Shuffled
 from feedline.dataset._stream import Stream
 from feedline.dataset._tree import field_of, is_tensor
 from feedline.errors import ConfigError
-from feedline.workers._generators import globals_kept
+from feedline.workers._generators import preserve_globals
 
 _COLUMN_ROWS = 4096  # read at a time
 
@@ -61,7 +61,7 @@ class Dataset:
             )
         return self._order.size
 
-    def _stored(self, operation: str) -> Content:
+    def _stored_content(self, operation: str) -> Content:
         """The content, for an operation that works on samples in stored order."""
         self._finite(operation)
         if not isinstance(self._order, Stored):
@@ -71,11 +71,11 @@ class Dataset:
             )
         return self._content
 
-    def _fetch(self, positions: range, wanted: Wanted | None = None) -> Any:
+    def _fetch(self, positions: range, wanted: Projection | None = None) -> Any:
         ids, keys, passes, _ = self._order.draw(np.arange(positions.start, positions.stop), pass_of(0, 0))
         seeded = self._content.runs_user_code
-        with globals_kept() if seeded else contextlib.nullcontext():
-            return gathered(self._content.fetch(Request(ids, keys, passes, ids, wanted), Run(seeded=seeded)))
+        with preserve_globals() if seeded else contextlib.nullcontext():
+            return materialize(self._content.fetch(Request(ids, keys, passes, ids, wanted), StageRunner(seeded=seeded)))
 
     def __len__(self) -> int:
         return self._finite("len()")
@@ -107,7 +107,7 @@ class Dataset:
         """One field of every sample, in the order of `ds[i]`: an array of numbers, or else a list."""
         positions, parts = range(self._finite("column")), []
         for start in positions[::_COLUMN_ROWS]:
-            rows = self._fetch(positions[start : start + _COLUMN_ROWS], Wanted([name]))
+            rows = self._fetch(positions[start : start + _COLUMN_ROWS], Projection([name]))
             if isinstance(rows, Columns) and name in rows.columns:
                 parts.append(rows.columns[name])
                 continue
@@ -129,7 +129,7 @@ class Dataset:
 
     def order(self, fn: Callable[[int, np.random.Generator], Any]) -> "Dataset":
         """`fn(pass_number, rng)` lists each pass's ids, equally many each time."""
-        function("order's argument", fn)
+        check_callable("order's argument", fn)
         size = self._finite("order")
         if self._order.shuffled:
             raise ConfigError(
@@ -147,18 +147,18 @@ class Dataset:
 
     def select(self, ids_or_slice: Any) -> "Dataset":
         """The samples with these ids, in this slice, or under this boolean mask."""
-        return self._of(_subset.selected(self._stored("select"), ids_or_slice))
+        return self._of(_subset.select(self._stored_content("select"), ids_or_slice))
 
     def split(self, fractions: Mapping[str, float], *, seed: int = 0) -> dict[str, "Dataset"]:
         """Random subsets that share no sample, by name."""
-        parts = _subset.split(self._stored("split"), fractions, whole("seed", seed, least=0))
+        parts = _subset.split(self._stored_content("split"), fractions, check_int("seed", seed, least=0))
         return {name: self._of(part) for name, part in parts.items()}
 
     def map(
         self, fn: Callable[[Any], Any] | Transform, *, field: str | int | None = None, out: str | int | None = None
     ) -> "Dataset":
         """`fn(sample)`, or `sample[out or field] = fn(sample[field])` on a copy."""
-        return self._mapped(mapped(self._content, fn, field, out, random=False))
+        return self._with_content(make_map(self._content, fn, field, out, random=False))
 
     def random_map(
         self,
@@ -168,22 +168,22 @@ class Dataset:
         out: str | int | None = None,
     ) -> "Dataset":
         """As `map`, with `fn(x, rng)`. The generator depends on the seed, the pass and the sample's position."""
-        return self._mapped(mapped(self._content, fn, field, out, random=True))
+        return self._with_content(make_map(self._content, fn, field, out, random=True))
 
-    def _mapped(self, content: Content) -> "Dataset":
+    def _with_content(self, content: Content) -> "Dataset":
         return self._of(content, self._order)
 
     def filter(self, fn: Callable[[Any], object], *, cache_key: str | None = None, backend: str = "auto") -> "Dataset":
         """The samples for which `fn` is true, found in one parallel pass that `cache_key` lets the cache keep."""
-        from feedline.dataset._scan import filtered
+        from feedline.dataset._scan import filter_samples
 
-        return filtered(self, fn, cache_key, backend)
+        return filter_samples(self, fn, cache_key, backend)
 
     def measure(self, fn: Callable[[Any], int], *, cache_key: str | None = None, backend: str = "auto") -> "Dataset":
         """The same samples, with `fn(sample)` recorded as each one's length, for `pack` and token budgets."""
-        from feedline.dataset._scan import measured
+        from feedline.dataset._scan import measure_samples
 
-        return measured(self, fn, cache_key, backend)
+        return measure_samples(self, fn, cache_key, backend)
 
     def pack(
         self,
@@ -196,19 +196,19 @@ class Dataset:
         first: Mapping[str, float | None] | None = None,
     ) -> "Dataset":
         """Rows of `length` tokens, with `positions` and `segment_ids`."""
-        from feedline.dataset._pack import packed
+        from feedline.dataset._pack import pack
 
-        return packed(self, length, field=field, mode=mode, overlong=overlong, pad=pad, first=first)
+        return pack(self, length, field=field, mode=mode, overlong=overlong, pad=pad, first=first)
 
 
 def _as_column(parts: Sequence[Any]) -> Any:
     if parts and all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
         column = np.concatenate(parts)
-        if not rounds(parts, column.dtype):
+        if not would_round(parts, column.dtype):
             return column
     values = [value for part in parts for value in part]
     if all(isinstance(v, int | float | np.number | np.bool_) or (is_tensor(v) and not v.ndim) for v in values):
         column = np.array(values)
-        if not rounds(values, column.dtype):
+        if not would_round(values, column.dtype):
             return column
     return values

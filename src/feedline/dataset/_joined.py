@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from feedline.dataset._columns import Columns, gathered
+from feedline.dataset._columns import Columns, materialize
 from feedline.dataset._content import Content, Layout, Request, digest
-from feedline.dataset._runner import Run
+from feedline.dataset._runner import StageRunner
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold, fold_each
 from feedline.plan._types import Ids
 
 
-def groups(owners: Ids) -> Iterator[tuple[int, Any]]:
+def group_rows(owners: Ids) -> Iterator[tuple[int, Any]]:
     """Each value of `owners`, with an index of the rows that have it."""
     if (owners == owners[0]).all():
         yield int(owners[0]), slice(None)
@@ -46,10 +46,10 @@ class Concatenated(_Several):
     def _owners(self, ids: Any) -> Any:
         return np.searchsorted(self.starts, ids, side="right") - 1
 
-    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
+    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         owners = self._owners(request.ids)
         request = request._replace(ids=request.ids - self.starts[owners])
-        parts = {owner: self.children[owner].fetch(request.take(rows), run) for owner, rows in groups(owners)}
+        parts = {owner: self.children[owner].fetch(request.take(rows), runner) for owner, rows in group_rows(owners)}
         if len(parts) == 1:
             return parts.popitem()[1]
         samples = {owner: iter(part) for owner, part in parts.items()}
@@ -60,23 +60,23 @@ class Concatenated(_Several):
         return self.children[owner].describe(sample - int(self.starts[owner]))  # type: ignore[no-any-return]
 
     def layout(self) -> Layout | None:
-        return joined_layout([child.layout() for child in self.children if child.size])
+        return join_layouts([child.layout() for child in self.children if child.size])
 
     def lengths(self, field: str | None) -> Ids | None:
         parts = [lengths for child in self.children if (lengths := child.lengths(field)) is not None]
         return np.concatenate(parts) if len(parts) == len(self.children) else None
 
     def read_ahead(self, ids: Ids) -> None:
-        for owner, rows in groups(self._owners(ids)):
+        for owner, rows in group_rows(self._owners(ids)):
             self.children[owner].read_ahead(ids[rows] - self.starts[owner])
 
-    def stand_ins(self, sample: int, key: int) -> Ids:
+    def replacements(self, sample: int, key: int) -> Ids:
         owner = int(self._owners(sample))
         start = int(self.starts[owner])
-        return self.children[owner].stand_ins(sample - start, key) + start
+        return self.children[owner].replacements(sample - start, key) + start
 
 
-def joined_layout(layouts: Sequence[Layout | None]) -> Layout | None:
+def join_layouts(layouts: Sequence[Layout | None]) -> Layout | None:
     known = [layout for layout in layouts if layout is not None]
     if not known or len(known) < len(layouts):
         return None
@@ -93,9 +93,9 @@ class Zipped(_Several):
         super().__init__(next(iter(children.values())).size, *children.values())
         self.names = tuple(children)
 
-    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
+    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         columns = {
-            name: gathered(child.fetch(_side(request, fold(name)), run))
+            name: materialize(child.fetch(_side(request, fold(name)), runner))
             for name, child in zip(self.names, self.children, strict=True)
             if request.wanted is None or name in request.wanted
         }

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.dataset._content import Content
-from feedline.dataset._joined import Concatenated, groups
+from feedline.dataset._joined import Concatenated, group_rows
 from feedline.dataset._subset import Subset
 from feedline.plan._keys import fold, fold_each
 from feedline.plan._types import Ids
@@ -16,20 +16,20 @@ _USUAL_FIELDS = (None, "tokens", "input_ids")
 _HASHED_AT_ONCE = 1 << 14
 
 
-def holders(content: Content) -> list[Content]:
+def find_holders(content: Content) -> list[Content]:
     """The nodes below any subsets and concatenations."""
     if isinstance(content, Subset | Concatenated):
-        return [holder for child in content.children for holder in holders(child)]
+        return [holder for child in content.children for holder in find_holders(child)]
     return [content]
 
 
-def resolved(content: Content, ids: Ids, rows: Ids) -> Iterator[tuple[Content, Ids, Ids]]:
-    """Each of the `holders` that `ids` fall in, with its own ids for them and their entries of `rows`."""
+def resolve_ids(content: Content, ids: Ids, rows: Ids) -> Iterator[tuple[Content, Ids, Ids]]:
+    """Each of the `find_holders` that `ids` fall in, with its own ids for them and their entries of `rows`."""
     if isinstance(content, Subset):
-        yield from resolved(content.children[0], content._inner(ids), rows)
+        yield from resolve_ids(content.children[0], content._inner(ids), rows)
     elif isinstance(content, Concatenated):
-        for owner, part in groups(content._owners(ids)):
-            yield from resolved(content.children[owner], ids[part] - content.starts[owner], rows[part])
+        for owner, part in group_rows(content._owners(ids)):
+            yield from resolve_ids(content.children[owner], ids[part] - content.starts[owner], rows[part])
     else:
         yield content, ids, rows
 
@@ -45,7 +45,7 @@ class _Lookup:
 
     def __init__(self, content: Content) -> None:
         self._content = content
-        self._tables = {holder: _table_of(holder) for holder in holders(content) if holder.size}
+        self._tables = {holder: _table_of(holder) for holder in find_holders(content) if holder.size}
         self.is_complete = all(table is not None for table in self._tables.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,7 +53,7 @@ class _Lookup:
 
     def __call__(self, ids: Ids) -> Ids:
         lengths = np.empty(len(ids), np.int64)
-        for holder, inner, rows in resolved(self._content, ids, np.arange(len(ids))):
+        for holder, inner, rows in resolve_ids(self._content, ids, np.arange(len(ids))):
             table = self._tables[holder]
             assert table is not None
             lengths[rows] = table(inner)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline.dataset._columns import Columns, by_column, gathered
+from feedline.dataset._columns import Columns, materialize, to_columns
 from feedline.dataset._content import Content, Request
 from feedline.dataset._protocols import BuiltinTransform, Transform
-from feedline.dataset._runner import Run
-from feedline.dataset._tree import detached, field_of, with_field
+from feedline.dataset._runner import StageRunner
+from feedline.dataset._tree import copy_sample, field_of, with_field
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold, fold_each
 from feedline.plan._types import Ids, Keys
@@ -22,7 +22,7 @@ def name_of(fn: Any) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 
-class _Stage(Content):
+class _MapStage(Content):
     def __init__(self, child: Content, fn: Any, field: Any, out: Any, *, user: bool, keyed: bool) -> None:
         super().__init__(child.size, child)
         self.fn, self.field, self.out = fn, field, field if out is None else out
@@ -31,16 +31,16 @@ class _Stage(Content):
         self.user_stages += user
         self.keyed_stages += keyed
 
-    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
+    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         wanted = request.wanted
         if wanted is not None:
             # An index may be another name for a wanted field, as in a named tuple, so only names are skipped.
             if isinstance(self.out, str) and self.out not in wanted and all(isinstance(n, str) for n in wanted.names):
-                return self.children[0].fetch(request, run)
+                return self.children[0].fetch(request, runner)
             wanted = wanted.minus(self.out).plus(self.field) if isinstance(self.field, str) else None
-        return self._apply(self.children[0].fetch(request._replace(wanted=wanted), run), request, run)
+        return self._apply(self.children[0].fetch(request._replace(wanted=wanted), runner), request, runner)
 
-    def _apply(self, samples: Iterable[Any], request: Request, run: Run) -> Iterable[Any]:
+    def _apply(self, samples: Iterable[Any], request: Request, runner: StageRunner) -> Iterable[Any]:
         raise NotImplementedError
 
     def _keys(self, request: Request) -> Keys:
@@ -52,11 +52,11 @@ class _Stage(Content):
     def _output(self, sample: Any, value: Any) -> Any:
         return value if self.out is None else with_field(sample, self.out, value)
 
-    def stand_ins(self, sample: int, key: int) -> Ids:
-        return self.children[0].stand_ins(sample, key)
+    def replacements(self, sample: int, key: int) -> Ids:
+        return self.children[0].replacements(sample, key)
 
 
-class MapEach(_Stage):
+class MapEach(_MapStage):
     """A function of one sample."""
 
     def __init__(self, child: Content, fn: Any, field: Any, out: Any, *, random: bool) -> None:
@@ -64,10 +64,12 @@ class MapEach(_Stage):
         self.takes_rng = random
         self.is_random |= random
 
-    def _apply(self, samples: Iterable[Any], request: Request, run: Run) -> Iterable[Any]:
+    def _apply(self, samples: Iterable[Any], request: Request, runner: StageRunner) -> Iterable[Any]:
         if self.takes_rng:
-            return run.each(self, request, self._call_random, zip(samples, self._keys(request).tolist(), strict=True))
-        return run.each(self, request, self.fn if self.out is None else self._call, samples)
+            return runner.call_each(
+                self, request, self._call_random, zip(samples, self._keys(request).tolist(), strict=True)
+            )
+        return runner.call_each(self, request, self.fn if self.out is None else self._call, samples)
 
     def _call(self, sample: Any) -> Any:
         return self._output(sample, self.fn(self._input(sample)))
@@ -77,7 +79,7 @@ class MapEach(_Stage):
         return self._output(sample, self.fn(self._input(sample), np.random.Generator(np.random.PCG64(key))))
 
 
-class MapMany(_Stage):
+class MapMany(_MapStage):
     """A `Transform`."""
 
     def __init__(self, child: Content, fn: Any, field: Any, out: Any) -> None:
@@ -86,31 +88,33 @@ class MapMany(_Stage):
         self.is_random |= not self.user and fn._is_random
         self.prefers_processes = not self.user and fn._prefers_processes
 
-    def _apply(self, samples: Iterable[Any], request: Request, run: Run) -> Iterable[Any]:
-        rows, keys = gathered(samples), self._keys(request)
-        columns = None if self.out is None else by_column(rows)
+    def _apply(self, samples: Iterable[Any], request: Request, runner: StageRunner) -> Iterable[Any]:
+        rows, keys = materialize(samples), self._keys(request)
+        columns = None if self.out is None else to_columns(rows)
         if columns is not None and self.field in columns.columns:
             inputs = columns.columns[self.field]
         elif self.field is None:
             inputs = rows
         else:
-            inputs = list(run.each(self, request, self._input, rows, user=False))
+            inputs = list(runner.call_each(self, request, self._input, rows, user=False))
 
         def call(part: slice) -> Any:
             # A user's transform gets copies: one that fails halfway must not have changed the rows for the retry.
-            return self.fn.apply([detached(x) for x in inputs[part]] if self.user else inputs[part], keys[part])
+            return self.fn.apply([copy_sample(x) for x in inputs[part]] if self.user else inputs[part], keys[part])
 
-        values: Iterable[Any] = run.whole(self, request, call, user=self.user)
+        values: Iterable[Any] = runner.call_batched(self, request, call, user=self.user)
         if self.user and isinstance(values, np.ndarray):
             values = np.array(values)  # it may be a buffer that the transform fills again
         if self.out is None:
             return values
         if columns is not None:
             return Columns(columns.columns | {self.out: values}, len(columns))
-        return run.each(self, request, lambda pair: self._output(*pair), zip(rows, values, strict=True), user=False)
+        return runner.call_each(
+            self, request, lambda pair: self._output(*pair), zip(rows, values, strict=True), user=False
+        )
 
 
-def mapped(child: Content, fn: Any, field: Any, out: Any, *, random: bool) -> Content:
+def make_map(child: Content, fn: Any, field: Any, out: Any, *, random: bool) -> Content:
     for option, name in (("field", field), ("out", out)):
         if not isinstance(name, Hashable):
             raise ConfigError(f"{option}={name!r} must name one field; for several, map each, or the whole sample")

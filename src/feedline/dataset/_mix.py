@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.dataset._joined import groups
+from feedline.dataset._joined import group_rows
 from feedline.dataset._order import Order, Pass, Route, descend
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold
@@ -15,7 +15,7 @@ from feedline.plan._sorting import Span
 from feedline.plan._types import Ids
 
 
-class Part(NamedTuple):
+class MixSource(NamedTuple):
     order: Order  # endless
     share: int  # rows in a period
     first_id: int
@@ -29,7 +29,7 @@ class Mixed(Order):
     size = None
     shuffled = True
 
-    def __init__(self, parts: Mapping[str, Part], origin: int = 0, retired: tuple[list[Any], ...] = ()) -> None:
+    def __init__(self, parts: Mapping[str, MixSource], origin: int = 0, retired: tuple[list[Any], ...] = ()) -> None:
         self._parts = dict(sorted(parts.items()))  # the order of the user's dict must not matter
         self._names = list(self._parts)
         self._origin, self._retired = origin, retired
@@ -52,7 +52,7 @@ class Mixed(Order):
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
         self.check_reach(int(np.min(positions)))
         sources, items = self._mixer(at.stream).locate(positions - self._origin)
-        for index, rows in groups(sources):
+        for index, rows in group_rows(sources):
             part = self._parts[name := self._names[index]]
             yield from descend(part.order, items[rows] + part.base, _branch(at, name), rows, part.first_id)
 
@@ -88,7 +88,7 @@ class Mixed(Order):
             entries.append([name, part.share, part.base, part.base + count, inner])
         return [self.recipe(), self._origin, [*entries, *self._retired]]
 
-    def restored(self, saved: list[Any], position: int, fingerprint: str, name: str) -> Order:
+    def restore(self, saved: list[Any], position: int, fingerprint: str, name: str) -> Order:
         self._check_recipe(saved, name)
         _, origin, entries = saved
         known = {entry[0]: entry for entry in entries}
@@ -98,7 +98,7 @@ class Mixed(Order):
         for source, part in self._parts.items():
             if source in known:
                 _, _, base, count, inner = known.pop(source)
-                order = part.order.restored(inner, count, part.fingerprint, f"the mix's source {source!r}")
+                order = part.order.restore(inner, count, part.fingerprint, f"the mix's source {source!r}")
                 parts[source] = part._replace(order=order, base=base if unchanged else count)
             else:
                 parts[source] = part

@@ -30,7 +30,7 @@ class Route(NamedTuple):
     """Some positions, as the order that decides them sees them."""
 
     rows: Any  # an index into the positions asked for
-    order: "Leaf"
+    order: "LeafOrder"
     positions: Ids
     at: Pass
     first_id: int
@@ -90,7 +90,7 @@ class Order(ABC):
         """This order's part of a loader state: nested lists, which checkpoint libraries keep as one value."""
         return [self.recipe(), fingerprint]
 
-    def restored(self, saved: list[Any], position: int, fingerprint: str, name: str) -> "Order":
+    def restore(self, saved: list[Any], position: int, fingerprint: str, name: str) -> "Order":
         """The order that goes on from a saved state."""
         self._check_recipe(saved, name)
         if saved[1] != fingerprint:
@@ -105,7 +105,7 @@ class Order(ABC):
             raise StateError(f"the state was saved for {name} as `{saved[0]}`, but it is now `{self.recipe()}`")
 
 
-class Leaf(Order):
+class LeafOrder(Order):
     """An order that gives ids itself. A sample's key comes from its position here."""
 
     @abstractmethod
@@ -115,7 +115,7 @@ class Leaf(Order):
         yield Route(slice(None), self, positions, at, 0)
 
 
-class Stored(Leaf):
+class Stored(LeafOrder):
     once = True
 
     def __init__(self, content: Content) -> None:
@@ -138,7 +138,7 @@ def descend(order: Order, positions: Ids, at: Pass, rows: Any, first_id: int = 0
         yield route._replace(rows=outer, first_id=route.first_id + first_id)
 
 
-def shifted_spans(order: Order, offset: int, start: int, stop: int, at: Pass) -> Iterator[Span]:
+def shift_spans(order: Order, offset: int, start: int, stop: int, at: Pass) -> Iterator[Span]:
     """The spans of a finite part that begins at `offset` of a larger order, within that one's `start` to `stop`."""
     first, last = max(start - offset, 0), min(stop - offset, order.size or 0)
     for span in order.spans(first, last, at) if first < last else ():
@@ -146,7 +146,7 @@ def shifted_spans(order: Order, offset: int, start: int, stop: int, at: Pass) ->
 
 
 class PassCache:
-    """What was computed for the last few passes. A prefetch window spans two, and `batch_at` may ask for a third."""
+    """What was computed for the last few passes. A prefetcher spans two, and `batch_at` may ask for a third."""
 
     def __init__(self) -> None:
         self._entries: dict[Pass, Any] = {}

@@ -8,14 +8,14 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from feedline._checks import one_of, whole
+from feedline._checks import check_choice, check_int
 from feedline.dataset._columns import Columns
-from feedline.dataset._content import Content, Layout, Request, Wanted, digest
+from feedline.dataset._content import Content, Layout, Projection, Request, digest
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._index import Index
-from feedline.dataset._lengths import holders, lengths_digest, resolved
+from feedline.dataset._lengths import find_holders, lengths_digest, resolve_ids
 from feedline.dataset._read import ReadBuiltin
-from feedline.dataset._runner import Run
+from feedline.dataset._runner import StageRunner
 from feedline.dataset._token_fields import ADDED, TokenField, token_fields
 from feedline.dataset._tree import field_of
 from feedline.errors import ConfigError, SampleError
@@ -41,7 +41,7 @@ class SpanSource(Protocol):
     def read_spans_ahead(self, ids: Ids, starts: Ids, counts: Ids) -> None: ...
 
 
-def packed(
+def pack(
     ds: Dataset,
     length: int,
     *,
@@ -51,15 +51,15 @@ def packed(
     pad: Mapping[str, float] | None,
     first: Mapping[str, float | None] | None,
 ) -> Dataset:
-    length = whole("length", length)
+    length = check_int("length", length)
     if length > _LONGEST_ROW:
         raise ConfigError(f"length={length} is more than the {_LONGEST_ROW} tokens that a row can hold")
-    one_of("mode", mode, ("concat", "best_fit"))
-    one_of("overlong", overlong, ("split", "truncate", "error"))
+    check_choice("mode", mode, ("concat", "best_fit"))
+    check_choice("overlong", overlong, ("split", "truncate", "error"))
     for option, values in (("pad", pad), ("first", first)):
         if values is not None and not isinstance(values, Mapping):
             raise ConfigError(f"{option} maps fields to values, as in {option}={{{field!r}: {values!r}}}")
-    content = ds._stored("pack")
+    content = ds._stored_content("pack")
     lengths = _lengths_of(content, field)
     if overlong == "error" and len(lengths) and lengths.max() > length:
         longest = int(lengths.argmax())
@@ -67,7 +67,9 @@ def packed(
             f"{content.describe(longest)} has {lengths[longest]:,} tokens, more than length={length}; "
             'raise length, filter such documents out, or use overlong="split" or "truncate"'
         )
-    spanned = all(isinstance(node, ReadBuiltin) and isinstance(node.source, SpanSource) for node in holders(content))
+    spanned = all(
+        isinstance(node, ReadBuiltin) and isinstance(node.source, SpanSource) for node in find_holders(content)
+    )
     probes = [{"tokens": [0]}] if spanned else _probes(ds, lengths)
     fields = token_fields(probes, field, pad, first) if probes else {}
     # The plan depends on the lengths alone, so under this key it can never be stale.
@@ -133,20 +135,20 @@ class Packed(Content):
         return _packing.spans(self._plan["pieces"], self._plan["firsts"], rows, self._length, truncate=self._truncate)
 
     def _sources(self, spans: Spans) -> Iterator[tuple[SpanSource, Ids, Ids]]:
-        for node, ids, pieces in resolved(self.children[0], spans.documents, np.arange(len(spans.rows))):
+        for node, ids, pieces in resolve_ids(self.children[0], spans.documents, np.arange(len(spans.rows))):
             assert isinstance(node, ReadBuiltin)
             yield node.source, ids, pieces  # type: ignore[misc]
 
-    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
+    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         spans, count = self._spans(request.ids), len(request.ids)
         names = [name for name in (*self._fields, *ADDED) if request.wanted is None or name in request.wanted]
         arrays = {name: self._blank(name, count) for name in names}
         flat = {name: array.reshape(-1, *array.shape[2:]) for name, array in arrays.items()}
         if fields := {name: flat[name] for name in names if name not in ADDED}:
             if self._spanned:
-                self._copy_spans(fields["tokens"], spans, run)
+                self._copy_spans(fields["tokens"], spans, runner)
             else:
-                self._copy_documents(fields, spans, request, run)
+                self._copy_documents(fields, spans, request, runner)
         for name, values in fields.items():
             if (first := self._fields[name].first) is not None:
                 values[spans.places] = first
@@ -162,20 +164,20 @@ class Packed(Content):
         array.fill(field.pad)
         return array
 
-    def _copy_spans(self, out: Ids, spans: Spans, run: Run) -> None:
-        run.context.mark(self.number, NO_SAMPLE)
+    def _copy_spans(self, out: Ids, spans: Spans, runner: StageRunner) -> None:
+        runner.context.mark(self.number, NO_SAMPLE)
         start = time.perf_counter()
         for source, ids, pieces in self._sources(spans):
             counts = spans.counts[pieces]
             tokens = source.read_spans(ids, spans.starts[pieces], counts)
             _packing.place_tokens(tokens, spans.places[pieces], counts, out)
-        run._record(self.number, time.perf_counter() - start, 0.0, NO_SAMPLE)
+        runner.record(self.number, time.perf_counter() - start, 0.0, NO_SAMPLE)
 
-    def _copy_documents(self, fields: dict[str, Any], spans: Spans, request: Request, run: Run) -> None:
+    def _copy_documents(self, fields: dict[str, Any], spans: Spans, request: Request, runner: StageRunner) -> None:
         child, pieces = self.children[0], request.take(spans.rows)
         # Every row that holds a piece of a document must see the same draws, or the pieces would not fit together.
         keys = fold_each(fold("document", self._key[0]), pieces.passes ^ fold_each(0, spans.documents))
-        samples = child.fetch(pieces._replace(ids=spans.documents, keys=keys, wanted=Wanted(fields)), run)
+        samples = child.fetch(pieces._replace(ids=spans.documents, keys=keys, wanted=Projection(fields)), runner)
 
         def copy(piece: tuple[Any, ...]) -> None:
             sample, document, start, count, length, place = piece
@@ -190,7 +192,7 @@ class Packed(Content):
                 np.copyto(out[place : place + count], np.asarray(values[start : start + count]))
 
         columns = (column.tolist() for column in spans[1:])
-        for _ in run.each(self, pieces, copy, zip(samples, *columns, strict=True), user=False):
+        for _ in runner.call_each(self, pieces, copy, zip(samples, *columns, strict=True), user=False):
             pass
 
     def fingerprint(self) -> str:

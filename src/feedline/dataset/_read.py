@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.dataset._content import Content, Layout, Request, digest
 from feedline.dataset._protocols import BuiltinSource, Source
-from feedline.dataset._runner import Run
+from feedline.dataset._runner import StageRunner
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
 
@@ -22,8 +22,8 @@ class Read(Content):
         self.source = source
         self.runs_user_code = True
 
-    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
-        samples: Iterable[Any] = run.whole(
+    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
+        samples: Iterable[Any] = runner.call_batched(
             self, request, lambda rows: self.source.read(request.ids[rows].copy()), user=True
         )
         # An array may be a view of the source's own memory, which the batch must not share.
@@ -71,8 +71,8 @@ class ReadBuiltin(Read):
         super().__init__(source)
         self.runs_user_code = False
 
-    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
-        samples: Iterable[Any] = run.whole(
+    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
+        samples: Iterable[Any] = runner.call_batched(
             self, request, lambda rows: self.source.read_fields(request.ids[rows], request.wanted), user=False
         )
         return samples
@@ -100,13 +100,13 @@ class ReadBuiltin(Read):
 class ReadItems(Read):
     """An object of the user's with `__getitem__`."""
 
-    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
+    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         ids = request.ids.tolist()
         many = getattr(self.source, "__getitems__", None)
-        if callable(many) and not run.seeded:
-            samples: Iterable[Any] = run.whole(self, request, lambda rows: many(ids[rows]), user=True)
+        if callable(many) and not runner.seeded:
+            samples: Iterable[Any] = runner.call_batched(self, request, lambda rows: many(ids[rows]), user=True)
             return samples
-        return run.each(self, request, self.source.__getitem__, ids)
+        return runner.call_each(self, request, self.source.__getitem__, ids)
 
     def fingerprint(self) -> str:
         return digest(self.size, None)

@@ -6,10 +6,10 @@ from fractions import Fraction
 
 import numpy as np
 
-from feedline._checks import amount
+from feedline._checks import check_amount
 from feedline.dataset._content import Layout
-from feedline.dataset._joined import groups, joined_layout, starts_of
-from feedline.dataset._order import Order, Pass, Route, descend, shifted_spans
+from feedline.dataset._joined import group_rows, join_layouts, starts_of
+from feedline.dataset._order import Order, Pass, Route, descend, shift_spans
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold
 from feedline.plan._sorting import Span
@@ -27,7 +27,7 @@ class Repeated(Order):
                 raise ConfigError("an empty dataset cannot go on without end")
             self.size, self._passes = None, 0
         else:
-            self.size = math.floor(Fraction(str(amount("times", times))) * period + Fraction(1, 2))
+            self.size = math.floor(Fraction(str(check_amount("times", times))) * period + Fraction(1, 2))
             # Each outer pass starts a fresh inner one, so that it holds every sample the same number of times, or
             # once more.
             self._passes = -(-self.size // max(period, 1))
@@ -36,7 +36,7 @@ class Repeated(Order):
 
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
         passes, positions = np.divmod(positions, self._period)
-        for number, rows in groups(passes):
+        for number, rows in group_rows(passes):
             yield from descend(self._inner, positions[rows], self._inner_pass(at, number), rows)
 
     def even_ids(self) -> list[range]:
@@ -47,7 +47,7 @@ class Repeated(Order):
             yield Span(start, stop, 0)
             return
         for number in range(start // self._period, -(-stop // self._period)):
-            yield from shifted_spans(self._inner, number * self._period, start, stop, self._inner_pass(at, number))
+            yield from shift_spans(self._inner, number * self._period, start, stop, self._inner_pass(at, number))
 
     def _inner_pass(self, at: Pass, number: int) -> Pass:
         return Pass(at.stream, at.number * self._passes + number)
@@ -74,16 +74,16 @@ class Chained(Order):
         self.shuffled, self.lanes = any(part.shuffled for part in parts), max(part.lanes for part in parts)
 
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
-        for index, rows in groups(np.searchsorted(self._starts, positions, side="right") - 1):
+        for index, rows in group_rows(np.searchsorted(self._starts, positions, side="right") - 1):
             inner = positions[rows] - self._starts[index]
             yield from descend(self._parts[index], inner, _branch(at, index), rows, self._first_ids[index])
 
     def spans(self, start: int, stop: int, at: Pass) -> Iterator[Span]:
         for index, part in enumerate(self._parts):
-            yield from shifted_spans(part, int(self._starts[index]), start, stop, _branch(at, index))
+            yield from shift_spans(part, int(self._starts[index]), start, stop, _branch(at, index))
 
     def layout(self) -> Layout | None:
-        return joined_layout([part.layout() for part in self._parts if part.size])
+        return join_layouts([part.layout() for part in self._parts if part.size])
 
     def recipe(self) -> str:
         return f"concat({', '.join(part.recipe() for part in self._parts)})"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.dataset._columns import Columns, gathered
+from feedline.dataset._columns import Columns, materialize
 from feedline.dataset._content import Content, Request
 from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
 from feedline.plan._keys import fold, fold_each
@@ -27,7 +27,7 @@ _PASSING_NAMES = frozenset({"ConnectionError", "TimeoutError", "Timeout", "Clien
 
 
 class TransientError(SourceError):
-    """The machine or the network failed, not the sample, so another try may work and a stand-in would be wrong."""
+    """The machine or the network failed, not the sample, so another try may work and a replacement would be wrong."""
 
 
 def is_transient(error: BaseException) -> bool:
@@ -38,7 +38,7 @@ def is_transient(error: BaseException) -> bool:
     return any(kind.__name__ in _PASSING_NAMES for kind in type(error).__mro__)
 
 
-def failure(stage: Content, sample: int, origin: int, error: Exception) -> FeedlineError:
+def wrap_error(stage: Content, sample: int, origin: int, error: Exception) -> FeedlineError:
     """The error that tells the caller about `error`."""
     cause = str(error) if isinstance(error, FeedlineError) else f"{type(error).__name__}: {error}"
     name = stage.describe(sample)
@@ -54,16 +54,16 @@ def failure(stage: Content, sample: int, origin: int, error: Exception) -> Feedl
     return wrapped
 
 
-def _counted(results: Any, count: int) -> Any:
+def _check_count(results: Any, count: int) -> Any:
     if isinstance(results, Mapping | str | bytes) or not isinstance(results, Iterable):
         raise TypeError(f"it returned a {type(results).__name__} instead of a sequence of {count} samples")
-    results = gathered(results)
+    results = materialize(results)
     if len(results) != count:
         raise ValueError(f"it returned {len(results)} samples for {count}")
     return results
 
 
-class Run:
+class StageRunner:
     def __init__(self, *, seeded: bool, items: Mapping[int, Any] | None = None) -> None:
         self.context = current()
         self.seeded = seeded
@@ -75,12 +75,12 @@ class Run:
         seeds: list[int] = fold_each(fold("globals", stage.user_stages), request.keys).tolist()
         return seeds
 
-    def _record(self, stage: int, seconds: float, worst: float, sample: int) -> None:
+    def record(self, stage: int, seconds: float, worst: float, sample: int) -> None:
         self.times[stage] = self.times.get(stage, 0.0) + seconds
         if sample != NO_SAMPLE and worst > self.slowest.get(stage, (0.0,))[0]:
             self.slowest[stage] = (worst, stage, sample)
 
-    def each(
+    def call_each(
         self, stage: Content, request: Request, fn: Callable[[Any], Any], inputs: Iterable[Any], *, user: bool = True
     ) -> Iterator[Any]:
         """Calls `fn` on one input at a time, on demand, so that a sample meets every stage while it is in the cache."""
@@ -96,16 +96,18 @@ class Run:
             try:
                 result = fn(value)
             except Exception as error:
-                raise failure(stage, ids[row], int(request.origin[row]), error) from error
+                raise wrap_error(stage, ids[row], int(request.origin[row]), error) from error
             took = perf_counter() - start
             total += took
             if took > worst:
                 worst, slowest = took, ids[row]
             if row + 1 == len(ids):
-                self._record(number, total, worst, slowest)
+                self.record(number, total, worst, slowest)
             yield result
 
-    def whole(self, stage: Content, request: Request, fn: Callable[[slice], Sequence[Any]], *, user: bool) -> Any:
+    def call_batched(
+        self, stage: Content, request: Request, fn: Callable[[slice], Sequence[Any]], *, user: bool
+    ) -> Any:
         """Calls `fn` on all rows at once. If that fails, or has killed a worker before, it goes row by row."""
         count = len(request.ids)
         if count > 1 and not self.context.careful:
@@ -114,22 +116,24 @@ class Run:
             if user and self.seeded:
                 seed_globals(self._seeds(stage, request.take(slice(1)))[0])
             try:
-                return _counted(fn(slice(None)), count)
+                return _check_count(fn(slice(None)), count)
             except (SourceError, ConfigError):
                 raise
             except Exception:
                 pass
             finally:
-                self._record(stage.number, perf_counter() - start, 0.0, NO_SAMPLE)
-        rows = list(self.each(stage, request, lambda i: _counted(fn(slice(i, i + 1)), 1), range(count), user=user))
-        return rows[0] if count == 1 else _joined(rows)
+                self.record(stage.number, perf_counter() - start, 0.0, NO_SAMPLE)
+        rows = list(
+            self.call_each(stage, request, lambda i: _check_count(fn(slice(i, i + 1)), 1), range(count), user=user)
+        )
+        return rows[0] if count == 1 else _join_rows(rows)
 
 
-def _joined(rows: list[Any]) -> Any:
+def _join_rows(rows: list[Any]) -> Any:
     """One-row results as one result of the same form."""
     first = rows[0]
     if all(isinstance(row, np.ndarray) and (row.shape, row.dtype) == (first.shape, first.dtype) for row in rows):
         return np.concatenate(rows)
     if all(isinstance(row, Columns) and row.columns.keys() == first.columns.keys() for row in rows):
-        return Columns({name: _joined([row.columns[name] for row in rows]) for name in first.columns}, len(rows))
+        return Columns({name: _join_rows([row.columns[name] for row in rows]) for name in first.columns}, len(rows))
     return [row[0] for row in rows]

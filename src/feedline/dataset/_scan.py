@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import function, one_of
+from feedline._checks import check_callable, check_choice
 from feedline.dataset._content import Content, Request
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._index import Index, IndexArray
 from feedline.dataset._map import MapEach, name_of
 from feedline.dataset._order import Stored, pass_of
-from feedline.dataset._runner import Run, TransientError
+from feedline.dataset._runner import StageRunner, TransientError
 from feedline.dataset._subset import Subset
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
@@ -26,9 +26,9 @@ from feedline.storage import _cache
 from feedline.storage._progress import Progress
 from feedline.workers._context import NO_SAMPLE
 from feedline.workers._cpus import usable_cpus
-from feedline.workers._generators import globals_kept
+from feedline.workers._generators import preserve_globals
 from feedline.workers._open import open_pool
-from feedline.workers._pool import Pool
+from feedline.workers._pool import WorkerPool
 
 _KIND = "scan1"
 # A chunk is a task, and what an interrupted pass keeps. Its size follows from the data alone.
@@ -45,33 +45,33 @@ class Measured(Content):
         super().__init__(child.size, child)
         self._lengths = lengths
 
-    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
-        return self.children[0].fetch(request, run)
+    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
+        return self.children[0].fetch(request, runner)
 
     def lengths(self, field: str | None) -> Ids:
         return np.asarray(self._lengths)
 
-    def stand_ins(self, sample: int, key: int) -> Ids:
-        return self.children[0].stand_ins(sample, key)
+    def replacements(self, sample: int, key: int) -> Ids:
+        return self.children[0].replacements(sample, key)
 
 
-def filtered(ds: Dataset, fn: Callable[[Any], object], cache_key: str | None, backend: str) -> Dataset:
-    kept = _scanned(ds, "filter", fn, cache_key, backend)
+def filter_samples(ds: Dataset, fn: Callable[[Any], object], cache_key: str | None, backend: str) -> Dataset:
+    kept = _scan(ds, "filter", fn, cache_key, backend)
     if len(ds) and not len(kept):
         warnings.warn(f"filter(`{name_of(fn)}`) kept none of the {len(ds):,} samples", stacklevel=3)
     return Dataset._of(Subset(ds._content, kept))
 
 
-def measured(ds: Dataset, fn: Callable[[Any], int], cache_key: str | None, backend: str) -> Dataset:
-    return Dataset._of(Measured(ds._content, _scanned(ds, "measure", fn, cache_key, backend)))
+def measure_samples(ds: Dataset, fn: Callable[[Any], int], cache_key: str | None, backend: str) -> Dataset:
+    return Dataset._of(Measured(ds._content, _scan(ds, "measure", fn, cache_key, backend)))
 
 
-def _scanned(ds: Dataset, operation: str, fn: Callable[[Any], Any], cache_key: str | None, backend: str) -> Any:
-    function(f"{operation}'s argument", fn)
-    one_of("backend", backend, ("auto", "thread", "process", "ray"))
+def _scan(ds: Dataset, operation: str, fn: Callable[[Any], Any], cache_key: str | None, backend: str) -> Any:
+    check_callable(f"{operation}'s argument", fn)
+    check_choice("backend", backend, ("auto", "thread", "process", "ray"))
     if cache_key is not None and not (isinstance(cache_key, str) and cache_key):
         raise ConfigError(f'cache_key={cache_key!r} must be a name for what the function does, such as "english-v1"')
-    content = ds._stored(operation)
+    content = ds._stored_content(operation)
     if content.is_random:
         raise ConfigError(
             f"{operation} looks at each sample once, so it cannot follow a random transform, whose results change "
@@ -116,10 +116,10 @@ class _Scan:
     def __call__(self, task: tuple[int, bool]) -> Ids:
         chunk, seeded = task
         ids, keys, passes, _ = Stored(self.stage).draw(self.ids(chunk), pass_of(0, 0))
-        request, run = Request(ids, keys, passes, ids), Run(seeded=seeded)
+        request, runner = Request(ids, keys, passes, ids), StageRunner(seeded=seeded)
         values: list[int] = []
         for start in range(0, len(ids), _ROWS_AT_ONCE):
-            values.extend(self.stage.fetch(request.take(slice(start, start + _ROWS_AT_ONCE)), run))
+            values.extend(self.stage.fetch(request.take(slice(start, start + _ROWS_AT_ONCE)), runner))
         return ids[np.array(values, bool)] if self.filters else np.array(values, np.int64)
 
     def blame(self, task: tuple[int, bool], stage: int, sample: int) -> str:
@@ -150,9 +150,9 @@ def _chunk(scan: _Scan, chunk: int, found: Ids | None) -> dict[str, Ids]:
 
 def _inline(scan: _Scan, chunk: int) -> Ids:
     for _ in range(_TRIES - 1):
-        with globals_kept(), contextlib.suppress(TransientError):
+        with preserve_globals(), contextlib.suppress(TransientError):
             return scan((chunk, True))
-    with globals_kept():
+    with preserve_globals():
         return scan((chunk, True))
 
 
@@ -198,7 +198,7 @@ def _on_pool(scan: _Scan, backend: str, chunks: Sequence[int]) -> Iterator[Ids]:
             yield _result(pool, *window.popleft(), seeded)
 
 
-def _result(pool: Pool, chunk: int, future: "Future[Ids]", seeded: bool) -> Ids:
+def _result(pool: WorkerPool, chunk: int, future: "Future[Ids]", seeded: bool) -> Ids:
     for _ in range(_TRIES - 1):
         if not isinstance(future.exception(), TransientError):
             break

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import optional_whole
+from feedline._checks import check_optional_int
 from feedline.dataset._content import digest
-from feedline.dataset._order import Leaf, Order, Pass, PassCache, pass_of
-from feedline.dataset._subset import checked_ids
+from feedline.dataset._order import LeafOrder, Order, Pass, PassCache, pass_of
+from feedline.dataset._subset import check_ids
 from feedline.errors import ConfigError
 from feedline.plan import _lanes
 from feedline.plan._keys import fold
@@ -16,22 +16,22 @@ from feedline.plan._permutation import permute
 from feedline.plan._types import Ids
 
 
-def checked_lanes(lanes: Any) -> int | None:
-    lanes = optional_whole("lanes", lanes, least=0)
+def check_lanes(lanes: Any) -> int | None:
+    lanes = check_optional_int("lanes", lanes, least=0)
     if lanes and (lanes & (lanes - 1) or lanes > _lanes.MOST_LANES):
         nearest = min(_lanes.floor_power_of_two(lanes), _lanes.MOST_LANES)
         raise ConfigError(f"lanes={lanes} must be 0 or a power of two up to {_lanes.MOST_LANES}, such as {nearest}")
     return lanes  # type: ignore[no-any-return]
 
 
-class Shuffled(Leaf):
+class Shuffled(LeafOrder):
     shuffled = True
     size: int
 
     def __init__(self, inner: Order, size: int, lanes: int | None, window: int | None) -> None:
         self._inner, self.size, self.once = inner, size, inner.once
         self._passes = PassCache()
-        lanes, window = checked_lanes(lanes), optional_whole("window", window)
+        lanes, window = check_lanes(lanes), check_optional_int("window", window)
         layout = None if lanes == 0 else inner.layout()
         if layout is None or not size:
             return  # each sample is a block of its own, for which lanes come to a full permutation
@@ -51,7 +51,7 @@ class Shuffled(Leaf):
             positions = self._passes.get(at, self._lane_pass).ids(positions)
         else:
             positions = permute(positions, self.size, fold(at.key, "shuffle"))
-        if isinstance(self._inner, Leaf) and not self._inner.shuffled:
+        if isinstance(self._inner, LeafOrder) and not self._inner.shuffled:
             return self._inner.ids(positions, at)
         return self._inner.draw(positions, Pass(fold(at.stream, "inner"), at.number)).ids
 
@@ -63,7 +63,7 @@ class Shuffled(Leaf):
         return f"{self._inner.recipe()}.shuffle(lanes={self.lanes}{settings})"
 
 
-class Custom(Leaf):
+class Custom(LeafOrder):
     """The ids that a function of the user's lists for each pass."""
 
     shuffled = True
@@ -81,7 +81,7 @@ class Custom(Leaf):
             values = self._fn(at.number, np.random.Generator(np.random.PCG64(fold(at.key, "order"))))
         except Exception as error:
             raise ConfigError(f"order's function failed for pass {at.number}: {error!r}") from error
-        table = checked_ids(values, self._choices, what)
+        table = check_ids(values, self._choices, what)
         if self.size is not None and len(table) != self.size:
             raise ConfigError(f"{what} number {len(table)}, against {self.size} for pass 0; give equally many")
         return table

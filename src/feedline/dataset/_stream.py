@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from feedline._checks import optional_whole, whole
+from feedline._checks import check_int, check_optional_int
 from feedline.dataset._content import Content, Request, digest
 from feedline.dataset._order import Order, Pass, Route
-from feedline.dataset._runner import Run
-from feedline.dataset._shuffle import checked_lanes
-from feedline.dataset._tree import detached
+from feedline.dataset._runner import StageRunner
+from feedline.dataset._shuffle import check_lanes
+from feedline.dataset._tree import copy_sample
 from feedline.errors import ConfigError
 from feedline.plan._lanes import floor_power_of_two
 from feedline.plan._types import Ids
@@ -22,8 +22,8 @@ class StreamItems(Content):
     def __init__(self) -> None:
         super().__init__(0)
 
-    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
-        return [detached(run.items[item]) for item in request.ids.tolist()]
+    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
+        return [copy_sample(runner.items[item]) for item in request.ids.tolist()]
 
     def fingerprint(self) -> str:
         return digest("stream")
@@ -55,7 +55,7 @@ class Stream(Order):
         return Stream(make, shards, min(_MOST_DEFAULT_LANES, floor_power_of_two(len(shards))), times=None)
 
     def shuffle(self, lanes: int | None, window: int | None) -> "Stream":
-        lanes = checked_lanes(lanes)
+        lanes = check_lanes(lanes)
         if self.shards is None and (lanes or 0) > 1:
             raise ConfigError(f"lanes={lanes} needs shards: use fl.from_iterable(make, shards=[...])")
         if self.shards is None and self.times != 1:
@@ -63,7 +63,7 @@ class Stream(Order):
         if self.shards is not None and (lanes or 0) > len(self.shards):
             raise ConfigError(f"lanes={lanes} exceeds the {len(self.shards)} shards; use at most {self.lanes}")
         lanes = self.lanes if lanes is None or self.shards is None else max(lanes, 1)
-        buffer = optional_whole("window", window) or _DEFAULT_BUFFER
+        buffer = check_optional_int("window", window) or _DEFAULT_BUFFER
         return dataclasses.replace(self, lanes=lanes, buffer=buffer, shuffled=True)
 
     def repeat(self, times: Any) -> "Stream":
@@ -71,7 +71,7 @@ class Stream(Order):
             return dataclasses.replace(self, times=None)
         if self.times is None:
             raise ConfigError("this stream is already endless, so it cannot be repeated a number of times")
-        return dataclasses.replace(self, times=self.times * whole("a stream's times", times))
+        return dataclasses.replace(self, times=self.times * check_int("a stream's times", times))
 
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
         raise ConfigError("a stream has no random access")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._checks import amount
+from feedline._checks import check_amount
 from feedline.dataset._content import Content, Layout, Request, digest
-from feedline.dataset._runner import Run
+from feedline.dataset._runner import StageRunner
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold
 from feedline.plan._permutation import permute
@@ -18,35 +18,39 @@ from feedline.plan._types import Ids
 _LARGEST_TABLE = 2**24  # a larger split of data without blocks stays arithmetic, in permuted order
 
 
-class Scattered(NamedTuple):
+class PermutedRange(NamedTuple):
     """Some places of a permutation of the ids."""
 
     places: range
     key: int
 
+    def __repr__(self) -> str:
+        """Saved states hold a hash of this text, so it never changes."""
+        return f"Scattered(places={self.places!r}, key={self.key!r})"
+
 
 class Subset(Content):
-    """`chosen` is a range, `Scattered`, or anything that `np.asarray` turns into ids, such as a mapped index."""
+    """`chosen` is a range, `PermutedRange`, or anything that `np.asarray` turns into ids, such as a mapped index."""
 
     def __init__(self, child: Content, chosen: Any) -> None:
-        super().__init__(len(chosen.places if isinstance(chosen, Scattered) else chosen), child)
+        super().__init__(len(chosen.places if isinstance(chosen, PermutedRange) else chosen), child)
         self.chosen = chosen
         self._fingerprint: str | None = None
 
     def _inner(self, ids: Ids) -> Ids:
         if isinstance(self.chosen, range):
             return self.chosen.start + ids * self.chosen.step
-        if isinstance(self.chosen, Scattered):
+        if isinstance(self.chosen, PermutedRange):
             return permute(self.chosen.places.start + ids, self.children[0].size, self.chosen.key)
         inner: Ids = np.asarray(self.chosen)[ids].astype(np.int64, copy=False)
         return inner
 
-    def fetch(self, request: Request, run: Run) -> Iterable[Any]:
-        return self.children[0].fetch(request._replace(ids=self._inner(request.ids)), run)
+    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
+        return self.children[0].fetch(request._replace(ids=self._inner(request.ids)), runner)
 
     def fingerprint(self) -> str:
         if self._fingerprint is None:
-            chosen = self.chosen if isinstance(self.chosen, range | Scattered) else np.asarray(self.chosen)
+            chosen = self.chosen if isinstance(self.chosen, range | PermutedRange) else np.asarray(self.chosen)
             self._fingerprint = digest(self.children[0].fingerprint(), chosen)
         return self._fingerprint
 
@@ -55,7 +59,7 @@ class Subset(Content):
 
     def layout(self) -> Layout | None:
         layout = self.children[0].layout()
-        if layout is None or not self.size or isinstance(self.chosen, Scattered):
+        if layout is None or not self.size or isinstance(self.chosen, PermutedRange):
             return None
         ends = np.cumsum(layout.block_sizes)
         if isinstance(self.chosen, range):
@@ -88,7 +92,7 @@ def _array(values: Any, what: str) -> np.ndarray[Any, Any]:
         raise ConfigError(f"{what} must be a flat sequence of whole numbers; got {values!r:.80}") from None
 
 
-def checked_ids(values: Any, size: int, what: str) -> Ids:
+def check_ids(values: Any, size: int, what: str) -> Ids:
     """`values` as a new vector of ids below `size`."""
     ids = _array(values, what)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
@@ -99,21 +103,21 @@ def checked_ids(values: Any, size: int, what: str) -> Ids:
     return ids.astype(np.int64, copy=False)
 
 
-def selected(child: Content, which: Any) -> Content:
+def select(child: Content, which: Any) -> Content:
     if isinstance(which, slice):
         try:
             return Subset(child, range(child.size)[which])
         except (TypeError, ValueError) as error:
             raise ConfigError(f"select cannot take {which}: {error}") from None
     if isinstance(which, range):
-        checked_ids([*which[:1], *which[-1:]], child.size, "the selected ids")
+        check_ids([*which[:1], *which[-1:]], child.size, "the selected ids")
         return Subset(child, which)
     which = _array(sorted(which) if isinstance(which, set | frozenset) else which, "the selected ids")
     if which.dtype == bool:
         if which.shape != (child.size,):
             raise ConfigError(f"a mask of shape {which.shape} cannot select from {child.size} samples")
         which = np.flatnonzero(which)
-    return Subset(child, checked_ids(which, child.size, "the selected ids"))
+    return Subset(child, check_ids(which, child.size, "the selected ids"))
 
 
 def split(child: Content, fractions: Mapping[str, float], seed: int) -> dict[str, Content]:
@@ -121,7 +125,7 @@ def split(child: Content, fractions: Mapping[str, float], seed: int) -> dict[str
         raise ConfigError(
             f"split takes a fraction for each name, as in {{'train': 0.9, 'val': 0.1}}; got {fractions!r}"
         )
-    parts = [Fraction(str(amount(f"the fraction for {name!r}", value))) for name, value in fractions.items()]
+    parts = [Fraction(str(check_amount(f"the fraction for {name!r}", value))) for name, value in fractions.items()]
     if abs(float(sum(parts)) - 1) > 1e-6:
         raise ConfigError(f"the fractions {dict(fractions)} add up to {float(sum(parts)):g}; make them add up to 1")
     edges = [0, *(round(end / sum(parts) * child.size) for end in itertools.accumulate(parts))]
@@ -131,5 +135,5 @@ def split(child: Content, fractions: Mapping[str, float], seed: int) -> dict[str
         if as_table:
             subsets[name] = Subset(child, np.sort(permute(np.arange(start, stop), child.size, key)))
         else:
-            subsets[name] = Subset(child, Scattered(range(start, stop), key))
+            subsets[name] = Subset(child, PermutedRange(range(start, stop), key))
     return dict(subsets)

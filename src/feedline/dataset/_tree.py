@@ -16,7 +16,7 @@ def is_tensor(value: Any) -> bool:
     return tensor is not None and isinstance(value, tensor)
 
 
-def branches(node: Any) -> Mapping[Any, Any] | None:
+def get_children(node: Any) -> Mapping[Any, Any] | None:
     """A node's children by name or index; `None` for a leaf. A list is a leaf."""
     kind = type(node)
     if kind is dict:
@@ -32,7 +32,7 @@ def branches(node: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def rebuilt(node: Any, children: dict[Any, Any]) -> Any:
+def rebuild(node: Any, children: dict[Any, Any]) -> Any:
     """A node of the same type as `node`, with other children."""
     if type(node) is dict:
         return children
@@ -67,27 +67,27 @@ def map_leaves(fn: Callable[[Any], Any], node: Any, *, lists: bool = True) -> An
     """`node` with `fn` applied to each leaf. With `lists`, a list that is not plain text or numbers is walked too."""
     if lists and type(node) is list and not _is_plain(node):
         return [map_leaves(fn, child) for child in node]
-    children = branches(node)
+    children = get_children(node)
     if children is None:
         return fn(node)
-    return rebuilt(node, {name: map_leaves(fn, child, lists=lists) for name, child in children.items()})
+    return rebuild(node, {name: map_leaves(fn, child, lists=lists) for name, child in children.items()})
 
 
-def _copied(leaf: Any) -> Any:
+def _copy_leaf(leaf: Any) -> Any:
     if type(leaf) in _ATOMS:
         return leaf
     if isinstance(leaf, np.ndarray):
         return np.array(leaf) if isinstance(leaf, np.memmap) else leaf.copy()
     if type(leaf) is list and leaf and list in (type(leaf[0]), type(leaf[-1])):
-        return [_copied(value) for value in leaf]
+        return [_copy_leaf(value) for value in leaf]
     if isinstance(leaf, list | bytearray | set):
         return leaf.copy()
     return leaf.clone() if is_tensor(leaf) else leaf
 
 
-def detached(sample: Any) -> Any:
+def copy_sample(sample: Any) -> Any:
     """A copy that a transform can change in place without changing the stored sample."""
-    return sample if type(sample) in _ATOMS else map_leaves(_copied, sample)
+    return sample if type(sample) in _ATOMS else map_leaves(_copy_leaf, sample)
 
 
 def _key_of(sample: Any, field: Any) -> Any:
@@ -100,7 +100,7 @@ def _key_of(sample: Any, field: Any) -> Any:
 
 
 def _children(sample: Any) -> Mapping[Any, Any]:
-    children = dict(enumerate(sample)) if isinstance(sample, list) else branches(sample)
+    children = dict(enumerate(sample)) if isinstance(sample, list) else get_children(sample)
     if children is None:
         raise TypeError(f"the sample is of type {type(sample).__name__}, which has no fields")
     return children
@@ -117,4 +117,4 @@ def with_field(sample: Any, field: Any, value: Any) -> Any:
     children, key = _children(sample), _key_of(sample, field)
     if key not in children and not isinstance(sample, Mapping):
         raise LookupError(f"a new field {field!r} needs dict samples, and this one is a {type(sample).__name__}")
-    return rebuilt(sample, {**children, key: value})
+    return rebuild(sample, {**children, key: value})

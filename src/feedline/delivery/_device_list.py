@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from feedline.dataset._tree import branches, rebuilt
+from feedline.dataset._tree import get_children, rebuild
 from feedline.delivery._base import Delivery
 from feedline.errors import ConfigError
-from feedline.plan._mesh import share
+from feedline.plan._mesh import slice_evenly
 
 _Path = tuple[Any, ...]
 
@@ -40,19 +40,19 @@ class DeviceList(Delivery):
 
     def _shards(self, node: Any, path: _Path, rows: int, lengths: dict[int, _Path]) -> list[Any]:
         """`node` for each device. `lengths` gathers the lengths of what is cut, each with a place where it is seen."""
-        count, children = len(self._targets), branches(node)
+        count, children = len(self._targets), get_children(node)
         if isinstance(node, list) or (type(node) is tuple and path):
             if len(node) != rows or path not in self._holds_fields:
                 self._holds_fields[path] = _looks_like_fields(node, rows, nested=bool(path))
             children = dict(enumerate(node)) if self._holds_fields[path] else None
         if children is not None:
             cut = {name: self._shards(child, (*path, name), rows, lengths) for name, child in children.items()}
-            return [rebuilt(node, {name: parts[index] for name, parts in cut.items()}) for index in range(count)]
+            return [rebuild(node, {name: parts[index] for name, parts in cut.items()}) for index in range(count)]
         if not isinstance(node, list | tuple) and not getattr(node, "ndim", 0):
             return [node] * count
         if len(node) == rows or not isinstance(node, list):
             lengths.setdefault(len(node), path)
-        runs = (share(range(len(node)), index, count) for index in range(count))
+        runs = (slice_evenly(range(len(node)), index, count) for index in range(count))
         return [node[run.start : run.stop] for run in runs]
 
 
@@ -60,7 +60,7 @@ def _looks_like_fields(items: list[Any] | tuple[Any, ...], rows: int, *, nested:
     """Whether a sequence holds fields, as torch's collation gives them, and not one entry for each row."""
     has_arrays = any(getattr(item, "ndim", 0) for item in items)
     if len(items) != rows:
-        return isinstance(items, tuple) or has_arrays or any(branches(item) is not None for item in items)
+        return isinstance(items, tuple) or has_arrays or any(get_children(item) is not None for item in items)
     if not all(_has_rows(item, rows) for item in items):
         return False
     if isinstance(items, tuple):
@@ -73,5 +73,5 @@ def _looks_like_fields(items: list[Any] | tuple[Any, ...], rows: int, *, nested:
 def _has_rows(node: Any, rows: int) -> bool:
     if (isinstance(node, list | tuple) or getattr(node, "ndim", 0) > 0) and len(node) == rows:
         return True
-    children = branches(node)
+    children = get_children(node)
     return bool(children) and all(_has_rows(child, rows) for child in (children or {}).values())

@@ -16,7 +16,7 @@ from feedline.plan._types import Ids
 def to_jax(device: Any) -> Delivery:
     jax = require("jax", 'output="jax"', extra="jax")
     if isinstance(device, jax.sharding.NamedSharding):
-        return _Global(jax, device)
+        return _ShardedJaxDelivery(jax, device)
     if isinstance(device, str):
         device = _named_device(jax, device)
     if device is not None and not isinstance(device, jax.Device | jax.sharding.SingleDeviceSharding):
@@ -24,7 +24,7 @@ def to_jax(device: Any) -> Delivery:
             f'device={device!r} is no JAX device; give a `jax.Device`, a name such as "gpu:0", a list of those, '
             'or `NamedSharding(mesh, PartitionSpec("data"))`'
         )
-    return _Arrays(jax, device)
+    return _JaxDelivery(jax, device)
 
 
 def _named_device(jax: Any, name: str) -> Any:
@@ -42,7 +42,7 @@ def _loses_integers(array: Any) -> bool:
     return bool((large.astype(np.float32) != large).any()) and np.array_equal(array, np.rint(array), equal_nan=True)
 
 
-class _Arrays(Delivery):
+class _JaxDelivery(Delivery):
     """Without a device, arrays are made in the trainer's thread, so that `jax.default_device` applies."""
 
     def __init__(self, jax: Any, device: Any) -> None:
@@ -58,9 +58,9 @@ class _Arrays(Delivery):
 
     def _array(self, leaf: Any) -> Any:
         leaf = as_numpy(leaf)
-        return self._jax.device_put(self._checked(leaf), self._device) if is_numeric(leaf) else leaf
+        return self._jax.device_put(self._check_range(leaf), self._device) if is_numeric(leaf) else leaf
 
-    def _checked(self, leaf: Any) -> Any:
+    def _check_range(self, leaf: Any) -> Any:
         """JAX narrows 64-bit integers by default, and wraps the ones that do not fit without a word."""
         array = native_order(leaf)
         if array.dtype.kind in "iu" and array.itemsize == 8:
@@ -79,7 +79,7 @@ class _Arrays(Delivery):
         return array
 
 
-class _Global(_Arrays):
+class _ShardedJaxDelivery(_JaxDelivery):
     """Global arrays, of which this host loads and holds only the rows that its devices address."""
 
     def __init__(self, jax: Any, sharding: Any) -> None:
@@ -110,7 +110,7 @@ class _Global(_Arrays):
     def _global(self, leaf: Any, held: Ids, total_rows: int) -> Any:
         if not is_numeric(leaf):
             return leaf
-        array = self._checked(leaf)
+        array = self._check_range(leaf)
         if not array.ndim and len(held) == total_rows:
             return self._jax.make_array_from_callback((), self._sharding(()), lambda _: array)
         if array.shape[:1] != held.shape:

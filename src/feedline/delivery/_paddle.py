@@ -24,10 +24,10 @@ def to_paddle(device: Any) -> Delivery:
             raise ConfigError(
                 f'Paddle cannot use device={device!r}; give a place that exists, such as "cpu" or "gpu:0" ({error})'
             ) from error
-    return _Tensors(paddle, device)
+    return _PaddleDelivery(paddle, device)
 
 
-class _Tensors(Delivery):
+class _PaddleDelivery(Delivery):
     """Without a place, tensors are made in the trainer's thread, on whichever place is current there."""
 
     def __init__(self, paddle: Any, place: Any) -> None:

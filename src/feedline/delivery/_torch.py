@@ -13,16 +13,16 @@ from feedline.errors import ConfigError
 def to_torch(device: Any) -> Delivery:
     torch = require("torch", 'output="torch"', extra="torch")
     if device is None:
-        return _Tensors(torch)
+        return _TorchDelivery(torch)
     try:
         target = torch.device("cuda", device) if type(device) is int else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ConfigError(f'device={device!r} is not a torch device; use one such as "cuda" or "cuda:1"') from error
     if target.type == "cpu":
-        return _Tensors(torch)
+        return _TorchDelivery(torch)
     if target.type != "meta":
         _check_present(torch, target)
-    return _OnCuda(torch, target) if target.type == "cuda" else _OnDevice(torch, target)
+    return _CudaDelivery(torch, target) if target.type == "cuda" else _DeviceDelivery(torch, target)
 
 
 def _check_present(torch: Any, device: Any) -> None:
@@ -36,7 +36,7 @@ def _check_present(torch: Any, device: Any) -> None:
         raise ConfigError(f'device="{device}" does not exist: torch sees {count} {device.type} devices; {remedy}')
 
 
-class _Tensors(Delivery):
+class _TorchDelivery(Delivery):
     """Tensors that share the arrays' memory."""
 
     def __init__(self, torch: Any) -> None:
@@ -60,7 +60,7 @@ class _Tensors(Delivery):
         return self._torch.from_numpy(array)
 
 
-class _OnDevice(_Tensors):
+class _DeviceDelivery(_TorchDelivery):
     """Blocking copies, made ahead of use. Objects with a `to` method, such as graph batches, move too."""
 
     moves = True
@@ -74,17 +74,17 @@ class _OnDevice(_Tensors):
         self._device = device
 
     def stage(self, batch: Any, total_rows: int) -> Any:
-        return map_leaves(self._moved, batch)
+        return map_leaves(self._move, batch)
 
     def finish(self, batch: Any) -> Any:
         return batch
 
-    def _moved(self, leaf: Any) -> Any:
+    def _move(self, leaf: Any) -> Any:
         leaf = self._tensor(leaf)
         return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
 
 
-class _OnCuda(_OnDevice):
+class _CudaDelivery(_DeviceDelivery):
     """Copies through pinned memory on a side stream, so that they overlap the trainer's kernels.
 
     Torch's two caching allocators reuse the buffers. The pinned one holds a buffer back until the copy that reads it
@@ -101,7 +101,7 @@ class _OnCuda(_OnDevice):
                 self._stream = cuda.Stream()
             stream = self._stream
             with cuda.stream(stream):
-                return map_leaves(self._copied, batch), stream.record_event()
+                return map_leaves(self._copy, batch), stream.record_event()
 
     def finish(self, batch: Any) -> Any:
         copies, arrived = batch
@@ -110,7 +110,7 @@ class _OnCuda(_OnDevice):
 
         def hand_over(leaf: Any) -> Any:
             if not self._is_dense(leaf):
-                return self._moved(leaf)
+                return self._move(leaf)
             leaf.record_stream(consumer)
             return leaf
 
@@ -119,7 +119,7 @@ class _OnCuda(_OnDevice):
     def _is_dense(self, leaf: Any) -> bool:
         return isinstance(leaf, self._torch.Tensor) and leaf.layout == self._torch.strided
 
-    def _copied(self, leaf: Any) -> Any:
+    def _copy(self, leaf: Any) -> Any:
         leaf = self._tensor(leaf)
         if not self._is_dense(leaf):
             return leaf

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import one_of as one_of
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.errors import ConfigError
 
 _LARGEST_SIDE = 65_535
@@ -22,7 +21,7 @@ def switch(name: str, value: object) -> bool:
 
 
 def count(name: str, value: object, *, most: int) -> int:
-    number = whole(name, value)
+    number = check_int(name, value)
     if number > most:
         raise ConfigError(f"{name}={value!r} is too large; use at most {most:,}")
     return number

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._checks import whole
+from feedline._checks import check_choice, check_int
 from feedline._native import image as native
 from feedline.dataset._protocols import BuiltinTransform
 from feedline.errors import ConfigError, SampleError, SourceError
@@ -64,7 +64,7 @@ class Decode(BuiltinTransform):
         seek_index: bool | None = None,
         max_pixels: int = 200_000_000,
     ) -> None:
-        self._layout = check.one_of("layout", layout, ("CHW", "HWC", "PIL"))
+        self._layout = check_choice("layout", layout, ("CHW", "HWC", "PIL"))
         self._renderer = Renderer(
             size,
             crop=crop,
@@ -84,7 +84,7 @@ class Decode(BuiltinTransform):
         self._views = () if views is None else (self._renderer.views,)
         self._orient = check.switch("orient", orient)
         self._seek_index = None if seek_index is None else check.switch("seek_index", seek_index)
-        self._max_pixels = min(whole("max_pixels", max_pixels), 2**62)
+        self._max_pixels = min(check_int("max_pixels", max_pixels), 2**62)
         warn_once_if_slow()
 
     @property
@@ -92,7 +92,7 @@ class Decode(BuiltinTransform):
         return self._renderer.is_random
 
     def apply(self, samples: Sequence[Any], keys: Keys) -> Any:
-        files = [sample if type(sample) is bytes else _encoded(sample) for sample in samples]
+        files = [sample if type(sample) is bytes else _get_bytes(sample) for sample in samples]
         seeds = np.asarray(keys, np.uint64).tolist()
         renderer = self._renderer
         batch = None
@@ -106,12 +106,12 @@ class Decode(BuiltinTransform):
 
         failure, left = self._through_libjpeg(files, seeds, rows)
         if failure:
-            raise SampleError(_named(samples[failure[0]], failure[1]))
+            raise SampleError(_prefix_path(samples[failure[0]], failure[1]))
         for row in left:
             try:
                 rows[row] = self._through_pillow(files[row], seeds[row], None if batch is None else rows[row])
             except SampleError as error:
-                raise SampleError(_named(samples[row], str(error))) from error.__cause__
+                raise SampleError(_prefix_path(samples[row], str(error))) from error.__cause__
         if self._layout == "PIL":
             return [_as_pillow(row) for row in rows]
         return rows if batch is None else batch
@@ -152,7 +152,7 @@ class Decode(BuiltinTransform):
         return out
 
 
-def _encoded(sample: Any) -> Any:
+def _get_bytes(sample: Any) -> Any:
     """The bytes of a sample, as anything with contiguous memory."""
     if isinstance(sample, Mapping) and "bytes" in sample:
         if sample["bytes"] is None and sample.get("path"):
@@ -184,7 +184,7 @@ def _read(path: Any) -> bytes:
         raise SampleError(str(error)) from error
 
 
-def _named(sample: Any, cause: str) -> str:
+def _prefix_path(sample: Any, cause: str) -> str:
     path = sample.get("path") if isinstance(sample, Mapping) else None
     return f"{redact(str(path))}: {cause}" if path else cause
 

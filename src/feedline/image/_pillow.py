@@ -20,7 +20,7 @@ _END_OF_JPEG = b"\xff\xd9"
 _UNDO = {6: 8, 8: 6}  # every other orientation undoes itself
 
 
-class _File(io.BytesIO):
+class _StrictBytesIO(io.BytesIO):
     """Once `strict`, refuses to be read at its end."""
 
     strict = False
@@ -46,7 +46,7 @@ def decode(data: Any, *, grey: bool, orient: bool, max_pixels: int) -> tuple[NDA
 
 
 def _decode(data: Any, grey: bool, orient: bool, max_pixels: int) -> tuple[NDArray[np.uint8], int]:
-    file = _File(data)
+    file = _StrictBytesIO(data)
     with _open(file) as image:
         if image.width * image.height > max_pixels:
             raise SampleError(
@@ -73,7 +73,7 @@ def _decode(data: Any, grey: bool, orient: bool, max_pixels: int) -> tuple[NDArr
         return pixels.reshape(*pixels.shape[:2], -1), _orientation(image) if orient else _UNDO.get(turned, turned)
 
 
-def _vouch_for_jpeg(data: Any, file: _File) -> None:
+def _vouch_for_jpeg(data: Any, file: _StrictBytesIO) -> None:
     """Pillow fills in a scan that stops early at a marker, and refuses a whole one that lacks only the end marker."""
     whole = native.jpeg_is_whole(data)
     if whole is False:
@@ -83,7 +83,7 @@ def _vouch_for_jpeg(data: Any, file: _File) -> None:
         file.write(_END_OF_JPEG)
 
 
-def _open(file: _File) -> ImageFile.ImageFile:
+def _open(file: _StrictBytesIO) -> ImageFile.ImageFile:
     """`Image.open`, less its process-wide limit on pixels and the formats that run programs."""
     start = file.read(16)
     if not start:

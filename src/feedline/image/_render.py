@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline._checks import check_choice
 from feedline._native import image as native
 from feedline.errors import ConfigError
 from feedline.image import _arguments as check
@@ -34,7 +35,7 @@ class Renderer:
         channels_first: bool = True,
     ) -> None:
         self.size = check.height_and_width(size)
-        self.crop = None if crop is None else check.one_of("crop", crop, ("center", "random_resized"))
+        self.crop = None if crop is None else check_choice("crop", crop, ("center", "random_resized"))
         if crop and not self.size:
             raise ConfigError(f"crop={crop!r} needs a size, such as size=224")
         self.scale = check.interval("scale", scale, from_zero=True)
@@ -44,8 +45,8 @@ class Renderer:
         self.crop_fraction = check.fraction("crop_fraction", crop_fraction)
         self.flip = check.switch("flip", flip)
         self.views = check.count("views", views, most=_MOST_VIEWS)
-        self.interpolation = check.one_of("interpolation", interpolation, ("bilinear", "bicubic", "nearest"))
-        self.channels = len(check.one_of("mode", mode, ("RGB", "L")))
+        self.interpolation = check_choice("interpolation", interpolation, ("bilinear", "bicubic", "nearest"))
+        self.channels = len(check_choice("mode", mode, ("RGB", "L")))
         self.normalize = check.mean_and_std(normalize, self.channels)
         self.dtype = check.element_type(dtype, normalized=self.normalize is not None)
         self.channels_first = channels_first
@@ -74,7 +75,7 @@ class Renderer:
         the same crop and flip in all of them, which come from `key` and the view's number. `orientation` is EXIF's,
         and is applied first. The first two axes of `out`, and a leading channel axis, may have any strides.
         """
-        native.paint(self.recipe, list(pictures), orientation, key, first_view, out)
+        native.render(self.recipe, list(pictures), orientation, key, first_view, out)
 
     @functools.cached_property
     def recipe(self) -> native.Recipe:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline._native import image as native
-from feedline.storage._blobs import PackedStore
+from feedline.storage._blobs import BlobStore
 
-_STORE = PackedStore("seek1")
+_STORE = BlobStore("seek1")
 
 
 class Entries:
@@ -34,18 +34,18 @@ def has_room() -> bool:
     return _STORE.has_room()
 
 
-class Built(NamedTuple):
+class BuildCounts(NamedTuple):
     added: int
     present: int
     skipped: int  # not a baseline JPEG, damaged or tiny; or the cache is full
     bytes: int  # of the added entries
 
 
-def build_entries(files: Sequence[bytes]) -> Built:
+def build_entries(files: Sequence[bytes]) -> BuildCounts:
     """Gives each file that can have an entry a sound one. It releases the GIL and is thread-safe."""
     files = list(files)
     entries = Entries(files)
     present, new = native.build_entries(files, entries.found)
     kept = entries.add(new)
     added = len(new) if kept else 0
-    return Built(added, present, len(files) - added - present, sum(map(len, kept)))
+    return BuildCounts(added, present, len(files) - added - present, sum(map(len, kept)))

@@ -7,29 +7,29 @@ from typing import Any
 
 from feedline.delivery._base import Delivery
 from feedline.delivery._open import make_delivery
-from feedline.loader._job import Done, LoadJob, Task
+from feedline.loader._job import LoadJob, LoadResult, LoadTask
 from feedline.loader._lane_job import LaneJob
-from feedline.loader._options import Options
-from feedline.loader._planner import Slot
+from feedline.loader._options import LoaderOptions
+from feedline.loader._planner import BatchSlot
 from feedline.topology._detect import on_one_machine
 from feedline.workers._open import open_pool
 
 
-class _Move:
+class _MoveJob:
     def __init__(self, delivery: Delivery) -> None:
         self._delivery = delivery
 
-    def __call__(self, task: tuple[Done, list[Slot]]) -> Done:
-        done, slots = task
-        pairs = zip(done.batches, slots, strict=True)
-        return done._replace(batches=[self._delivery.stage(batch, slot.cut.total) for batch, slot in pairs])
+    def __call__(self, task: tuple[LoadResult, list[BatchSlot]]) -> LoadResult:
+        result, slots = task
+        pairs = zip(result.batches, slots, strict=True)
+        return result._replace(batches=[self._delivery.stage(batch, slot.row_slice.total) for batch, slot in pairs])
 
     def blame(self, task: Any, stage: int, sample: int) -> str:
         return "moving a batch to the device"
 
 
-class Crew:
-    def __init__(self, options: Options, *, lanes: bool) -> None:
+class Executor:
+    def __init__(self, options: LoaderOptions, *, lanes: bool) -> None:
         self.pid = os.getpid()
         self.backend, self.timeout = options.backend, options.timeout
         self.workers = options.worker_count()
@@ -54,17 +54,17 @@ class Crew:
         self._pool = open_pool(
             self.backend, routed, workers=self.workers, timeout=self.timeout, init=options.worker_init
         )
-        self._mover = open_pool("thread", _Move(self.delivery), workers=1, timeout=None) if self.moves else None
+        self._mover = open_pool("thread", _MoveJob(self.delivery), workers=1, timeout=None) if self.moves else None
 
-    def load(self, task: Task) -> "Future[Any]":
+    def load(self, task: LoadTask) -> "Future[Any]":
         return self._pool.submit(task)
 
-    def read_ahead(self, task: Task) -> None:
+    def read_ahead(self, task: LoadTask) -> None:
         self._content.read_ahead(task.rows.ids)
 
-    def move(self, done: Done, slots: list[Slot]) -> "Future[Any]":
+    def move(self, result: LoadResult, slots: list[BatchSlot]) -> "Future[Any]":
         assert self._mover is not None
-        return self._mover.submit((done, slots))
+        return self._mover.submit((result, slots))
 
     def close(self) -> None:
         self._pool.close()

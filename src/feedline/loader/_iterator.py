@@ -6,13 +6,13 @@ from time import perf_counter
 from typing import Any, Self
 
 from feedline.errors import ConfigError, NotReady
-from feedline.loader._session import Session
+from feedline.loader._session import LoaderSession
 
 
 class LoaderIterator:
     """It takes its position at the first request, since trainers make iterators that they never use."""
 
-    def __init__(self, session: Session, owner: object) -> None:
+    def __init__(self, session: LoaderSession, owner: object) -> None:
         self._session = session
         self._owner = owner  # the workers end with the loader, which must therefore outlive its loops
         self._loop: int | None = None
@@ -51,7 +51,7 @@ class LoaderIterator:
                 with contextlib.suppress(RuntimeError):  # the event loop has closed
                     loop.call_soon_threadsafe(arrived.set)
 
-            self._session.awaited().add_done_callback(wake)
+            self._session.next_future().add_done_callback(wake)
             await arrived.wait()
 
     def _take(self, wait: bool, asked: float) -> Any:

@@ -1,4 +1,4 @@
-"""What a worker does with a task: fetch the rows, stand in for those that fail, and collate."""
+"""What a worker does with a task: fetch the rows, replace those that fail, and collate."""
 
 import contextlib
 import dataclasses
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.collation._by_field import collate_by_field, load_by_field
-from feedline.collation._default import Misfit, emptied, placed, stacked
+from feedline.collation._default import StackError, place_arrays, stack, truncate_to_empty
 from feedline.collation._pad import PadCollate
-from feedline.dataset._columns import Columns, gathered
-from feedline.dataset._content import Content, Request, Wanted
-from feedline.dataset._runner import RETRY_WAITS, Run, TransientError
+from feedline.dataset._columns import Columns, materialize
+from feedline.dataset._content import Content, Projection, Request
+from feedline.dataset._runner import RETRY_WAITS, StageRunner, TransientError
 from feedline.errors import FeedlineError, SampleError, SourceError
 from feedline.plan._keys import fold
 from feedline.plan._types import Ids
@@ -22,10 +22,10 @@ from feedline.report._trace import COLLATE, Trace
 from feedline.schedule._base import Rows
 from feedline.topology._shard import FieldRows
 from feedline.workers._context import NO_SAMPLE, current
-from feedline.workers._generators import globals_kept, seed_globals, torch_generator
+from feedline.workers._generators import preserve_globals, seed_globals, torch_generator
 
 
-class Part(NamedTuple):
+class BatchSpec(NamedTuple):
     """The rows of a task that make one yield."""
 
     start: int
@@ -34,25 +34,25 @@ class Part(NamedTuple):
     fields: FieldRows | None
 
 
-class Task(NamedTuple):
+class LoadTask(NamedTuple):
     rows: Rows
-    parts: list[Part]
+    parts: list[BatchSpec]
 
 
-class Replaced(NamedTuple):
+class Replacement(NamedTuple):
     row: int  # in the task
-    stand_in: int
+    sample_id: int
     message: str
     stage: str | None
 
 
-class Done(NamedTuple):
+class LoadResult(NamedTuple):
     batches: list[Any]
-    replaced: list[Replaced]
+    replaced: list[Replacement]
     trace: Trace
 
 
-def _listed(ids: Ids) -> str:
+def _format_ids(ids: Ids) -> str:
     return "samples " + ", ".join(map(str, ids[:8].tolist())) + (f" and {len(ids) - 8} more" if len(ids) > 8 else "")
 
 
@@ -65,82 +65,84 @@ class LoadJob:
     replace: bool
     revisits: bool  # whether a worker's machine meets most samples again in the next pass
 
-    def __call__(self, task: Task) -> Done:
+    def __call__(self, task: LoadTask) -> LoadResult:
         context = current()
         context.pass_number, context.revisits = task.rows.pass_number, self.revisits
         trace, cpu = Trace(context.worker, len(task.rows.ids), time.time()), time.thread_time()
-        with globals_kept() if self.seeded and self.inline else contextlib.nullcontext():
+        with preserve_globals() if self.seeded and self.inline else contextlib.nullcontext():
             had_torch = torch_generator() is not None
             loading = self._load(task)
             if self.seeded and not had_torch and torch_generator() is not None:
                 loading = self._load(task)  # user code imported torch on the way, and may have drawn from it unseeded
         trace.ended, trace.cpu = time.time(), time.thread_time() - cpu
-        times, trace.yields = loading.run.times, len(task.parts)
+        times, trace.yields = loading.runner.times, len(task.parts)
         trace.stages = times | {COLLATE: max(0.0, loading.seconds - sum(times.values()))}
-        trace.slowest = list(loading.run.slowest.values())
-        return Done(loading.batches, loading.replaced, trace)
+        trace.slowest = list(loading.runner.slowest.values())
+        return LoadResult(loading.batches, loading.replaced, trace)
 
-    def _load(self, task: Task) -> "_Loading":
+    def _load(self, task: LoadTask) -> "_LoadAttempt":
         for wait in RETRY_WAITS:
             try:
-                return _Loading(self, task)
+                return _LoadAttempt(self, task)
             except TransientError:
                 time.sleep(wait)
         try:
-            return _Loading(self, task)
+            return _LoadAttempt(self, task)
         except TransientError as error:
             raise SourceError(f"{error} (tried {len(RETRY_WAITS) + 1} times)") from error.__cause__
 
-    def blame(self, task: Task, stage: int, sample: int) -> str:
+    def blame(self, task: LoadTask, stage: int, sample: int) -> str:
         found = next((node for node in self.content.walk() if node.number == stage), None)
-        who = _listed(task.rows.ids) if found is None or sample == NO_SAMPLE else found.describe(sample)
+        who = _format_ids(task.rows.ids) if found is None or sample == NO_SAMPLE else found.describe(sample)
         return f"{who} in {found.label}" if found else f"{who} in collation" if stage == COLLATE else who
 
 
-class _Loading:
+class _LoadAttempt:
     """One try at a task."""
 
-    def __init__(self, job: LoadJob, task: Task) -> None:
+    def __init__(self, job: LoadJob, task: LoadTask) -> None:
         self._job, self._rows = job, task.rows
         self._request = Request(task.rows.ids, task.rows.keys, task.rows.passes, task.rows.ids)
-        self.run = Run(seeded=job.seeded, items=task.rows.items)
-        self.replaced: list[Replaced] = []
+        self.runner = StageRunner(seeded=job.seeded, items=task.rows.items)
+        self.replaced: list[Replacement] = []
         self._by_row = task.parts[0].fields is None  # whether collation sees a part's rows as they are
         start = time.perf_counter()
         if len(task.parts) == 1 and task.parts[0].fields is not None and not task.parts[0].empty:
             self.batches = [self._by_field(task.parts[0].fields)]
         else:
             samples = self._samples(place=len(task.parts) == 1 and job.collate is None)
-            self.batches = [self._collated(samples[part.start : part.stop], part) for part in task.parts]
+            self.batches = [self._collate_guarded(samples[part.start : part.stop], part) for part in task.parts]
         self.seconds = time.perf_counter() - start
 
     def _fetch(self, request: Request) -> Iterable[Any]:
-        return self._job.content.fetch(request, self.run)
+        return self._job.content.fetch(request, self.runner)
 
     def _samples(self, *, place: bool) -> Any:
         count = len(self._request.ids)
         try:
             samples = self._fetch(self._request)
             return (
-                placed(samples, count) if place and not isinstance(samples, Columns | np.ndarray) else gathered(samples)
+                place_arrays(samples, count)
+                if place and not isinstance(samples, Columns | np.ndarray)
+                else materialize(samples)
             )
         except SampleError:
             if not self._job.replace:
                 raise
-        return [self._sample_or_stand_in(row) for row in range(count)]
+        return [self._sample_or_replacement(row) for row in range(count)]
 
-    def _sample_or_stand_in(self, row: int) -> Any:
+    def _sample_or_replacement(self, row: int) -> Any:
         request = self._request.take(slice(row, row + 1))
         try:
-            return gathered(self._fetch(request))[0]
+            return materialize(self._fetch(request))[0]
         except SampleError as error:
-            key, given = int(request.keys[0]), self._rows.stand_ins
-            others = self._job.content.stand_ins(int(request.ids[0]), key).tolist() if given is None else given[key]
+            key, given = int(request.keys[0]), self._rows.replacements
+            others = self._job.content.replacements(int(request.ids[0]), key).tolist() if given is None else given[key]
             for other in others:
                 with contextlib.suppress(SampleError):
                     ids = np.array([other])
-                    sample = gathered(self._fetch(request._replace(ids=ids, origin=ids)))[0]
-                    self.replaced.append(Replaced(row, other, str(error), error.stage))
+                    sample = materialize(self._fetch(request._replace(ids=ids, origin=ids)))[0]
+                    self.replaced.append(Replacement(row, other, str(error), error.stage))
                     return sample
             error.args = (f"{error}; the {len(others)} samples tried in its place failed too",)
             raise
@@ -150,43 +152,43 @@ class _Loading:
         # Whether a row is replaced must not depend on the fields that a rank keeps, so "replace" loads them all.
         if self._job.collate is None and not self._job.replace:
 
-            def load(rows: Ids, wanted: Wanted | None) -> Any:
-                return gathered(self._fetch(self._request.take(rows)._replace(wanted=wanted)))
+            def load(rows: Ids, wanted: Projection | None) -> Any:
+                return materialize(self._fetch(self._request.take(rows)._replace(wanted=wanted)))
 
-            return self._guarded(functools.partial(load_by_field, split, count, load), slice(None))
+            return self._guard(functools.partial(load_by_field, split, count, load), slice(None))
         samples = list(self._samples(place=False))
 
         def collate_rows(rows: Ids, chosen: list[Any]) -> Any:
             first = int(rows[0]) if chosen else 0
-            return self._collated(chosen or samples[:1], Part(first, count, not chosen, None))
+            return self._collate_guarded(chosen or samples[:1], BatchSpec(first, count, not chosen, None))
 
         return collate_by_field(split, samples, collate_rows)
 
-    def _collated(self, samples: Any, part: Part) -> Any:
-        return self._guarded(lambda: self._collate(samples, part), slice(part.start, part.stop))
+    def _collate_guarded(self, samples: Any, part: BatchSpec) -> Any:
+        return self._guard(lambda: self._collate(samples, part), slice(part.start, part.stop))
 
-    def _guarded(self, work: Callable[[], Any], rows: slice) -> Any:
-        self.run.context.mark(COLLATE, NO_SAMPLE)
+    def _guard(self, work: Callable[[], Any], rows: slice) -> Any:
+        self.runner.context.mark(COLLATE, NO_SAMPLE)
         try:
             return work()
         except FeedlineError:
             raise
         except Exception as error:
             failure = SampleError(
-                f"{_listed(self._rows.ids[rows])} failed in collation: {type(error).__name__}: {error}"
+                f"{_format_ids(self._rows.ids[rows])} failed in collation: {type(error).__name__}: {error}"
             )
-            if isinstance(error, Misfit) and self._by_row:
+            if isinstance(error, StackError) and self._by_row:
                 row = rows.start + error.row
-                sample = next((one.stand_in for one in self.replaced if one.row == row), int(self._rows.ids[row]))
+                sample = next((one.sample_id for one in self.replaced if one.row == row), int(self._rows.ids[row]))
                 failure = SampleError(f"{self._job.content.describe(sample)} failed in collation: {error}")
                 failure.id = sample
             failure.stage = "collation"
             raise failure from error
 
-    def _collate(self, samples: Any, part: Part) -> Any:
+    def _collate(self, samples: Any, part: BatchSpec) -> Any:
         fn = self._job.collate
         if fn is None:
-            batch = stacked(samples)
+            batch = stack(samples)
         else:
             if self._job.seeded:
                 seed_globals(fold(int(self._rows.keys[part.start]), "collate"))
@@ -194,4 +196,4 @@ class _Loading:
                 with contextlib.suppress(Exception):  # most collate functions cannot take an empty list
                     return fn([])
             batch = fn(list(samples))
-        return emptied(batch) if part.empty else batch
+        return truncate_to_empty(batch) if part.empty else batch

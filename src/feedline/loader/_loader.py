@@ -4,12 +4,12 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.dataset._dataset import Dataset, UnsizedError
 from feedline.errors import ConfigError, SampleError
 from feedline.loader._iterator import LoaderIterator
-from feedline.loader._options import Options
-from feedline.loader._session import BatchInfo, Session
+from feedline.loader._options import LoaderOptions
+from feedline.loader._session import BatchInfo, LoaderSession
 from feedline.report._report import Report
 from feedline.sources._sequence import from_sequence
 
@@ -58,9 +58,9 @@ class Loader:
     def _reconfigure(self, **changes: Any) -> None:
         """Starts afresh with some arguments changed."""
         self._arguments |= changes
-        self._adopt(Session(Options(**self._arguments)))
+        self._adopt(LoaderSession(LoaderOptions(**self._arguments)))
 
-    def _adopt(self, session: Session) -> None:
+    def _adopt(self, session: LoaderSession) -> None:
         self._session = session
         self._accumulate, self._with_info = session.options.accumulate, session.options.with_info
         weakref.finalize(self, session.close)
@@ -116,7 +116,7 @@ class Loader:
         options = self._session.options
         if options.global_batch_size is None:
             return options.batch_size
-        return -(-options.global_batch_size // (options.share().ranks * options.accumulate))
+        return -(-options.global_batch_size // (options.shard_spec().ranks * options.accumulate))
 
     @property
     def epoch(self) -> int:
@@ -131,20 +131,20 @@ class Loader:
     @property
     def sampler(self) -> _Sampler:
         """For code that calls `loader.sampler.set_epoch`."""
-        return _Sampler(lambda epoch: self._session.announce_epoch(whole("epoch", epoch, least=0)))
+        return _Sampler(lambda epoch: self._session.announce_epoch(check_int("epoch", epoch, least=0)))
 
     def set_epoch(self, epoch: int) -> None:
         """Jumps to the start of an epoch. Naming the current one changes nothing."""
-        self._session.set_epoch(whole("epoch", epoch, least=0))
+        self._session.set_epoch(check_int("epoch", epoch, least=0))
 
     def skip(self, steps: int) -> None:
         """Goes past some steps without loading them, into later epochs if need be."""
-        self._session.skip(whole("steps", steps, least=0))
+        self._session.skip(check_int("steps", steps, least=0))
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """What this rank yields at a step (with `accumulate`, a list of the yields). The position stays as it is."""
         self._session.settle()
-        epoch, step = whole("epoch", epoch, least=0), whole("step", step, least=0)
+        epoch, step = check_int("epoch", epoch, least=0), check_int("step", step, least=0)
         steps = self._session.schedule.length(epoch)
         if steps is not None and step >= steps:
             raise ConfigError(f"step={step} is out of range: an epoch has {steps} steps")

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from feedline._checks import amount, function, one_of, optional_whole, whole
+from feedline._checks import check_amount, check_callable, check_choice, check_int, check_optional_int
 from feedline.collation._pad import PadCollate
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._stream import Stream
@@ -15,13 +15,13 @@ from feedline.plan._mesh import Mesh
 from feedline.schedule._base import FixedSchedule, Schedule
 from feedline.schedule._stream import StreamSchedule
 from feedline.topology._detect import cpu_share
-from feedline.topology._shard import Share, find_share
+from feedline.topology._shard import ShardSpec, find_shard_spec
 
 _SIZES = ("batch_size", "global_batch_size", "global_batch_tokens")
 
 
 @dataclasses.dataclass
-class Options:
+class LoaderOptions:
     dataset: Dataset
     batch_size: int | None
     global_batch_size: int | None
@@ -61,34 +61,34 @@ class Options:
         # A topology that is given is checked now; one that is detected waits for its launcher.
         if self.mesh is not None:
             if not isinstance(self.mesh, Mesh) or self.mesh._rank is not None or self.rank is not None:
-                self._global_batch(self.share())
+                self._global_batch(self.shard_spec())
         elif self.rank is not None or self.world_size is not None or self._sharded_device:
-            self._global_batch(self.share())
+            self._global_batch(self.shard_spec())
 
     def _check_values(self) -> None:
         given = [name for name in _SIZES if getattr(self, name) is not None]
         if len(given) != 1:
             raise ConfigError(f"give exactly one of {', '.join(_SIZES)}; got {' and '.join(given) or 'none'}")
         for name in (*_SIZES, "steps_per_epoch"):
-            setattr(self, name, optional_whole(name, getattr(self, name)))
-        self.accumulate = whole("accumulate", self.accumulate)
-        self.seed = whole("seed", self.seed, least=0)
+            setattr(self, name, check_optional_int(name, getattr(self, name)))
+        self.accumulate = check_int("accumulate", self.accumulate)
+        self.seed = check_int("seed", self.seed, least=0)
         if self.seed >= 2**64:
             raise ConfigError(f"seed={self.seed} must be below 2**64")
-        self.workers = optional_whole("workers", self.workers, least=0)
-        self.prefetch = optional_whole("prefetch", self.prefetch, least=0)
-        self.max_errors = whole("max_errors", self.max_errors, least=0)
-        self.timeout = None if self.timeout is None else amount("timeout", self.timeout) or None
-        one_of("tail", self.tail, ("keep", "drop", "pad"))
-        one_of("on_error", self.on_error, ("raise", "replace"))
-        one_of("backend", self.backend, ("auto", "thread", "process", "ray"))
+        self.workers = check_optional_int("workers", self.workers, least=0)
+        self.prefetch = check_optional_int("prefetch", self.prefetch, least=0)
+        self.max_errors = check_int("max_errors", self.max_errors, least=0)
+        self.timeout = None if self.timeout is None else check_amount("timeout", self.timeout) or None
+        check_choice("tail", self.tail, ("keep", "drop", "pad"))
+        check_choice("on_error", self.on_error, ("raise", "replace"))
+        check_choice("backend", self.backend, ("auto", "thread", "process", "ray"))
         if self.seed_globals not in (None, True, False):
             raise ConfigError(f"seed_globals={self.seed_globals!r} must be True, False or None; the seed is seed=")
         if self.tail == "pad" and not self.with_info:
             raise ConfigError('tail="pad" adds copies of rows; pass with_info=True, so that info.valid marks them')
         for name in ("collate", "worker_init"):
             if getattr(self, name) is not None:
-                function(name, getattr(self, name))
+                check_callable(name, getattr(self, name))
 
     @property
     def runs_user_code(self) -> bool:
@@ -113,22 +113,24 @@ class Options:
         if self.backend == "ray":
             from feedline.workers.ray._pool import default_workers
 
-            return default_workers(self.share().ranks)
+            return default_workers(self.shard_spec().ranks)
         return cpu_share()
 
-    def share(self) -> Share:
+    def shard_spec(self) -> ShardSpec:
         """This process's part of each step, on the topology as it is now."""
         if not self._sharded_device:
-            return find_share(self.rank, self.world_size, self.mesh, self.split_by, self.accumulate)
+            return find_shard_spec(self.rank, self.world_size, self.mesh, self.split_by, self.accumulate)
         delivery = make_delivery(self.output, self.device)
-        return Share(0, delivery.ranks or 1, self.accumulate, addressed=delivery.addressed)
+        return ShardSpec(0, delivery.ranks or 1, self.accumulate, addressed=delivery.addressed)
 
-    def _global_batch(self, share: Share) -> int:
+    def _global_batch(self, shard_spec: ShardSpec) -> int:
         """0 under a token budget."""
-        shares = share.ranks * share.accumulate
+        shares = shard_spec.ranks * shard_spec.accumulate
         if self.global_batch_size is None:
             return (self.batch_size or 0) * shares
-        described = f"{share.ranks} data ranks" + (f" x accumulate={share.accumulate}" if share.accumulate > 1 else "")
+        described = f"{shard_spec.ranks} data ranks" + (
+            f" x accumulate={shard_spec.accumulate}" if shard_spec.accumulate > 1 else ""
+        )
         if self.global_batch_size < shares:
             raise ConfigError(
                 f"global_batch_size={self.global_batch_size} is smaller than the {described}; use at least {shares}"
@@ -140,22 +142,22 @@ class Options:
             )
         return self.global_batch_size
 
-    def schedule(self, share: Share) -> Schedule:
+    def schedule(self, shard_spec: ShardSpec) -> Schedule:
         data = self.dataset if self.steps_per_epoch is None else self.dataset.repeat()
         common = (data._content.fingerprint(), self.seed, self.steps_per_epoch)
         if self.global_batch_tokens is not None:
             from feedline.schedule._pooled import TokenSchedule
 
             return TokenSchedule(data, *common, self.global_batch_tokens, self.tail)
-        batch = self._global_batch(share)
+        batch = self._global_batch(shard_spec)
         if isinstance(data._order, Stream):
-            return StreamSchedule(data._order, *common, batch, self.tail, stand_ins=self.on_error == "replace")
+            return StreamSchedule(data._order, *common, batch, self.tail, replacements=self.on_error == "replace")
         return FixedSchedule(data._order, *common, batch, self.tail)
 
 
-def warn_of_surprises(schedule: Schedule, share: Share) -> None:
+def warn_of_surprises(schedule: Schedule, shard_spec: ShardSpec) -> None:
     """Says up front what this topology does to the steps."""
-    shares, size, messages = share.ranks * share.accumulate, schedule.order.size, []
+    shares, size, messages = shard_spec.ranks * shard_spec.accumulate, schedule.order.size, []
     if schedule.is_empty():
         messages.append(f"the dataset's {size} samples make no step, so the loader yields nothing")
     elif isinstance(schedule, FixedSchedule):
@@ -165,15 +167,15 @@ def warn_of_surprises(schedule: Schedule, share: Share) -> None:
                 "scale the loss by info.global_rows"
             )
         left = 0 if size is None else (size - schedule.anchor.position) % schedule.batch or size % schedule.batch
-        if schedule.tail == "keep" and 0 < left < shares and share.addressed is None:
+        if schedule.tail == "keep" and 0 < left < shares and shard_spec.addressed is None:
             messages.append(
                 f"an epoch's last step has {left} rows for {shares} shares, so some batches will have zero rows; "
                 'use tail="pad" or tail="drop" if the training step cannot take them'
             )
-    if 0 < schedule.order.lanes < share.ranks:
+    if 0 < schedule.order.lanes < shard_spec.ranks:
         messages.append(
-            f"{share.ranks} data ranks share {schedule.order.lanes} lanes, so together they read the data about "
-            f"{share.ranks / schedule.order.lanes:.3g} times a pass; give shuffle() more lanes"
+            f"{shard_spec.ranks} data ranks share {schedule.order.lanes} lanes, so together they read the data about "
+            f"{shard_spec.ranks / schedule.order.lanes:.3g} times a pass; give shuffle() more lanes"
         )
     for message in messages:
         warnings.warn(message, stacklevel=5)

@@ -3,37 +3,37 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from feedline.loader._job import Part, Task
+from feedline.loader._job import BatchSpec, LoadTask
 from feedline.plan._types import Ids
 from feedline.schedule._base import Cursor, Schedule, Step
-from feedline.topology._shard import Cut, Share, as_ids
+from feedline.topology._shard import RowSlice, ShardSpec, as_ids
 
 
-class Slot(NamedTuple):
+class BatchSlot(NamedTuple):
     """One yield."""
 
     step: Step
     micro: int
-    cut: Cut
+    row_slice: RowSlice
 
 
-class Planned(NamedTuple):
-    task: Task
-    slots: list[Slot]  # one for each of the task's parts
+class PlannedTask(NamedTuple):
+    task: LoadTask
+    slots: list[BatchSlot]  # one for each of the task's parts
 
 
 class Planner:
-    def __init__(self, schedule: Schedule, share: Share, cursor: Cursor, micro: int) -> None:
+    def __init__(self, schedule: Schedule, shard_spec: ShardSpec, cursor: Cursor, micro: int) -> None:
         self._schedule = schedule
-        self._slots = _slots(schedule, share, cursor, micro)
-        self._last_micro = share.accumulate - 1
+        self._slots = _slots(schedule, shard_spec, cursor, micro)
+        self._last_micro = shard_spec.accumulate - 1
 
-    def plan(self, yields: int) -> Planned:
+    def plan(self, yields: int) -> PlannedTask:
         """The next task: up to `yields` yields of one epoch."""
         slots, parts, start = [], [], 0
         picks: list[tuple[Step, range | Ids]] = []
         for slot in self._slots:
-            step, rows = slot.step, slot.cut.rows
+            step, rows = slot.step, slot.row_slice.rows
             empty = not len(rows)
             if empty:
                 rows = range(1)  # loaded only to give the empty batch its fields, shapes and types
@@ -41,21 +41,21 @@ class Planner:
                 rows = as_ids(rows) % step.rows
             slots.append(slot)
             picks.append((step, rows))
-            parts.append(Part(start, start + len(rows), empty, slot.cut.fields))
+            parts.append(BatchSpec(start, start + len(rows), empty, slot.row_slice.fields))
             start += len(rows)
             if len(slots) == yields or (step.after.epoch != step.at.epoch and slot.micro == self._last_micro):
                 break
-        return Planned(Task(self._schedule.rows(picks), parts), slots)
+        return PlannedTask(LoadTask(self._schedule.rows(picks), parts), slots)
 
 
-def _slots(schedule: Schedule, share: Share, cursor: Cursor, first_micro: int) -> Iterator[Slot]:
-    cuts: list[Cut] = []
+def _slots(schedule: Schedule, shard_spec: ShardSpec, cursor: Cursor, first_micro: int) -> Iterator[BatchSlot]:
+    row_slices: list[RowSlice] = []
     size = None
     for step in schedule.walk(cursor):
-        edges = schedule.edges(step, share.ranks * share.accumulate)
+        edges = schedule.edges(step, shard_spec.ranks * shard_spec.accumulate)
         if edges is not None or step.size != size:
-            cuts = [share.cut(micro, step.size, edges) for micro in range(share.accumulate)]
+            row_slices = [shard_spec.row_slice(micro, step.size, edges) for micro in range(shard_spec.accumulate)]
             size = step.size if edges is None else None
-        for micro in range(first_micro, share.accumulate):
-            yield Slot(step, micro, cuts[micro])
+        for micro in range(first_micro, shard_spec.accumulate):
+            yield BatchSlot(step, micro, row_slices[micro])
         first_micro = 0

@@ -1,4 +1,4 @@
-"""The prefetch window: tasks in flight, handed over in the order planned. It runs on across epochs."""
+"""Keeps tasks in flight, and hands their batches over in the order planned. It runs on across epochs."""
 
 import contextlib
 from collections import deque
@@ -7,13 +7,13 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, NamedTuple
 
 from feedline.errors import NotReady, WorkerError
-from feedline.loader._executor import Crew
-from feedline.loader._job import Done, Part, Replaced
-from feedline.loader._planner import Planned, Planner, Slot
+from feedline.loader._executor import Executor
+from feedline.loader._job import BatchSpec, LoadResult, Replacement
+from feedline.loader._planner import BatchSlot, PlannedTask, Planner
 from feedline.plan._types import Ids
 from feedline.report._report import Recorder
 from feedline.schedule._base import Cursor, Schedule
-from feedline.topology._shard import Share
+from feedline.topology._shard import ShardSpec
 from feedline.workers._future import new_future
 from feedline.workers._open import open_pool
 
@@ -21,24 +21,24 @@ _MOVED_AHEAD = 2  # tasks whose batches are on the device before the trainer ask
 # Handing a task to a thread costs more than gathering a batch from memory, so cheap yields share a task.
 _TASK_SECONDS = 0.002
 _MOST_YIELDS = 64
-_FETCHED_ROWS, _FETCHED_TASKS = 384, 32  # of remote data on its way, beyond the window
+_FETCHED_ROWS, _FETCHED_TASKS = 384, 32  # of remote data on its way, beyond the tasks in flight
 
 
-class Ready(NamedTuple):
+class ReadyBatch(NamedTuple):
     batch: Any
-    slot: Slot
-    part: Part
+    slot: BatchSlot
+    part: BatchSpec
     ids: Ids  # of the whole task, like the rows in `replaced`
-    replaced: list[Replaced]
+    replaced: list[Replacement]
 
 
-class _Entry:
+class _InFlight:
     """One task on its way: planned, loaded, and perhaps moved. `future` is the last of those begun."""
 
     __slots__ = ("future", "links", "moving", "planned")
 
     def __init__(self) -> None:
-        self.planned: Planned | None = None
+        self.planned: PlannedTask | None = None
         self.future: Future[Any]
         self.links: list[Future[Any]] = []
         self.moving = False
@@ -81,34 +81,42 @@ def _attempt(start: "Callable[[Any], Future[Any]]", argument: Any) -> "Future[An
         return failed
 
 
-class _ReadStream:
+class _StreamReadJob:
     """The job of a stream's reader thread."""
 
-    def __call__(self, task: Planner) -> Planned:
+    def __call__(self, task: Planner) -> PlannedTask:
         return task.plan(1)
 
     def blame(self, task: Any, stage: int, sample: int) -> str:
         return f"sample {max(sample, 0)} of the stream" + (f"'s shard {stage - 1}" if stage > 1 else "")
 
 
-class Window:
+class Prefetcher:
     def __init__(
-        self, crew: Crew, schedule: Schedule, share: Share, cursor: Cursor, micro: int, recorder: Recorder | None
+        self,
+        executor: Executor,
+        schedule: Schedule,
+        shard_spec: ShardSpec,
+        cursor: Cursor,
+        micro: int,
+        recorder: Recorder | None,
     ) -> None:
         """Without a `recorder` it loads nothing ahead, for a look at one step."""
-        self._crew, self._schedule, self._share, self._recorder = crew, schedule, share, recorder
-        self._planner = Planner(schedule, share, cursor, micro)
-        self._capacity = crew.prefetch if recorder else 0
-        self._entries: deque[_Entry] = deque()
-        self.ready: deque[Ready] = deque()
+        self._executor, self._schedule, self._shard_spec, self._recorder = executor, schedule, shard_spec, recorder
+        self._planner = Planner(schedule, shard_spec, cursor, micro)
+        self._capacity = executor.prefetch if recorder else 0
+        self._entries: deque[_InFlight] = deque()
+        self.ready: deque[ReadyBatch] = deque()
         self.finished = self.queued = 0  # tasks, when one was last taken
         self._yields = 1
-        self._fetching: deque[Planned] = deque()
+        self._fetching: deque[PlannedTask] = deque()
         self._plan_failure: Exception | None = None
-        self._may_group = recorder is not None and crew.may_group and schedule.groups_steps and not share.fields
+        self._may_group = (
+            recorder is not None and executor.may_group and schedule.groups_steps and not shard_spec.fields
+        )
         self._reader = None
-        if schedule.blocks and crew.backend != "inline":
-            self._reader = open_pool("thread", _ReadStream(), workers=1, timeout=crew.timeout)
+        if schedule.blocks and executor.backend != "inline":
+            self._reader = open_pool("thread", _StreamReadJob(), workers=1, timeout=executor.timeout)
 
     def head(self) -> "Future[Any]":
         """What the next batch waits for."""
@@ -116,14 +124,14 @@ class Window:
         return self._entries[0].future
 
     def refill(self, *, wait: bool) -> None:
-        """Puts the next task's batches into `ready`. After an error other than `NotReady`, the window is spent."""
+        """Puts the next task's batches into `ready`. After an error other than `NotReady`, the prefetcher is spent."""
         while not self.ready:
             future = self.head()
             if not wait and not future.done():
                 raise NotReady("the next batch is still loading")
             self.finished, self.queued = sum(entry.future.done() for entry in self._entries), len(self._entries)
             try:
-                done = future.result()
+                result = future.result()
             except CancelledError:
                 raise WorkerError("the loader was closed while it waited for a batch") from None
             except Exception:
@@ -132,7 +140,7 @@ class Window:
                     raise
                 self._ungroup(planned.slots[0])
             else:
-                self._accept(self._entries.popleft().planned, done)
+                self._accept(self._entries.popleft().planned, result)
             finally:
                 del future  # it holds the error, whose traceback holds this frame
 
@@ -146,21 +154,21 @@ class Window:
         for entry in entries:
             entry.cancel()
 
-    def _ungroup(self, first: Slot) -> None:
+    def _ungroup(self, first: BatchSlot) -> None:
         """Plans again yield by yield, so that the error comes with the batch that it belongs to."""
         self._drop()
         self._may_group, self._yields = False, 1
-        self._planner = Planner(self._schedule, self._share, first.step.at, first.micro)
+        self._planner = Planner(self._schedule, self._shard_spec, first.step.at, first.micro)
 
-    def _accept(self, planned: Planned | None, done: Done) -> None:
+    def _accept(self, planned: PlannedTask | None, result: LoadResult) -> None:
         assert planned is not None
         ids = planned.task.rows.ids
-        for batch, slot, part in zip(done.batches, planned.slots, planned.task.parts, strict=True):
-            self.ready.append(Ready(batch, slot, part, ids, done.replaced))
+        for batch, slot, part in zip(result.batches, planned.slots, planned.task.parts, strict=True):
+            self.ready.append(ReadyBatch(batch, slot, part, ids, result.replaced))
         if self._recorder is not None:
-            self._recorder.task(done.trace)
+            self._recorder.task(result.trace)
         if self._may_group:
-            affordable = int(_TASK_SECONDS * len(planned.slots) / max(done.trace.cpu, 1e-6))
+            affordable = int(_TASK_SECONDS * len(planned.slots) / max(result.trace.cpu, 1e-6))
             self._yields = max(1, min(affordable, 4 * self._yields, _MOST_YIELDS))
         self._fill(self._capacity)
 
@@ -168,16 +176,16 @@ class Window:
         while len(self._entries) < count:
             if self._entries and self._entries[-1].planned is None and self._reader is None:
                 break  # planning failed there, and nothing can follow
-            self._entries.append(self._started())
-        if self._crew.moves:
+            self._entries.append(self._start_task())
+        if self._executor.moves:
             for index in range(min(_MOVED_AHEAD, len(self._entries))):
                 if not (entry := self._entries[index]).moving:
                     entry.moving = True
-                    entry.then(lambda done, entry=entry: self._crew.move(done, entry.planned.slots))  # type: ignore[misc]
+                    entry.then(lambda result, entry=entry: self._executor.move(result, entry.planned.slots))  # type: ignore[misc]
 
-    def _plan(self, yields: int) -> Planned:
-        """The next task. Remote data is asked for further ahead than the window reaches, to hide the latency."""
-        if not (self._crew.reads_ahead and self._recorder):
+    def _plan(self, yields: int) -> PlannedTask:
+        """The next task. Remote data is asked for further ahead than tasks are submitted, to hide the latency."""
+        if not (self._executor.reads_ahead and self._recorder):
             return self._planner.plan(yields)
         ahead = self._fetching
         while self._plan_failure is None and len(ahead) < _FETCHED_TASKS:
@@ -188,17 +196,17 @@ class Window:
             except Exception as error:
                 self._plan_failure = error
             else:
-                self._crew.read_ahead(ahead[-1].task)
+                self._executor.read_ahead(ahead[-1].task)
         if not ahead and self._plan_failure is not None:
             raise self._plan_failure
         return ahead.popleft()
 
-    def _started(self) -> _Entry:
-        entry, crew = _Entry(), self._crew
+    def _start_task(self) -> _InFlight:
+        entry, executor = _InFlight(), self._executor
 
-        def load(planned: Planned) -> "Future[Any]":
+        def load(planned: PlannedTask) -> "Future[Any]":
             entry.planned = planned
-            return crew.load(planned.task)
+            return executor.load(planned.task)
 
         if self._reader is None:
             entry.future = _attempt(lambda yields: load(self._plan(yields)), self._yields)

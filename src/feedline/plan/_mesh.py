@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.errors import ConfigError
 
 
@@ -14,9 +14,9 @@ class Mesh:
         """Without `rank`, the loader detects it at first use."""
         if not isinstance(axes, Mapping) or not axes or not all(isinstance(name, str) for name in axes):
             raise ConfigError(f"a mesh maps axis names to sizes, as in {{'dp': 4, 'tp': 2}}; got {axes!r}")
-        self._axes = {name: whole(f"mesh axis {name}", size) for name, size in axes.items()}
+        self._axes = {name: check_int(f"mesh axis {name}", size) for name, size in axes.items()}
         self._size = math.prod(self._axes.values())
-        self._rank = None if rank is None else whole("rank", rank, least=0)
+        self._rank = None if rank is None else check_int("rank", rank, least=0)
         if self._rank is not None and self._rank >= self._size:
             raise ConfigError(f"rank={rank} is outside the mesh {self._axes}; use 0 to {self._size - 1}")
 
@@ -31,7 +31,7 @@ def coordinates(axes: Mapping[str, int], rank: int) -> dict[str, int]:
     return place
 
 
-def piece(axes: Mapping[str, int], place: Mapping[str, int], names: Iterable[str]) -> tuple[int, int]:
+def find_piece(axes: Mapping[str, int], place: Mapping[str, int], names: Iterable[str]) -> tuple[int, int]:
     """Which of how many pieces falls to `place` when rows are split over `names`, the first varying slowest."""
     index, count = 0, 1
     for name in names:
@@ -39,7 +39,7 @@ def piece(axes: Mapping[str, int], place: Mapping[str, int], names: Iterable[str
     return index, count
 
 
-def share(rows: range, index: int, count: int) -> range:
+def slice_evenly(rows: range, index: int, count: int) -> range:
     """Piece `index` of `count`. Pieces differ by at most one row, and the first ones are the longer."""
     size, extra = divmod(len(rows), count)
     start = index * size + min(index, extra)

@@ -18,7 +18,7 @@ WINDOW_DOCUMENTS = 1 << 20
 _SCAN = 1 << 16
 
 
-class Part(NamedTuple):
+class PlanChunk(NamedTuple):
     """A stretch of a plan. `firsts` counts from the stretch's own first piece."""
 
     pieces: Ids
@@ -41,7 +41,7 @@ def ramps(counts: Ids) -> Ids:
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
-def concat_plan(lengths: Ids, length: int, *, truncate: bool) -> Iterator[Part]:
+def concat_plan(lengths: Ids, length: int, *, truncate: bool) -> Iterator[PlanChunk]:
     """Documents end to end, cut every `length` tokens."""
     used = 0
     for first in range(0, len(lengths), _SCAN):
@@ -56,11 +56,11 @@ def concat_plan(lengths: Ids, length: int, *, truncate: bool) -> Iterator[Part]:
             begin, nth = begins[documents], numbers - ends[documents] + cuts[documents]
             places = np.maximum(begin, (begin // length + nth) * length)
             pieces = np.column_stack([first + documents, places - begin, whole[documents]])
-            yield Part(pieces, np.flatnonzero(places % length == 0))
+            yield PlanChunk(pieces, np.flatnonzero(places % length == 0))
         used += int(kept.sum())
 
 
-def best_fit_plan(lengths: Ids, length: int, *, truncate: bool) -> Iterator[Part]:
+def best_fit_plan(lengths: Ids, length: int, *, truncate: bool) -> Iterator[PlanChunk]:
     """Best-fit decreasing in each window. An overlong document gives full rows, and a rest like any other item."""
     for first, stop in _windows(lengths, length, truncate):
         whole = np.asarray(lengths[first:stop], np.int64)
@@ -72,7 +72,7 @@ def best_fit_plan(lengths: Ids, length: int, *, truncate: bool) -> Iterator[Part
         native.best_fit(np.minimum(kept[documents] - starts, length), length, rows)
         pieces = np.column_stack([first + documents, starts, whole[documents]])
         sizes = np.bincount(rows)
-        yield Part(pieces[np.argsort(rows, kind="stable")], np.cumsum(sizes) - sizes)
+        yield PlanChunk(pieces[np.argsort(rows, kind="stable")], np.cumsum(sizes) - sizes)
 
 
 def _windows(lengths: Ids, length: int, truncate: bool) -> Iterator[tuple[int, int]]:

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.report._stage_names import Stage, StageName, stage_names
+from feedline.report._stage_names import ReportedStage, StageName, stage_names
 from feedline.report._trace import COLLATE, Trace
 from feedline.workers._cpus import usable_cpus
 
@@ -50,7 +50,7 @@ class Report:
     wait_seconds: float
     step_seconds: float
     wait_share: float
-    queue_fill: float  # the mean share of the prefetch window that was ready when the trainer asked
+    queue_fill: float  # the mean share of the prefetched tasks that were ready when the trainer asked
     cpu_seconds_per_sample: float
     stages: tuple[StageTime, ...]
     slowest: tuple[SlowSample, ...]
@@ -135,7 +135,7 @@ class Recorder:
         """A new loop starts, so the time since the last batch is no training step."""
         self._last_got = None
 
-    def report(self, stages: Mapping[int, Stage], *, workers: int, backend: str) -> Report:
+    def report(self, stages: Mapping[int, ReportedStage], *, workers: int, backend: str) -> Report:
         names = {COLLATE: StageName("collation")} | stage_names(stages)
         totals: dict[StageName, float] = defaultdict(float)
         for stage, seconds in list(self._stages.items()):

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 _MOST_PARTS = 8  # the parts of a longer `concat` or `mix` are reported together
 
 
-class Stage(Protocol):
+class ReportedStage(Protocol):
     """It may have `children`, the stages that it draws from, and `names` for them."""
 
     @property
@@ -24,12 +24,12 @@ class StageName(NamedTuple):
         return f"{self.step} ({self.branch})" if self.branch else self.step
 
 
-def stage_names(stages: Mapping[int, Stage]) -> dict[int, StageName]:
+def stage_names(stages: Mapping[int, ReportedStage]) -> dict[int, StageName]:
     """By the stages' numbers. Those that get the same name are to be counted as one."""
     branches: dict[int, dict[str, None]] = defaultdict(dict)  # one stage may serve several
     ordinals: dict[int, int] = {}
 
-    def visit(stage: Stage, path: tuple[str, ...]) -> Counter[str]:
+    def visit(stage: ReportedStage, path: tuple[str, ...]) -> Counter[str]:
         """Returns the most times that each label occurs on a way up to here."""
         seen: Counter[str] = Counter()
         for name, child in _branches(stage):
@@ -56,11 +56,11 @@ def stage_names(stages: Mapping[int, Stage]) -> dict[int, StageName]:
     return {number: name if rivals[name.step] > 1 else StageName(name.step) for number, name in names.items()}
 
 
-def _children(stage: Stage) -> Sequence[Stage]:
+def _children(stage: ReportedStage) -> Sequence[ReportedStage]:
     return getattr(stage, "children", ())
 
 
-def _branches(stage: Stage) -> Iterator[tuple[str, Stage]]:
+def _branches(stage: ReportedStage) -> Iterator[tuple[str, ReportedStage]]:
     children = _children(stage)
     numbered = [f"part {i + 1}" if 1 < len(children) <= _MOST_PARTS else "" for i in range(len(children))]
     return zip(getattr(stage, "names", numbered), children, strict=True)

@@ -36,16 +36,16 @@ class Rows(NamedTuple):
     keys: Keys
     passes: Keys
     pass_number: int
-    # For streams: the raw items by id, and for each key the ids that may stand in for its row.
+    # For streams: the raw items by id, and for each key the ids that may replace its row.
     items: Mapping[int, Any] | None = None
-    stand_ins: Mapping[int, list[int]] | None = None
+    replacements: Mapping[int, list[int]] | None = None
 
     def cut(self, start: int, stop: int) -> "Rows":
         return self._replace(ids=self.ids[start:stop], keys=self.keys[start:stop], passes=self.passes[start:stop])
 
 
 class Schedule(ABC):
-    """It never changes, since a prefetch window walks it from another thread."""
+    """It never changes, since a prefetcher walks it from another thread."""
 
     groups_steps = True  # whether `rows` can be asked about a step after the walk has gone past it
     blocks = False  # whether walking it waits on I/O, and so needs a thread
@@ -75,7 +75,7 @@ class Schedule(ABC):
         """Whether an epoch has no steps."""
         return self.order.size == 0
 
-    def advanced(self, cursor: Cursor, steps: int) -> Cursor:
+    def advance(self, cursor: Cursor, steps: int) -> Cursor:
         for step in itertools.islice(self.walk(cursor), steps):
             cursor = step.after
         return cursor
@@ -85,15 +85,15 @@ class Schedule(ABC):
         if self.endless:
             base = anchor if self._index(epoch, step) >= self._index(anchor.epoch, anchor.step) else Cursor(0, 0, 0)
             self.order.check_reach(base.position)
-            found = self.advanced(base, self._index(epoch, step) - self._index(base.epoch, base.step))
+            found = self.advance(base, self._index(epoch, step) - self._index(base.epoch, base.step))
             return found._replace(epoch=epoch)
         base = anchor if epoch == anchor.epoch and step >= anchor.step else Cursor(epoch, 0, 0)
-        found = self.advanced(base, step - base.step)
+        found = self.advance(base, step - base.step)
         if found.epoch != epoch:
             raise ConfigError(f"epoch {epoch} ends before step {step}")
         return found
 
-    def anchored(self, cursor: Cursor) -> Self:
+    def with_anchor(self, cursor: Cursor) -> Self:
         twin = copy.copy(self)
         twin.anchor = cursor
         return twin
@@ -102,10 +102,10 @@ class Schedule(ABC):
         """The order's part of a state."""
         return self.order.save(cursor.position, self.pass_at(cursor), self.fingerprint)
 
-    def restored(self, cursor: Cursor, saved: list[Any]) -> Self:
+    def restore(self, cursor: Cursor, saved: list[Any]) -> Self:
         """The schedule that goes on from a state. Its `anchor` is the next step."""
         twin = copy.copy(self)
-        twin.order = self.order.restored(saved, cursor.position, self.fingerprint, "the dataset")
+        twin.order = self.order.restore(saved, cursor.position, self.fingerprint, "the dataset")
         if self.order.size is not None and cursor.position >= max(self.order.size, 1):
             raise StateError(f"the state is at row {cursor.position}, past the dataset's {self.order.size} rows")
         if self.steps_per_epoch and cursor.step >= self.steps_per_epoch:
@@ -148,7 +148,7 @@ class FixedSchedule(Schedule):
     def is_empty(self) -> bool:
         return self.length(0) == 0
 
-    def advanced(self, cursor: Cursor, steps: int) -> Cursor:
+    def advance(self, cursor: Cursor, steps: int) -> Cursor:
         if self.order.size is None:
             return self.next_on_endless(cursor, steps, cursor.position + steps * self.batch)
         total = self._steps_in(self.order.size)
@@ -165,7 +165,7 @@ class FixedSchedule(Schedule):
     def walk(self, cursor: Cursor) -> Iterator[Step]:
         size = self.order.size
         while True:
-            after = self.advanced(cursor, 1)
+            after = self.advance(cursor, 1)
             yield self.step_of(cursor, after, self.batch if size is None else min(self.batch, size - cursor.position))
             cursor = after
 
@@ -179,12 +179,12 @@ class FixedSchedule(Schedule):
         positions = np.concatenate([self.positions(step, rows) for step, rows in picks])
         return Rows(*self.order.draw(positions, self.pass_at(picks[0][0].at)))
 
-    def restored(self, cursor: Cursor, saved: list[Any]) -> Self:
+    def restore(self, cursor: Cursor, saved: list[Any]) -> Self:
         if cursor.detail:
             raise StateError(
                 "the state was saved inside a run of global_batch_tokens steps; resume it with a token budget"
             )
-        twin = super().restored(cursor._replace(detail=None), saved)
+        twin = super().restore(cursor._replace(detail=None), saved)
         if self.order.size is not None and not self.is_empty():
             # With another batch size, the step is renumbered so that `len(loader)` less the step is what remains.
             left = self._steps_in(self.order.size - cursor.position)

@@ -29,7 +29,7 @@ _CHECKED_UP_FRONT = 1 << 24
 _SCAN = 1 << 16
 
 
-class _Pool(NamedTuple):
+class _PoolPlan(NamedTuple):
     costs: Ids
     steps: list[Ids]  # indices into `costs`, for the rows that earlier budgets left
     detail: list[Any]  # without the present budget's pair
@@ -85,14 +85,14 @@ class TokenSchedule(Schedule):
     def _order_at(self, position: int) -> Order:
         return self._later[1] if self._later and position >= self._later[0] else self.order
 
-    def _pool(self, cursor: Cursor) -> tuple[_Pool, int]:
+    def _pool(self, cursor: Cursor) -> tuple[_PoolPlan, int]:
         """The pool that `cursor` is in, and how many of its steps under the present budget are past."""
         cuts = [tuple(cut) for cut in (cursor.detail or [None])[1:]]
         taken = cuts.pop()[1] if cuts and cuts[-1][0] == self._budget else 0
         name: Any = (self.pass_at(cursor), cursor.position, *cuts)
         return self._pools.get(name, lambda _: self._planned(cursor, cuts)), taken
 
-    def _planned(self, cursor: Cursor, earlier: list[Any]) -> _Pool:
+    def _planned(self, cursor: Cursor, earlier: list[Any]) -> _PoolPlan:
         start, at, order = cursor.position, self.pass_at(cursor), self._order_at(cursor.position)
         costs = _budget.pool_costs(
             lambda first, stop: self._lookup(order.draw(np.arange(first, stop), at).ids),
@@ -108,9 +108,9 @@ class TokenSchedule(Schedule):
         if len(overlong := left[costs[left] > self._budget]):
             self._check_fits(order.draw(start + overlong, at).ids)
         steps = [left[step] for step in _budget.cut(costs[left], ids[left], self._budget, key)]
-        return _Pool(costs, steps, [lengths_digest(costs)[:8], *map(list, earlier)])
+        return _PoolPlan(costs, steps, [lengths_digest(costs)[:8], *map(list, earlier)])
 
-    def _after(self, cursor: Cursor, pool: _Pool, taken: int, steps: int) -> Cursor:
+    def _after(self, cursor: Cursor, pool: _PoolPlan, taken: int, steps: int) -> Cursor:
         """The cursor some steps later, which is within the pool or at its end."""
         position, detail = cursor.position + len(pool.costs), None
         if taken + steps < len(pool.steps):
@@ -136,7 +136,7 @@ class TokenSchedule(Schedule):
             return None
         return np.argsort(order.by_lane(start, start + rows, np.arange(rows), self.pass_at(cursor)))
 
-    def advanced(self, cursor: Cursor, steps: int) -> Cursor:
+    def advance(self, cursor: Cursor, steps: int) -> Cursor:
         while steps:
             pool, taken = self._pool(cursor)
             here = min(steps, len(pool.steps) - taken)
@@ -185,12 +185,12 @@ class TokenSchedule(Schedule):
     def save(self, cursor: Cursor) -> list[Any]:
         return self._order_at(cursor.position).save(cursor.position, self.pass_at(cursor), self.fingerprint)
 
-    def restored(self, cursor: Cursor, saved: list[Any]) -> Self:
-        twin = super().restored(cursor, saved)
+    def restore(self, cursor: Cursor, saved: list[Any]) -> Self:
+        twin = super().restore(cursor, saved)
         twin._pools, twin._lengths, twin._later = PassCache(), PassCache(), None
         if not cursor.detail:
             return twin
-        twin.order = _with_saved_weights(self.order, saved).restored(
+        twin.order = _with_saved_weights(self.order, saved).restore(
             saved, cursor.position, self.fingerprint, "the data"
         )
         pool, _ = twin._pool(cursor)
@@ -198,7 +198,7 @@ class TokenSchedule(Schedule):
             raise StateError("the samples' lengths have changed since the state was saved; measure them as before")
         end, at = cursor.position + len(pool.costs), self.pass_at(cursor)
         then = twin.order.save(end, at, self.fingerprint)
-        later = self.order.restored(then, end, self.fingerprint, "the dataset")
+        later = self.order.restore(then, end, self.fingerprint, "the dataset")
         if later.save(end, at, self.fingerprint) != then:
             twin._later = end, later
         return twin

@@ -17,13 +17,13 @@ def _checksum(state: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps([state[key] for key in _KEYS]).encode()).hexdigest()[:16]
 
 
-def saved(schedule: Schedule, cursor: Cursor) -> dict[str, Any]:
+def save(schedule: Schedule, cursor: Cursor) -> dict[str, Any]:
     values = (_FORMAT, _VERSION, schedule.seed, *cursor[:3], cursor.detail or [], schedule.save(cursor))
     state: dict[str, Any] = json.loads(json.dumps(dict(zip(_KEYS, values, strict=True))))
     return state | {"checksum": _checksum(state)}
 
 
-def restored(schedule: Schedule, state: Any) -> Schedule:
+def restore(schedule: Schedule, state: Any) -> Schedule:
     """The schedule that goes on from `state`, with the next step as its anchor."""
     if not isinstance(state, Mapping) or not isinstance(state.get("format"), str) or state["format"] != _FORMAT:
         found = f"the keys {list(state)[:8]}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
@@ -42,6 +42,6 @@ def restored(schedule: Schedule, state: Any) -> Schedule:
         if state["seed"] != schedule.seed:
             raise StateError(f"the state was saved with seed={state['seed']}, but the loader has seed={schedule.seed}")
         copy = json.loads(json.dumps([state["detail"], state["data"]]))
-        return schedule.restored(Cursor(place[0], place[1], place[2], copy[0] or None), copy[1])
+        return schedule.restore(Cursor(place[0], place[1], place[2], copy[0] or None), copy[1])
     except (TypeError, ValueError, LookupError, RecursionError) as error:
         raise StateError(f"the state is damaged or does not fit this loader: {error}") from error

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.dataset._content import CANDIDATES
+from feedline.dataset._content import REPLACEMENTS
 from feedline.dataset._order import Pass
 from feedline.dataset._stream import Stream
 from feedline.errors import ConfigError, SourceError
@@ -16,11 +16,11 @@ from feedline.plan._types import Ids
 from feedline.schedule._base import Cursor, FixedSchedule, Rows, Schedule, Step
 from feedline.schedule._stream_reader import Item, Lane
 
-_REACH = CANDIDATES // 2  # an item's stand-ins are its neighbours in the lane
+_REACH = REPLACEMENTS // 2  # an item's replacements are its neighbours in the lane
 _NEIGHBOURS = np.array([offset for offset in range(-_REACH, _REACH + 1) if offset])
 
 
-class _Reading:
+class _OpenLanes:
     """The lanes of one epoch, each opened when a row first needs it."""
 
     def __init__(self, stream: Stream, at: Pass) -> None:
@@ -44,21 +44,21 @@ class StreamSchedule(FixedSchedule):
     blocks = True
     order: Stream
 
-    def __init__(self, order: Stream, *arguments: Any, stand_ins: bool) -> None:
+    def __init__(self, order: Stream, *arguments: Any, replacements: bool) -> None:
         super().__init__(order, *arguments)
         self.endless = order.times is None
-        self._stand_ins = stand_ins
+        self._replaces = replacements
 
-    def advanced(self, cursor: Cursor, steps: int) -> Cursor:
-        return super().advanced(cursor, steps) if self.endless else Schedule.advanced(self, cursor, steps)
+    def advance(self, cursor: Cursor, steps: int) -> Cursor:
+        return super().advance(cursor, steps) if self.endless else Schedule.advance(self, cursor, steps)
 
     def walk(self, cursor: Cursor) -> Iterator[Step]:
         while True:
-            reading, epoch = _Reading(self.order, self.pass_at(cursor)), cursor.epoch
+            reading, epoch = _OpenLanes(self.order, self.pass_at(cursor)), cursor.epoch
             while self.endless or cursor.epoch == epoch:
                 reading.move_to(cursor.position)
                 if self.endless:
-                    rows, after = self.batch, self.advanced(cursor, 1)
+                    rows, after = self.batch, self.advance(cursor, 1)
                 else:
                     rows, after = self._look_ahead(reading.lane(0), cursor)
                 if rows:
@@ -83,15 +83,15 @@ class StreamSchedule(FixedSchedule):
         positions, at, lanes = self.positions(step, rows), self.pass_at(step.at), max(self.order.lanes, 1)
         keys, passes = fold_each(at.key, positions), np.full(len(positions), at.key, np.uint64)
         found: list[Item] = []
-        items, stand_ins = {}, {}
+        items, replacements = {}, {}
         places = zip(lane_of(positions, lanes).tolist(), (positions // lanes).tolist(), keys.tolist(), strict=True)
         for lane_index, index, key in places:
             lane = step.extra.lane(lane_index)
             found.append(lane.get(index))
-            if self._stand_ins:
-                offsets = _NEIGHBOURS[permute(np.arange(CANDIDATES), CANDIDATES, key)].tolist()
+            if self._replaces:
+                offsets = _NEIGHBOURS[permute(np.arange(REPLACEMENTS), REPLACEMENTS, key)].tolist()
                 near = dict(item for offset in offsets if (item := lane.get(index + offset)) is not None)
                 items.update(near)
-                stand_ins[key] = list(near)
+                replacements[key] = list(near)
         items.update(found)
-        return Rows(np.array([item[0] for item in found], np.int64), keys, passes, at.number, items, stand_ins)
+        return Rows(np.array([item[0] for item in found], np.int64), keys, passes, at.number, items, replacements)

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.dataset._order import Pass
 from feedline.dataset._runner import RETRY_WAITS, is_transient
 from feedline.dataset._stream import Stream
-from feedline.dataset._tree import detached
+from feedline.dataset._tree import copy_sample
 from feedline.errors import SourceError
 from feedline.plan._keys import fold, fold_each
 from feedline.plan._permutation import permute
@@ -32,7 +32,7 @@ def _raw(stream: Stream, shard: int | None) -> Iterator[Any]:
             for seen, value in enumerate(stream.make(*arguments), 1):
                 if seen > given:
                     given, waits = seen, iter(RETRY_WAITS)
-                    yield detached(value)  # the iterator may fill the same dict or array again
+                    yield copy_sample(value)  # the iterator may fill the same dict or array again
                 mark((shard or 0) + 1, seen)
         except Exception as error:
             if not is_transient(error) or (wait := next(waits, None)) is None:
@@ -46,7 +46,7 @@ def _raw(stream: Stream, shard: int | None) -> Iterator[Any]:
         return
 
 
-def _shuffled(items: Iterator[Item], size: int, key: int) -> Iterator[Item]:
+def _shuffle(items: Iterator[Item], size: int, key: int) -> Iterator[Item]:
     buffer = list(itertools.islice(items, size))
     for start in itertools.count(0, _DRAWS):
         for slot in (fold_each(key, np.arange(start, start + _DRAWS)) % np.uint64(size)).tolist():
@@ -75,7 +75,7 @@ def _lane_items(stream: Stream, lane: int, at: Pass) -> Iterator[Item]:
             empty = "the stream is" if stream.shards is None else f"the stream's shards {own.tolist()} are"
             raise SourceError(f"{empty} empty; `make` must return a fresh iterator over the same items each time")
         items = itertools.chain([first], items)
-        yield from _shuffled(items, stream.buffer, key) if stream.buffer else items
+        yield from _shuffle(items, stream.buffer, key) if stream.buffer else items
 
 
 class Lane:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.dataset._columns import Columns, rounds
+from feedline.dataset._columns import Columns, would_round
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._protocols import BuiltinSource
-from feedline.dataset._tree import detached, is_tensor
+from feedline.dataset._tree import copy_sample, is_tensor
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
 from feedline.workers._context import current
@@ -28,7 +28,7 @@ def as_rows(name: str, values: Any) -> Any:
             array = np.asarray(values)
         except (ValueError, TypeError):
             return values
-        return array if array.dtype.kind in "biufc" and not rounds(values, array.dtype) else values
+        return array if array.dtype.kind in "biufc" and not would_round(values, array.dtype) else values
     array = values if isinstance(values, np.ndarray) else np.asarray(values)
     if not array.ndim:
         raise ConfigError(f"{name} is a single {type(values).__name__}; it needs one entry for each sample")
@@ -37,7 +37,7 @@ def as_rows(name: str, values: Any) -> Any:
 
 def take_rows(values: Any, ids: Ids) -> Any:
     if not isinstance(values, np.ndarray) or values.dtype.kind == "O":
-        return [detached(values[index]) for index in ids.tolist()]
+        return [copy_sample(values[index]) for index in ids.tolist()]
     if values.dtype.kind in "UST":
         return values[ids].tolist()
     if isinstance(values, np.ma.MaskedArray):
@@ -50,7 +50,7 @@ def take_rows(values: Any, ids: Ids) -> Any:
     return rows
 
 
-class _Arrays(BuiltinSource):
+class ArraySource(BuiltinSource):
     def __init__(self, columns: dict[str, Any], size: int) -> None:
         self._columns, self._size = columns, size
 
@@ -83,4 +83,4 @@ def from_arrays(**arrays: Any) -> Dataset:
     sizes = {name: len(values) for name, values in columns.items()}
     if len(set(sizes.values())) != 1:
         raise ConfigError(f"fl.from_arrays needs one or more arrays of equal length; got the lengths {sizes}")
-    return Dataset(_Arrays(columns, max(sizes.values())))
+    return Dataset(ArraySource(columns, max(sizes.values())))

@@ -13,11 +13,11 @@ import pyarrow as pa
 from feedline.dataset._dataset import Dataset
 from feedline.errors import SourceError
 from feedline.sources._tables._column_buffers import depends_on_values, observed_type
-from feedline.sources._tables._columnar import ColumnarSource, blaming, schema_notes, schema_types
-from feedline.sources._tables._ranges import arrow_file, joined
-from feedline.sources._tables._sniff import checked_head
+from feedline.sources._tables._columnar import ColumnarSource, blame_file, schema_notes, schema_types
+from feedline.sources._tables._ranges import arrow_file, merge_ranges
+from feedline.sources._tables._sniff import read_head
 from feedline.sources._tables._source import block_bounds
-from feedline.storage._compression import decompressed
+from feedline.storage._compression import decompress
 from feedline.storage._file import File
 from feedline.storage._paths import resolve
 from feedline.storage._read import read_through
@@ -50,7 +50,7 @@ class ArrowSource(ColumnarSource):
 
     def _decode(self, number: int, block: int, names: Sequence[str]) -> Any:
         index = self._indexes[number]
-        file = decompressed(self._files[number]) if index["compressed"] else self._files[number]
+        file = decompress(self._files[number]) if index["compressed"] else self._files[number]
         first, last = index["bounds"][block : block + 2]
         with arrow_file(file, self._ranges(number, block, names)) as stream:
             if index["is_file"]:
@@ -72,7 +72,7 @@ class ArrowSource(ColumnarSource):
         # For a small share of a file's columns, pyarrow's own narrower reads fetch less.
         if index["is_file"] and 2 * sum(index["column_bytes"][name] for name in names) < index["bytes"]:
             return common
-        return common + joined(map(tuple, index["spans"][first:last].tolist()))
+        return common + merge_ranges(map(tuple, index["spans"][first:last].tolist()))
 
 
 def _open(stream: Any, is_file: bool, available: list[str], names: Sequence[str] | None) -> Any:
@@ -95,8 +95,8 @@ def _stream_batches(stream: Any, index: Mapping[str, Any], first: int, last: int
 
 
 def _index(stored: File, settings: str) -> dict[str, Any]:
-    file = decompressed(stored)
-    head = checked_head(file, "arrow")
+    file = decompress(stored)
+    head = read_head(file, "arrow")
     is_file = head.startswith(_FILE_MAGIC)
     if not head or (is_file and read_through(file, file.size - len(_FILE_MAGIC), file.size) != _FILE_MAGIC):
         raise SourceError(
@@ -104,7 +104,7 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
         )
     known = is_file or head.startswith(b"\xff\xff\xff\xff")
     with (
-        blaming(file, "is truncated or damaged" if known else "is not an Arrow file"),
+        blame_file(file, "is truncated or damaged" if known else "is not an Arrow file"),
         arrow_file(file, None) as stream,
     ):
         reader = _open(stream, is_file, [], None)
@@ -174,7 +174,7 @@ def _contents(file: File) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]
         blocks = np.frombuffer(footer, _FOOTER_BLOCK, number("<I", vector), vector + 4).tolist()
         return [(first, first + metadata + body) for first, metadata, _, body in blocks]
 
-    return joined([(start, file.size), *spans(2)]), spans(3)
+    return merge_ranges([(start, file.size), *spans(2)]), spans(3)
 
 
 def _batches(reader: Any, is_file: bool) -> Iterator[Any]:

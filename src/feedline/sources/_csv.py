@@ -8,8 +8,8 @@ from typing import Any
 
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError
-from feedline.sources._tables._cells import TEXT, Survey, convert, merge_cells
-from feedline.sources._tables._dialect import BadQuote, Dialect, Header, find_header, records, split
+from feedline.sources._tables._cells import TEXT, CellTypeInference, convert, merge_cells
+from feedline.sources._tables._dialect import BadQuote, CsvHeader, Dialect, find_header, records, split
 from feedline.sources._tables._source import column_names
 from feedline.sources._tables._text import BadRow, RowIndex, Text, TextSource, at_end, check_text
 from feedline.sources._tables._types import Type
@@ -95,7 +95,7 @@ class _StrayQuote(Exception):
     pass
 
 
-def _fits_unquoted(text: Text, header: Header) -> bool:
+def _fits_unquoted(text: Text, header: CsvHeader) -> bool:
     """Whether fewer rows are bad without quoting than with it."""
 
     def count_bad(dialect: Dialect) -> int:
@@ -105,17 +105,17 @@ def _fits_unquoted(text: Text, header: Header) -> bool:
     return count_bad(header.dialect._replace(quoted=False)) < count_bad(header.dialect)
 
 
-def _scan(text: Text, header: Header, columns: list[str] | None, *, probing: bool) -> dict[str, Any]:
+def _scan(text: Text, header: CsvHeader, columns: list[str] | None, *, probing: bool) -> dict[str, Any]:
     width, notes = len(header.names), list(header.notes)
-    surveys = {
-        place: Survey(name, header.dialect.delimiter)
+    inferences = {
+        place: CellTypeInference(name, header.dialect.delimiter)
         for place, name in enumerate(header.names)
         if columns is None or name in columns
     }
 
     def examine(rows: list[list[str]], lines: list[int]) -> None:
-        for place, survey in surveys.items():
-            survey.examine([row[place] for row in rows], lines)
+        for place, inference in inferences.items():
+            inference.examine([row[place] for row in rows], lines)
 
     last = None
     with RowIndex(text, examine) as rows:
@@ -137,14 +137,14 @@ def _scan(text: Text, header: Header, columns: list[str] | None, *, probing: boo
     if width > 1 and last and isinstance(last.cells, list) and last.cells[0].strip().lower() in _TOTALS:
         notes.append(f"line {last.line} looks like a row of totals, and is read as a sample; delete it if it is one")
     types = {}
-    for place, survey in surveys.items():
-        column, note = survey.result()
+    for place, inference in inferences.items():
+        column, note = inference.result()
         types[header.names[place]] = column.dump()
         notes += [note] if note else []
     return index | {"names": header.names, "types": types, "dialect": list(header.dialect), "notes": notes}
 
 
-def _repeats_header(cells: list[str] | BadQuote, header: Header) -> bool:
+def _repeats_header(cells: list[str] | BadQuote, header: CsvHeader) -> bool:
     """Where files were joined, the header comes again, perhaps after a byte-order mark."""
     if not isinstance(cells, list) or cells[1:] != header.cells[1:]:
         return False

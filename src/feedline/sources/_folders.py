@@ -14,7 +14,7 @@ from feedline.errors import ConfigError, SourceError
 from feedline.plan._types import Ids
 from feedline.storage import _cache
 from feedline.storage._file import File
-from feedline.storage._paths import checked_options, locate
+from feedline.storage._paths import check_options, locate
 from feedline.storage._progress import Progress
 from feedline.storage._read import read_all
 from feedline.storage._urls import child, is_url, plain_path, redact
@@ -38,7 +38,7 @@ class Listing:
     ) -> None:
         self._root = plain_path(root, "root")
         self._suffixes = tuple(suffix.lower() for suffix in suffixes)
-        self._options = checked_options(storage_options)
+        self._options = check_options(storage_options)
         self._what = what
         self.remote = is_url(self._root)
         label_of = None if class_map is None else read_class_map(class_map, self._options)

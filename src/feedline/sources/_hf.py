@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.dataset._columns import Columns, by_column
+from feedline.dataset._columns import Columns, to_columns
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._protocols import BuiltinSource
 from feedline.errors import ConfigError, SourceError
@@ -18,12 +18,12 @@ from feedline.sources._csv import CsvSource
 from feedline.sources._jsonl import JsonlSource
 from feedline.sources._parquet import ParquetSource
 from feedline.sources._tables._columnar import ColumnarSource
-from feedline.sources._tables._hf_images import HfImages
+from feedline.sources._tables._hf_images import HfImageSource
 from feedline.sources._tables._hub import Split, find_split
-from feedline.sources._tables._source import TableSource, column_names, listed
+from feedline.sources._tables._source import TableSource, column_names, format_names
 from feedline.sources._tables._types import Type
-from feedline.sources._tar import TarShards
-from feedline.storage._paths import checked_options, fingerprint, resolve
+from feedline.sources._tar import TarSource
+from feedline.storage._paths import check_options, fingerprint, resolve
 
 # Arguments in a card that would change the rows and that our readers do not follow, with their harmless values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -52,7 +52,7 @@ def read_hf(
 
     `revision` is a branch, tag or commit. The token is the one that you logged in with, or `storage_options["token"]`.
     """
-    found = find_split(name, split, config, revision, checked_options(storage_options))
+    found = find_split(name, split, config, revision, check_options(storage_options))
     return Dataset(HfSource(found, columns))
 
 
@@ -62,11 +62,13 @@ class HfSource(BuiltinSource):
     def __init__(self, split: Split, columns: Any = None) -> None:
         harmless = _UNSUPPORTED | {"header": ("infer", None if split.settings.get("names") else 0)}
         if used := [name for name, value in split.settings.items() if name in harmless and value not in harmless[name]]:
-            raise SourceError(f"the dataset's card sets {listed(used)}, which read_hf does not follow; {_STREAM}")
+            raise SourceError(f"the dataset's card sets {format_names(used)}, which read_hf does not follow; {_STREAM}")
         asked = column_names(columns) or split.settings.get("columns")
         self._inner, available = _open(split, asked)
         if absent := [name for name in asked or () if name not in available]:
-            raise ConfigError(f"the dataset has no column {listed(absent)}; its columns are {listed(available)}")
+            raise ConfigError(
+                f"the dataset has no column {format_names(absent)}; its columns are {format_names(available)}"
+            )
         self.names: list[str] = asked or available
         self._asked = asked
 
@@ -79,7 +81,7 @@ class HfSource(BuiltinSource):
         if self._inner.classes is not None and "label" in self.names:
             self.class_names["label"] = self._inner.classes
         self.classes = self.class_names.get("label") or next(iter(self.class_names.values()), None)
-        table = self._inner.table if isinstance(self._inner, HfImages) else self._inner
+        table = self._inner.table if isinstance(self._inner, HfImageSource) else self._inner
         # A label may be spelt out or missing, and is a whole number all the same.
         self._numbers = {
             name: {label: number for number, label in enumerate(classes)}
@@ -97,21 +99,23 @@ class HfSource(BuiltinSource):
         else:
             names = [name for name in self._asked if wanted is None or name in wanted]
             rows = self._inner.read_fields(ids, names)
-            if (table := by_column(rows)) is None:
+            if (table := to_columns(rows)) is None:
                 return [{name: row[name] for name in names if name in row} for row in rows]
             rows = Columns({name: table.columns[name] for name in names if name in table.columns}, len(ids))
         if isinstance(rows, Columns):
             for name in self._numbers.keys() & rows.columns:
-                rows.columns[name] = self._numbered(name, rows.columns[name])
+                rows.columns[name] = self._number_labels(name, rows.columns[name])
         return rows
 
-    def _numbered(self, name: str, labels: Any) -> Ids:
+    def _number_labels(self, name: str, labels: Any) -> Ids:
         """A missing label is -1, as in Hugging Face's unlabelled test splits."""
         if isinstance(labels, np.ndarray):
             return np.where(np.isnan(labels), -1, labels).astype(np.int64)
         numbers = self._numbers[name]
         if unknown := [label for label in labels if label and label not in numbers]:
-            raise ValueError(f"{name!r} is {unknown[0]!r}, which is not among the card's classes, {listed(numbers)}")
+            raise ValueError(
+                f"{name!r} is {unknown[0]!r}, which is not among the card's classes, {format_names(numbers)}"
+            )
         return np.array([numbers.get(label or "", -1) for label in labels], np.int64)
 
     def describe(self, index: int) -> str | None:
@@ -144,10 +148,10 @@ def _needs_numbering(column: Type) -> bool:
 def _open(split: Split, columns: list[str] | None) -> tuple[BuiltinSource, list[str]]:
     """The reader of the split's format, and its columns."""
     if split.format == "imagefolder":
-        images = HfImages(split, lambda paths: _table(paths[0].rpartition(".")[2], paths, None, split))
+        images = HfImageSource(split, lambda paths: _table(paths[0].rpartition(".")[2], paths, None, split))
         return images, images.names
     if split.format == "webdataset":
-        tars = TarShards(resolve(split.paths, (), split.storage_options))
+        tars = TarSource(resolve(split.paths, (), split.storage_options))
         first = tars.read(np.arange(min(len(tars), 8)))
         return tars, list(dict.fromkeys(name for sample in first for name in sample))
     table = _table(split.format, split.paths, columns, split)

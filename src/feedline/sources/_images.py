@@ -32,10 +32,10 @@ def read_images(
     Each top-level folder is a class, numbered in sorted order (`ds.classes`) or by `class_map`: a dict from name to
     label, or a text file with one name a line. A flat folder has no `"label"`. `"path"` is relative to `root`.
     """
-    return Dataset(ImageFolder(Listing(root, SUFFIXES, class_map, storage_options)))
+    return Dataset(ImageSource(Listing(root, SUFFIXES, class_map, storage_options)))
 
 
-class ImageFolder(BuiltinSource):
+class ImageSource(BuiltinSource):
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
         self.classes = listing.classes
@@ -65,10 +65,10 @@ class ImageFolder(BuiltinSource):
         return self._listing.remote
 
     def read_ahead(self, ids: Ids) -> None:
-        read_ahead(*_whole([file for file in self._listing.files(ids) if file.size <= MAX_FILE_BYTES]), exact=True)
+        read_ahead(*_span_files([file for file in self._listing.files(ids) if file.size <= MAX_FILE_BYTES]), exact=True)
 
 
-def _whole(files: list[File]) -> tuple[list[File], Ids, Ids, list[int]]:
+def _span_files(files: list[File]) -> tuple[list[File], Ids, Ids, list[int]]:
     return files, np.arange(len(files)), np.zeros(len(files), np.int64), [file.size for file in files]
 
 
@@ -77,7 +77,7 @@ def _fetch(files: list[File]) -> list[bytes]:
         if file.size > MAX_FILE_BYTES:
             raise ValueError(f"{file} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
     try:
-        contents = read_spans(*_whole(files), exact=True)
+        contents = read_spans(*_span_files(files), exact=True)
     except Missing as error:
         raise FileNotFoundError(str(error)) from None
     refuse_pointers([file.url for file in files], contents)

@@ -33,7 +33,7 @@ def indexing_on(backend: str, workers: int | None = None) -> Iterator[None]:
         _chosen.reset(token)
 
 
-class Indexes:
+class FileIndexes:
     """`indexes[i]` is what `build(files[i], *settings)` returned. An evicted or damaged index is built again."""
 
     def __init__(self, kind: str, build: Build, files: Sequence[File], settings: tuple[Any, ...]) -> None:
@@ -53,7 +53,7 @@ class Indexes:
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Indexes, (self._kind, self._build, self._files, self._settings)
+        return FileIndexes, (self._kind, self._build, self._files, self._settings)
 
     def adopt(self, number: int, build: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
         return self._keep(number, _cache.arrays(self._kind, (self._files[number], *self._settings), build))
@@ -96,12 +96,12 @@ class _FileJob:
         return f"the indexing of {task}"
 
 
-def index_files(kind: str, build: Build, files: Sequence[File], *settings: Any, holds_gil: bool = False) -> Indexes:
+def index_files(kind: str, build: Build, files: Sequence[File], *settings: Any, holds_gil: bool = False) -> FileIndexes:
     """Builds the missing indexes. `build` returns what `storage._cache.arrays` takes, and `settings` join the key.
 
     Where `build` `holds_gil`, much data is indexed in processes.
     """
-    indexes = Indexes(kind, build, files, settings)
+    indexes = FileIndexes(kind, build, files, settings)
     missing = [number for number in range(len(files)) if not indexes.is_built(number)]
     results = map_files(_IndexJob(kind, build, settings), [files[number] for number in missing], holds_gil=holds_gil)
     for index, number in zip(results, missing, strict=True):

@@ -11,7 +11,7 @@ from feedline.dataset._dataset import Dataset
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._tables._json import JSON_NAMES, infer, parse, parse_checked, row_texts
-from feedline.sources._tables._source import listed
+from feedline.sources._tables._source import format_names
 from feedline.sources._tables._text import MAX_COLUMNS, BadRow, RowIndex, Text, TextSource, at_end
 from feedline.sources._tables._types import NOTHING, Type, as_column, merge
 from feedline.storage._file import File
@@ -45,8 +45,9 @@ class JsonlSource(TextSource):
         file = self._files[number]
         if self._first is not None and self._keys.keys().isdisjoint(index["names"]):
             raise SourceError(
-                f"the files' schemas disagree: {file} has the keys {listed(index['names'])}, and none of those in "
-                f"{self._files[self._first]} ({listed(self._keys)}); name the files that you want with a pattern"
+                f"the files' schemas disagree: {file} has the keys {format_names(index['names'])}, "
+                f"and none of those in {self._files[self._first]} ({format_names(self._keys)}); "
+                "name the files that you want with a pattern"
             )
         self._keys |= dict.fromkeys(index["names"])
         for name, firsts in index["firsts"].items():
@@ -58,7 +59,7 @@ class JsonlSource(TextSource):
                         f"line {line}; mend one of them, or leave the column out with `columns=`"
                     )
         types = {name: Type.load(dumped) for name, dumped in index["types"].items()}
-        self.types = types if self._first is None else _merged(self.types, types)
+        self.types = types if self._first is None else _merge_types(self.types, types)
 
     def _parse(self, texts: list[str], indexes: list[Mapping[str, Any]], names: tuple[str, ...]) -> dict[str, Any]:
         rows = list(map(parse, texts))
@@ -78,11 +79,11 @@ class JsonlSource(TextSource):
                 bar.advance(len(texts))
 
 
-def _merged(a: dict[str, Type], b: dict[str, Type]) -> dict[str, Type]:
+def _merge_types(a: dict[str, Type], b: dict[str, Type]) -> dict[str, Type]:
     return {name: merge(a.get(name, _ABSENT), b.get(name, _ABSENT), declared=False) for name in a | b}
 
 
-class _Survey:
+class _JsonTypeInference:
     """What the rows of one file show about its columns."""
 
     def __init__(self, file: File, columns: list[str] | None) -> None:
@@ -108,13 +109,13 @@ class _Survey:
                 firsts = self.firsts.setdefault(name, {})
                 for place in sorted(map(kinds.index, set(kinds) & JSON_NAMES.keys())):
                     firsts.setdefault(JSON_NAMES[kinds[place]], lines[place])
-        self.types = types if self.types is None else _merged(self.types, types)
+        self.types = types if self.types is None else _merge_types(self.types, types)
 
 
 def _index(stored: File, settings: str) -> dict[str, Any]:
     text = Text(stored, "jsonl")
-    survey = _Survey(stored, json.loads(settings)["columns"])
-    with RowIndex(text, survey.examine) as rows:
+    inference = _JsonTypeInference(stored, json.loads(settings)["columns"])
+    with RowIndex(text, inference.examine) as rows:
         for row, start, stop, line in row_texts(text):
             try:
                 value = parse_checked(row, text.encoding)
@@ -123,7 +124,7 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
             else:
                 rows.add(value, start, stop, line)
         index = rows.finish()
-        if rows.count and not survey.names:
+        if rows.count and not inference.names:
             raise SourceError(f"{stored} holds only empty objects; export it again")
-    types = {name: column.dump() for name, column in (survey.types or {}).items()}
-    return index | {"names": list(survey.names), "types": types, "firsts": survey.firsts}
+    types = {name: column.dump() for name, column in (inference.types or {}).items()}
+    return index | {"names": list(inference.names), "types": types, "firsts": inference.firsts}

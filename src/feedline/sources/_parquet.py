@@ -20,12 +20,12 @@ from feedline.sources._tables._column_buffers import (
     observed_type,
     plain_type,
 )
-from feedline.sources._tables._columnar import ColumnarSource, blaming, schema_notes, schema_types
-from feedline.sources._tables._ranges import copying_file, joined
-from feedline.sources._tables._sniff import checked_head
+from feedline.sources._tables._columnar import ColumnarSource, blame_file, schema_notes, schema_types
+from feedline.sources._tables._ranges import copying_file, merge_ranges
+from feedline.sources._tables._sniff import read_head
 from feedline.sources._tables._source import block_bounds
 from feedline.sources._tables._types import Type
-from feedline.storage._compression import decompressed
+from feedline.storage._compression import decompress
 from feedline.storage._file import File
 from feedline.storage._paths import resolve
 from feedline.storage._read import read_once, read_through
@@ -56,7 +56,7 @@ class ParquetSource(ColumnarSource):
 
     def _decode(self, number: int, block: int, names: Sequence[str]) -> Any:
         index = self._indexes[number]
-        file = decompressed(self._files[number]) if index["compressed"] else self._files[number]
+        file = decompress(self._files[number]) if index["compressed"] else self._files[number]
         groups = range(*index["bounds"][block : block + 2])
         return _read_groups(file, self._metadata(number), groups, names, self._ranges(number, block, names))
 
@@ -68,7 +68,7 @@ class ParquetSource(ColumnarSource):
         return _chunk_ranges(self._metadata(number), range(*index["bounds"][block : block + 2]), chunks)
 
     def _metadata(self, number: int) -> Any:
-        return _parsed(_Footer(self._files[number].identity, self._indexes[number]["footer"]))
+        return _parse_footer(_Footer(self._files[number].identity, self._indexes[number]["footer"]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,7 @@ class _Footer:
 
 
 @functools.lru_cache(maxsize=64)
-def _parsed(footer: _Footer) -> Any:
+def _parse_footer(footer: _Footer) -> Any:
     return pq.read_metadata(pa.BufferReader(_MAGIC + bytes(footer.data)))
 
 
@@ -121,14 +121,14 @@ def _chunk_ranges(metadata: Any, groups: Iterable[int], chunks: Sequence[int]) -
         for chunk in map(group.column, chunks):
             start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
             ranges.append((start, start + chunk.total_compressed_size))
-    return joined(ranges)
+    return merge_ranges(ranges)
 
 
 def _index(stored: File, settings: str) -> dict[str, Any]:
-    file = decompressed(stored)
+    file = decompress(stored)
     footer = _footer(file)
-    with blaming(file, "is a damaged Parquet file"):
-        metadata = _parsed(_Footer(stored.identity, footer))
+    with blame_file(file, "is a damaged Parquet file"):
+        metadata = _parse_footer(_Footer(stored.identity, footer))
         schema = metadata.schema.to_arrow_schema()
         types = schema_types(file, schema, json.loads(settings)["columns"])
         firsts = list(itertools.accumulate((_chunk_count(part.type) for part in schema), initial=0))
@@ -168,7 +168,7 @@ def _footer(file: File) -> bytes:
     tail = read_once(file, [max(file.size - _TAIL_BYTES, 0)], [file.size])[0] if file.size else b""
     size = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith(_MAGIC) or size + len(_MAGIC) > file.size:
-        head = checked_head(file, "parquet")
+        head = read_head(file, "parquet")
         if head and not head.startswith(_MAGIC):
             raise SourceError(f"{file} is not a Parquet file: it starts with {head[:24]!r}")
         raise SourceError(

@@ -13,7 +13,7 @@ from feedline.dataset._protocols import BuiltinTransform
 from feedline.errors import SourceError
 from feedline.plan._types import Ids, Keys
 from feedline.storage._file import LFS_MAGIC, Missing, lfs_message
-from feedline.storage._paths import checked_options
+from feedline.storage._paths import check_options
 from feedline.storage._read import LOCAL_RETRY_DELAYS, TRANSIENT, local_error
 from feedline.storage._urls import child, is_url, plain_path, redact
 
@@ -30,7 +30,7 @@ class ReadFile(BuiltinTransform):
         self, root: str | os.PathLike[str] | None = None, *, storage_options: Mapping[str, Any] | None = None
     ) -> None:
         self._root = plain_path("." if root is None else root, "root")
-        self._options = checked_options(storage_options)
+        self._options = check_options(storage_options)
         if not is_url(self._root) and not os.path.isdir(self._root):
             raise SourceError(f"ReadFile's root {self._root} is not a folder")
 

@@ -9,13 +9,13 @@ import numpy as np
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._protocols import BuiltinSource
 from feedline.dataset._read import ReadItems
-from feedline.dataset._tree import detached, is_tensor
+from feedline.dataset._tree import copy_sample, is_tensor
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
 from feedline.sources._arrays import as_rows, take_rows
 
 
-class _Container(BuiltinSource):
+class SequenceSource(BuiltinSource):
     """A list, tuple, range or array: reading it runs no user code."""
 
     def __init__(self, values: Any) -> None:
@@ -29,7 +29,7 @@ class _Container(BuiltinSource):
         if isinstance(values, range):
             return [values[index] for index in ids.tolist()]
         if isinstance(values, list | tuple) or is_tensor(values):
-            return [detached(values[index]) for index in ids.tolist()]
+            return [copy_sample(values[index]) for index in ids.tolist()]
         rows: Sequence[Any] = take_rows(values, ids)
         return rows
 
@@ -53,7 +53,7 @@ def from_sequence(obj: Any) -> Dataset:
         remedy = "fl.Dataset(source)" if hasattr(obj, "read") else "fl.from_iterable"
         raise ConfigError(f"a {kind.__name__} lacks `__len__` or `__getitem__`; use {remedy}")
     if isinstance(obj, np.ndarray):
-        return Dataset(_Container(as_rows("the array", obj)))
+        return Dataset(SequenceSource(as_rows("the array", obj)))
     if kind in (list, tuple, range) or is_tensor(obj):
-        return Dataset(_Container(obj))
+        return Dataset(SequenceSource(obj))
     return Dataset._of(ReadItems(obj))

@@ -16,7 +16,7 @@ from feedline.plan._types import Ids
 from feedline.sources._tar_fields import MAX_MEMBER_BYTES, decoder
 from feedline.sources._tar_index import index_shards, is_downloaded
 from feedline.storage import _cache
-from feedline.storage._compression import decompressed
+from feedline.storage._compression import decompress
 from feedline.storage._file import File
 from feedline.storage._paths import fingerprint, resolve
 from feedline.storage._read import read_ahead, read_spans
@@ -34,7 +34,7 @@ def read_tar(paths: Any, *, storage_options: Mapping[str, Any] | None = None) ->
     Members of one shard whose paths agree up to the first dot of the base name make a sample, and the rest of each name
     is its field. `cls`, `json`, `txt` and `npy` are decoded; other fields stay bytes.
     """
-    return Dataset(TarShards(resolve(paths, SUFFIXES, storage_options, compressed=True)))
+    return Dataset(TarSource(resolve(paths, SUFFIXES, storage_options, compressed=True)))
 
 
 @dataclasses.dataclass
@@ -48,7 +48,7 @@ class _Members:
     stops: Ids
 
 
-class _Plain(Sequence[File]):
+class _DecompressedFiles(Sequence[File]):
     """The shards' decompressed forms, each made when it is first read."""
 
     def __init__(self, files: list[File]) -> None:
@@ -60,11 +60,11 @@ class _Plain(Sequence[File]):
 
     def __getitem__(self, number: Any) -> Any:
         if number not in self._known:
-            self._known[number] = decompressed(self._files[number])
+            self._known[number] = decompress(self._files[number])
         return self._known[number]
 
 
-class TarShards(BuiltinSource):
+class TarSource(BuiltinSource):
     def __init__(self, files: list[File]) -> None:
         self._files = files
         self._index: dict[str, Any] | None = None
@@ -76,17 +76,17 @@ class TarShards(BuiltinSource):
         self._names = list(index["numbers"])
         self._bytes = int(index["bytes"].sum())
         self._large = self._bytes >= _LARGE_SAMPLE_BYTES * len(self)
-        self._plain = _Plain(files)
+        self._plain = _DecompressedFiles(files)
         # A compressed shard can only be fetched whole.
-        self._packed = index["packed"].copy()
-        self._remote = np.array([file.remote for file in files]) & ~self._packed
+        self._compressed = index["packed"].copy()
+        self._remote = np.array([file.remote for file in files]) & ~self._compressed
         self.fingerprint = fingerprint(files, "tar")
 
     def __len__(self) -> int:
         return int(self._edges[-1])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_index": None, "_singly": None, "_plain": _Plain(self._files)}
+        return {**self.__dict__, "_index": None, "_singly": None, "_plain": _DecompressedFiles(self._files)}
 
     def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Sequence[Any]:
         members = self._members(ids, wanted)
@@ -101,11 +101,11 @@ class TarShards(BuiltinSource):
             members.rows, np.arange(len(ids)).repeat(width)
         ):
             names = [self._names[field] for field in fields.tolist()]
-            columns = {name: _decoded(name, values[at::width]) for at, name in enumerate(names)}
+            columns = {name: _decode(name, values[at::width]) for at, name in enumerate(names)}
             return Columns({"__key__": keys, **columns}, len(ids))
         samples: list[dict[str, Any]] = [{"__key__": key} for key in keys]
         for row, field, value in zip(members.rows.tolist(), members.fields.tolist(), values, strict=True):
-            samples[row][self._names[field]] = _decoded(self._names[field], [value])[0]
+            samples[row][self._names[field]] = _decode(self._names[field], [value])[0]
         return samples
 
     def describe(self, index: int) -> str:
@@ -114,10 +114,10 @@ class TarShards(BuiltinSource):
 
     def layout(self) -> tuple[Ids, int]:
         index = self._indexed()
-        return (index["count"][index["count"] > 0] if self._packed.any() else index["blocks"]), self._bytes
+        return (index["count"][index["count"] > 0] if self._compressed.any() else index["blocks"]), self._bytes
 
     def wants_lanes(self) -> bool:
-        return not self._large or bool(self._packed.any())
+        return not self._large or bool(self._compressed.any())
 
     def is_remote(self) -> bool:
         return bool(self._remote.any())
@@ -168,7 +168,7 @@ class TarShards(BuiltinSource):
         )
 
     def _contents(self, members: _Members) -> list[bytes]:
-        files = self._plain if self._packed.any() else self._files
+        files = self._plain if self._compressed.any() else self._files
         if not self._fetches_singly():
             return read_spans(files, members.shards, members.starts, members.stops)
         run_of, shards, starts, stops = _runs(members)
@@ -188,7 +188,7 @@ def _runs(members: _Members) -> tuple[Ids, Ids, Ids, Ids]:
     return run_of, members.shards[order][opens], starts[opens], stops[np.roll(opens, -1)]
 
 
-def _decoded(field: str, contents: list[bytes]) -> list[Any]:
+def _decode(field: str, contents: list[bytes]) -> list[Any]:
     if (decode := decoder(field)) is None:
         return contents
     try:

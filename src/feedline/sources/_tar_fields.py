@@ -18,7 +18,7 @@ def decoder(field: str) -> Callable[[bytes], Any] | None:
     """`None` for a field that stays bytes."""
     rest, _, extension = field.rpartition(".")
     if extension == "gz" and (inner := _DECODERS.get(rest.rpartition(".")[2])):
-        return functools.partial(_inflated, inner)
+        return functools.partial(_inflate, inner)
     return _DECODERS.get(extension)
 
 
@@ -49,7 +49,7 @@ def _array(data: bytes) -> Any:
     return np.load(io.BytesIO(data), allow_pickle=False)
 
 
-def _inflated(inner: Callable[[bytes], Any], data: bytes) -> Any:
+def _inflate(inner: Callable[[bytes], Any], data: bytes) -> Any:
     parts: list[bytes] = []
     with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
         while part := stream.read(1 << 16):

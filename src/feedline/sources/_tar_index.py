@@ -11,9 +11,9 @@ import numpy as np
 from feedline._native import files as native
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
-from feedline.sources._indexing import Indexes, index_files
+from feedline.sources._indexing import FileIndexes, index_files
 from feedline.storage import _cache
-from feedline.storage._compression import decompressed
+from feedline.storage._compression import decompress
 from feedline.storage._file import File
 from feedline.storage._read import open_file, read_range, read_through
 from feedline.storage._store import local_store
@@ -52,9 +52,9 @@ def index_shards(files: Sequence[File]) -> dict[str, Any]:
     return {
         "fields": fields(),
         "numbers": numbers,
-        "firsts": _joined_edges(shards, "firsts"),
-        "key_edges": _joined_edges(shards, "key_edges"),
-        **{name: _joined(shards, name) for name in ("keys", "starts", "sizes", "blocks", "count", "bytes", "packed")},
+        "firsts": _join_edges(shards, "firsts"),
+        "key_edges": _join_edges(shards, "key_edges"),
+        **{name: _join(shards, name) for name in ("keys", "starts", "sizes", "blocks", "count", "bytes", "packed")},
     }
 
 
@@ -63,20 +63,20 @@ def is_downloaded(file: File) -> bool:
     return _cache.lookup("scanned1", [file], shared=False) is not None
 
 
-def _joined(shards: Indexes, name: str) -> Iterator[Any]:
+def _join(shards: FileIndexes, name: str) -> Iterator[Any]:
     return (shard[name] for shard in shards)
 
 
-def _joined_edges(shards: Indexes, name: str) -> Iterator[Ids]:
+def _join_edges(shards: FileIndexes, name: str) -> Iterator[Ids]:
     yield np.zeros(1, np.int64)
     base = 0
-    for edges in _joined(shards, name):
+    for edges in _join(shards, name):
         yield edges[1:] + base
         base += int(edges[-1])
 
 
 def _index_shard(stored: File, *, keep: bool) -> dict[str, Any]:
-    file = decompressed(stored)
+    file = decompress(stored)
     paths, links, table = _members(file, keep)
     samples: dict[str, int] = {}
     names: dict[str, int] = {}
@@ -98,7 +98,7 @@ def _index_shard(stored: File, *, keep: bool) -> dict[str, Any]:
     sample_of, fields, row_of = members[np.lexsort((members[:, 1], members[:, 0]))].T
     if len(twice := np.flatnonzero((np.diff(sample_of) == 0) & (np.diff(fields) == 0))):
         raise SourceError(f"{file} holds {paths[row_of[twice[0]]]} twice; each sample needs a key of its own")
-    row_of = _followed(file, paths, links, table[:, 0], row_of)
+    row_of = _follow_links(file, paths, links, table[:, 0], row_of)
     firsts = np.searchsorted(sample_of, np.arange(len(samples) + 1))
     keys = [key.encode(errors="surrogateescape") for key in samples]
     # Equal blocks of samples that are stored together.
@@ -114,7 +114,7 @@ def _index_shard(stored: File, *, keep: bool) -> dict[str, Any]:
         "blocks": np.diff(np.arange(parts + 1) * len(keys) // max(parts, 1)),
         "count": np.array([len(keys)]),
         "bytes": np.array([file.size]),
-        "packed": np.array([file is not stored]),
+        "packed": np.array([file is not stored]),  # compressed; the name is part of the stored format
     }
 
 
@@ -123,7 +123,7 @@ def _is_junk_folder(name: str) -> bool:
     return name in _JUNK_FOLDERS if name.startswith(".") else is_junk(name)
 
 
-def _followed(file: File, paths: list[str], links: list[str], kinds: Ids, rows: Ids) -> Ids:
+def _follow_links(file: File, paths: list[str], links: list[str], kinds: Ids, rows: Ids) -> Ids:
     """`rows`, with each link replaced by the member that holds its data: tar stores a repeated file as a link."""
     linked = np.flatnonzero(~np.isin(kinds[rows], _REGULAR))
     row_of = {posixpath.normpath(path): row for row, path in enumerate(paths)} if len(linked) else {}

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from feedline._checks import optional_whole
+from feedline._checks import check_optional_int
 from feedline.dataset._columns import Columns
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._index import Index
-from feedline.dataset._joined import groups
+from feedline.dataset._joined import group_rows
 from feedline.dataset._protocols import BuiltinSource
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._packing import place_tokens
@@ -43,10 +43,10 @@ def read_tokens(
     index gives it.
     """
     files = _data_files(paths, storage_options)
-    return Dataset(_Tokens(files, _checked_dtype(dtype), optional_whole("eos", eos, least=0)))
+    return Dataset(TokenSource(files, _check_dtype(dtype), check_optional_int("eos", eos, least=0)))
 
 
-def _checked_dtype(dtype: DTypeLike | None) -> str | None:
+def _check_dtype(dtype: DTypeLike | None) -> str | None:
     try:
         if dtype is None or np.dtype(dtype).kind in "iu":
             return None if dtype is None else np.dtype(dtype).str
@@ -102,7 +102,7 @@ def _index_beside(dtype: str | None, file: File) -> File | None:
         raise
 
 
-def _joined(files: list[File], idxs: list[File | None], dtype: str | None, eos: int | None) -> dict[str, Any]:
+def _join_indexes(files: list[File], idxs: list[File | None], dtype: str | None, eos: int | None) -> dict[str, Any]:
     """One index for all files: each document's first byte in its file, and its length."""
     pairs = list(zip(files, idxs, strict=True))
     megatron = index_files("megatron1", index_megatron, [idx for idx in idxs if idx is not None])
@@ -143,13 +143,13 @@ def _joined(files: list[File], idxs: list[File | None], dtype: str | None, eos: 
     }
 
 
-class _Tokens(BuiltinSource):
+class TokenSource(BuiltinSource):
     def __init__(self, files: list[File], dtype: str | None, eos: int | None) -> None:
         self._files, self._remote = files, any(file.remote for file in files)
         beside = functools.partial(_index_beside, dtype)
         idxs = list(map_files(beside, files, label="looking for .idx files") if self._remote else map(beside, files))
         self._index = Index(
-            "tokenset1", (*files, *idxs, dtype, eos), functools.partial(_joined, files, idxs, dtype, eos)
+            "tokenset1", (*files, *idxs, dtype, eos), functools.partial(_join_indexes, files, idxs, dtype, eos)
         )
         self._starts = np.array(self._index["file_starts"])
         kinds, self._kind_of = np.unique(self._index["dtypes"], return_inverse=True)
@@ -179,7 +179,7 @@ class _Tokens(BuiltinSource):
         if len(self._kinds) == 1:
             return self._read(self._kinds[0], ids, starts, counts)
         tokens, places = np.empty(counts.sum(), np.int64), np.cumsum(counts) - counts
-        for kind, rows in groups(self._kind_of[self._file_of(ids)]):
+        for kind, rows in group_rows(self._kind_of[self._file_of(ids)]):
             found = self._read(self._kinds[kind], ids[rows], starts[rows], counts[rows])
             place_tokens(found, places[rows], counts[rows], tokens)
         return tokens

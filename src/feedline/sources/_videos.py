@@ -22,7 +22,7 @@ SUFFIXES = (
 _READ_AHEAD_BYTES = 2**23
 
 
-class _Videos(BuiltinSource):
+class VideoSource(BuiltinSource):
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
         self.classes, self.fingerprint = listing.classes, listing.fingerprint
@@ -63,4 +63,4 @@ def read_videos(
 
     Nothing is opened until `fl.video.Clip` or `fl.video.Reader` is given a sample's `"video"`.
     """
-    return Dataset(_Videos(Listing(root, SUFFIXES, class_map, storage_options, what="videos")))
+    return Dataset(VideoSource(Listing(root, SUFFIXES, class_map, storage_options, what="videos")))

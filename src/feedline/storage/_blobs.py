@@ -9,18 +9,18 @@ import numpy as np
 from feedline._native import files as native
 from feedline.plan._types import Keys
 from feedline.storage._cache import entry_name
-from feedline.storage._locks import locked
+from feedline.storage._locks import lock_file
 from feedline.storage._store import NoRoom, local_store
 
 _SHARE_OF_CACHE = 0.5
 _BYTES_A_RECORD = 48  # its header and its share of the tables
 
 
-class PackedStore:
+class BlobStore:
     """Bytes under 64-bit keys, for a machine's threads and processes together. Any value may be lost at any time."""
 
     def __init__(self, kind: str) -> None:
-        self._name = entry_name(kind, ["packed", 2])
+        self._name = entry_name(kind, ["packed", 2])  # these words are part of the stored format
 
     def is_empty(self) -> bool:
         return not os.path.exists(local_store().path(self._name))
@@ -33,7 +33,7 @@ class PackedStore:
         try:
             with contextlib.suppress(OSError):
                 os.utime(fd)
-            return native.packed_get(fd, np.ascontiguousarray(keys, np.uint64))
+            return native.blobs_get(fd, np.ascontiguousarray(keys, np.uint64))
         finally:
             os.close(fd)
 
@@ -55,7 +55,7 @@ class PackedStore:
         path = store.path(self._name)
         with contextlib.suppress(OSError, NoRoom):
             store.reserve(size)
-            with locked(path) as fd:
-                native.packed_put(fd, np.ascontiguousarray(keys, np.uint64), blobs)
+            with lock_file(path) as fd:
+                native.blobs_put(fd, np.ascontiguousarray(keys, np.uint64), blobs)
             return len(blobs)
         return 0

@@ -120,7 +120,7 @@ def _seal(file: int | str) -> bool:
 
 
 def _places(kind: str, key: Key, shared: bool) -> list[tuple[Store, str]]:
-    """The local cache stands in for a common folder that this machine cannot write."""
+    """The local cache takes the place of a common folder that this machine cannot write."""
     local = local_store(), entry_name(kind, key)
     common = shared_store() if shared else None
     return [local] if common is None else [(common, entry_name(kind, key, portable=True)), local]

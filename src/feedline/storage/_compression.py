@@ -28,7 +28,7 @@ _MAGICS = {
 _CHUNK = 1 << 20
 
 
-def decompressed(file: File) -> File:
+def decompress(file: File) -> File:
     """`file` itself, or if its leading bytes say that it is compressed, a file with its decompressed contents."""
     if file.recipe is not None:
         return file

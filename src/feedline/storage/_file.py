@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
 from feedline.errors import SourceError
-from feedline.storage._urls import is_url, redact, unsigned
+from feedline.storage._urls import is_url, redact, strip_signature
 
 UNKNOWN = -1
 LFS_MAGIC = b"version https://git-lfs.github.com/spec/"
@@ -43,7 +43,7 @@ class File:
         if is_url(place):
             options = {**self.options, **(self.options.get("client_kwargs") or {})}
             endpoint = options.get("endpoint_url") or options.get("endpoint") or ""
-            place = f"{redact(str(endpoint))} {unsigned(place)}"
+            place = f"{redact(str(endpoint))} {strip_signature(place)}"
         return f"{place}\0{self.stamp}\0{self.size if self.recipe is None else 'made'}"
 
     def __str__(self) -> str:

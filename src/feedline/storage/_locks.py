@@ -10,7 +10,7 @@ _ORPHAN_SECONDS = 0.002
 
 
 @contextlib.contextmanager
-def locked(path: str) -> Iterator[int]:
+def lock_file(path: str) -> Iterator[int]:
     """A file that is changed in place, by one writer at a time. Nothing may map it."""
     while True:
         fd = _open(path)

@@ -30,7 +30,7 @@ def resolve(
     Lists and braces keep their order; folders and globs are sorted. `suffixes` choose among a folder's files, and
     `compressed` also takes them with a further suffix such as `.gz`. A name that exists is never read as a pattern.
     """
-    options = checked_options(storage_options)
+    options = check_options(storage_options)
     several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping)
     given = [path if isinstance(path, File) else plain_path(path) for path in (paths if several else [paths])]
     if not given:
@@ -38,19 +38,19 @@ def resolve(
     if isinstance(paths, set | frozenset):  # whose order differs between processes
         given.sort(key=str)
     endings = tuple(s.lower() + extra for s in suffixes for extra in ("", *(COMPRESSED_SUFFIXES if compressed else ())))
-    targets = [target for path in given for target in _spelled_out(path)]
+    targets = [target for path in given for target in _spell_out(path)]
     files = []
     for target, found in zip(targets, _look_up(targets, options), strict=True):
         files += [found] if isinstance(found, File) else _expand(str(target), found, endings, suffixes, options)
     for file in files:
         _refuse_pointer(file)
-    return _named(files)
+    return _name_files(files)
 
 
 def locate(url: Any, storage_options: Mapping[str, Any] | None = None) -> File:
     """One file, by its exact path or URL."""
     path = plain_path(url, "the file")
-    found = _look_up([path], checked_options(storage_options))[0]
+    found = _look_up([path], check_options(storage_options))[0]
     if isinstance(found, File):
         return found
     raise SourceError(f"{redact(path)} is a folder, not a file") if found else Missing(f"{redact(path)} does not exist")
@@ -64,13 +64,13 @@ def fingerprint(files: Iterable[File], *extra: object) -> str:
     return digest.hexdigest()
 
 
-def checked_options(storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
+def check_options(storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise ConfigError(f"storage_options must be a dict, not {type(storage_options).__name__}")
     return dict(storage_options or {})
 
 
-def _spelled_out(path: str | File) -> Sequence[str | File]:
+def _spell_out(path: str | File) -> Sequence[str | File]:
     if isinstance(path, File) or "{" not in path or os.path.lexists(path):
         return [path]
     return expand_braces(path)
@@ -157,7 +157,7 @@ def _glob_local(root: str, pattern: list[str], endings: tuple[str, ...]) -> list
         found = _look_up_local(root + name)
         if found is False:
             raise Missing(f"{root + name} is a broken link")
-        files += [found] if isinstance(found, File) else _listed(root + name.rstrip("/"), endings, {})
+        files += [found] if isinstance(found, File) else _list_files(root + name.rstrip("/"), endings, {})
     return files
 
 
@@ -190,7 +190,7 @@ def _ends(name: str, endings: tuple[str, ...]) -> bool:
 
 
 def _in_folder(root: str, endings: tuple[str, ...], suffixes: Sequence[str], options: Mapping[str, Any]) -> list[File]:
-    if files := _listed(root, endings, options):
+    if files := _list_files(root, endings, options):
         return sorted(files, key=lambda file: _parts(file.url))
     kinds = f"{' or '.join(suffixes)} " if suffixes else ""
     raise SourceError(
@@ -198,7 +198,7 @@ def _in_folder(root: str, endings: tuple[str, ...], suffixes: Sequence[str], opt
     )
 
 
-def _listed(root: str, endings: tuple[str, ...], options: Mapping[str, Any]) -> list[File]:
+def _list_files(root: str, endings: tuple[str, ...], options: Mapping[str, Any]) -> list[File]:
     return [
         File(child(root, folder.path + name), name, size, stamp, options, folder.seekable)
         for folder in walk(root, options, lambda name: _ends(name, endings))
@@ -210,7 +210,7 @@ def _parts(url: str) -> list[str]:
     return (unquote(redact(url)) if is_http(url) else redact(url)).split("/")
 
 
-def _named(files: list[File]) -> list[File]:
+def _name_files(files: list[File]) -> list[File]:
     """Names each file from the deepest folder that they share, or by its base name if they lie in unrelated places."""
     parts = [_parts(file.url) for file in files]
     if len({tuple(path[:3]) if path[0] else () for path in parts}) > 1:

@@ -43,7 +43,7 @@ class Piece:
 _Request: TypeAlias = "concurrent.futures.Future[dict[str, bytes]]"
 
 
-class _Traffic:
+class _Downloads:
     """This process's requests."""
 
     def __init__(self) -> None:
@@ -86,12 +86,12 @@ class _Traffic:
         self._admit()
 
 
-_traffic: dict[int, _Traffic] = collections.defaultdict(_Traffic)  # by process id, as a fork inherits no request
+_traffic: dict[int, _Downloads] = collections.defaultdict(_Downloads)  # by process id, as a fork inherits no request
 
 
 def load(pieces: Sequence[Piece]) -> list[bytes]:
     store = local_store()
-    found = dict(zip([piece.name for piece in pieces], _cached(store, pieces), strict=True))
+    found = dict(zip([piece.name for piece in pieces], _read_cached(store, pieces), strict=True))
     for request in _request(store, [piece for piece in pieces if found[piece.name] is None]):
         found.update(request.result())
     return [found[piece.name] or b"" for piece in pieces]
@@ -129,7 +129,7 @@ def _exists(store: Store, piece: Piece) -> bool:
     return os.access(store.path(piece.name), os.F_OK)
 
 
-def _cached(store: Store, pieces: Sequence[Piece]) -> list[bytes | None]:
+def _read_cached(store: Store, pieces: Sequence[Piece]) -> list[bytes | None]:
     paths = [os.fsencode(store.path(piece.name)) for piece in pieces]
     return native.read_sealed(paths, [piece.size for piece in pieces])
 
@@ -191,7 +191,7 @@ async def _fetch_unclaimed(store: Store, pieces: list[Piece], found: dict[str, b
                 warn_uncached(error)
                 draft = None
             drafts[piece] = draft
-            if _exists(store, piece) and (data := _cached(store, [piece])[0]) is not None:
+            if _exists(store, piece) and (data := _read_cached(store, [piece])[0]) is not None:
                 found[piece.name] = data
             else:
                 absent.append(piece)

@@ -122,7 +122,7 @@ def _open_local(file: File) -> BinaryIO:
     raise local_error(file, code)
 
 
-def mapped(file: File) -> NDArray[np.uint8]:
+def map_file(file: File) -> NDArray[np.uint8]:
     """The whole file, read-only. The mapping holds no descriptor."""
     if file.size == 0:
         return np.frombuffer(b"", np.uint8)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from feedline.errors import ConfigError, FeedlineError, SourceError
 from feedline.storage._file import UNKNOWN, File, Missing, Refused
 from feedline.storage._progress import Progress
-from feedline.storage._transports import Changed, Found, transport
+from feedline.storage._transports import Changed, FileStat, transport
 from feedline.storage._urls import child, is_http, is_junk, redact, scrub
 
 T = TypeVar("T")
@@ -91,7 +91,7 @@ async def stream(file: File, start: int, stop: int, sink: Callable[[bytes], obje
         if reached < stop:
             raise EOFError(f"the data ended at byte {reached:,} of {stop:,}")
 
-    await _retried(attempt, file.url, file.options, lambda: reached)
+    await _retry_request(attempt, file.url, file.options, lambda: reached)
 
 
 async def fetch_url(url: str, options: Mapping[str, Any], limit: int) -> bytes:
@@ -108,26 +108,26 @@ async def fetch_url(url: str, options: Mapping[str, Any], limit: int) -> bytes:
         await transport(url, options).read(File(url, "", UNKNOWN, 0, options), 0, None, take, timeout)
         return bytes(data)
 
-    return await _retried(attempt, url, options)
+    return await _retry_request(attempt, url, options)
 
 
-async def stat(url: str, options: Mapping[str, Any], *, first_contact: bool = True) -> Found | None:
+async def stat(url: str, options: Mapping[str, Any], *, first_contact: bool = True) -> FileStat | None:
     """`None` for a folder."""
     attempt = functools.partial(transport(url, options).stat, url)
-    return await _retried(attempt, url, options, first_contact=first_contact)
+    return await _retry_request(attempt, url, options, first_contact=first_contact)
 
 
 async def walk(
     url: str, options: Mapping[str, Any], wanted: Callable[[str], bool], depth: int | None = None
-) -> dict[str, Found]:
+) -> dict[str, FileStat]:
     """The files below a folder whose relative names are `wanted`, junk aside."""
 
-    async def listed(folder: str) -> dict[str, Found]:
+    async def listed(folder: str) -> dict[str, FileStat]:
         target = child(url, folder)
         attempt = functools.partial(transport(url, options).walk, target, depth)
-        return await _retried(attempt, target, options, first_contact=not folder)
+        return await _retry_request(attempt, target, options, first_contact=not folder)
 
-    names: dict[str, Found] = {}
+    names: dict[str, FileStat] = {}
     folders = [""]
     for _ in range(depth or _MAX_DEPTH):
         pages = zip(folders, await each(listed, folders), strict=True)
@@ -144,7 +144,7 @@ async def walk(
     return {name: found for name, found in (names | dict(zip(unknown, sized, strict=True))).items() if found}
 
 
-async def _retried(
+async def _retry_request(
     attempt: Callable[[float], Awaitable[R]],
     url: str,
     options: Mapping[str, Any],

@@ -18,7 +18,7 @@ import numpy as np
 
 from feedline._native import files as native
 from feedline.errors import ConfigError, SourceError
-from feedline.storage._locks import claim, is_locked, locked, unlock
+from feedline.storage._locks import claim, is_locked, lock_file, unlock
 
 SHARED_VARIABLE = "FEEDLINE_SHARED_INDEXES"
 
@@ -127,7 +127,7 @@ class Store:
             self._credit -= size
             return
         credit = min(self.limit // 1000, _MAX_CREDIT)
-        with locked(f"{self._root}/usage") as fd:
+        with lock_file(f"{self._root}/usage") as fd:
             text = os.pread(fd, 20, 0)
             used = int(text) if len(text) == 20 and text.isdigit() else self.evict(self.limit)
             if used + size + credit > self.limit:

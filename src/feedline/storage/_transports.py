@@ -42,7 +42,7 @@ class HttpStatus(Exception):
         self.retry_after = retry_after
 
 
-class Found(NamedTuple):
+class FileStat(NamedTuple):
     """A file's size and version. A web page's links give only names."""
 
     size: int = UNKNOWN
@@ -56,22 +56,22 @@ class Transport:
     def __init__(self, fs: Any) -> None:
         self.fs = fs
 
-    async def stat(self, url: str, timeout: float) -> Found | None:
+    async def stat(self, url: str, timeout: float) -> FileStat | None:
         """`None` for a folder."""
         path = self.fs._strip_protocol(url)
         self.fs.invalidate_cache(path)
         async with asyncio.timeout(timeout):
             info = await self._call("info", path)
-        return None if info["type"] == "directory" else _found(info)
+        return None if info["type"] == "directory" else _to_stat(info)
 
-    async def walk(self, url: str, depth: int | None, timeout: float) -> dict[str, Found]:
+    async def walk(self, url: str, depth: int | None, timeout: float) -> dict[str, FileStat]:
         """The files below a folder, by relative name. Listing may take long, so the client's own timeouts apply."""
         root = self.fs._strip_protocol(url).rstrip("/")
         self.fs.invalidate_cache()
         listed = await self._call("find", root, maxdepth=depth, detail=True)
         self.fs.invalidate_cache()  # or it keeps a dict for every file
         return {
-            path[len(root) :].lstrip("/"): _found(info)
+            path[len(root) :].lstrip("/"): _to_stat(info)
             for path, info in listed.items()
             if info["type"] != "directory" and not path.endswith("/") and path != root
         }
@@ -110,7 +110,7 @@ class S3(Transport):
         async with asyncio.timeout(timeout):
             response = await self.fs._call_s3("get_object", Bucket=bucket, Key=key, **request)
         with contextlib.closing(response["Body"]) as body:
-            if file.size != UNKNOWN and "ETag" in response and _found(response).stamp != file.stamp:
+            if file.size != UNKNOWN and "ETag" in response and _to_stat(response).stamp != file.stamp:
                 raise Changed
             while True:
                 async with asyncio.timeout(timeout):
@@ -122,7 +122,7 @@ class S3(Transport):
 class Http(Transport):
     """fsspec's session and options with our own requests: its reads check neither the range nor the length."""
 
-    async def stat(self, url: str, timeout: float) -> Found | None:
+    async def stat(self, url: str, timeout: float) -> FileStat | None:
         if split_query(url)[0].endswith("/") or not urlsplit(url).path:
             return None
         # Not HEAD: a presigned URL refuses it, and only a real range shows whether ranges work.
@@ -138,9 +138,9 @@ class Http(Transport):
                 size = sum([len(data) async for data in response.content.iter_any()])
             if size is None:
                 raise ValueError("the server does not tell the file's size")
-            return Found(size, _http_stamp(response.headers), response.status != 200)
+            return FileStat(size, _http_stamp(response.headers), response.status != 200)
 
-    async def walk(self, url: str, depth: int | None, timeout: float) -> dict[str, Found]:
+    async def walk(self, url: str, depth: int | None, timeout: float) -> dict[str, FileStat]:
         """One level: the links of a folder's index page. Folders end with a slash."""
         base, query = split_query(url)
         base = base.rstrip("/") + "/"
@@ -152,7 +152,7 @@ class Http(Transport):
             link = urlsplit(urljoin(here.geturl(), html.unescape("".join(quoted))))
             parent, _, name = unquote(link.path, errors="surrogateescape").rstrip("/").rpartition("/")
             if link.netloc == here.netloc and parent + "/" == unquote(here.path, errors="surrogateescape") and name:
-                names[name + "/" * link.path.endswith("/")] = Found()
+                names[name + "/" * link.path.endswith("/")] = FileStat()
         return names
 
     async def read(self, file: File, start: int, stop: int | None, sink: Sink, timeout: float) -> None:
@@ -210,10 +210,10 @@ def _http_stamp(headers: Mapping[str, str]) -> int:
     return stamp_of(headers.get("etag", "").removeprefix("W/") or headers.get("last-modified"))
 
 
-def _found(info: Mapping[str, Any]) -> Found:
+def _to_stat(info: Mapping[str, Any]) -> FileStat:
     version = next((info[field] for field in _VERSION_FIELDS if info.get(field) is not None), None)
     size = info.get("size")
-    return Found(UNKNOWN if size is None else int(size), stamp_of(str(version).strip('"')))
+    return FileStat(UNKNOWN if size is None else int(size), stamp_of(str(version).strip('"')))
 
 
 async def _in_thread(call: Callable[[], Any]) -> Any:
@@ -242,10 +242,12 @@ async def _http_session(**options: Any) -> Any:
             return connection
 
     connector = options.pop("connector", None) or Connector(limit=0)  # our callers bound the requests
-    return aiohttp.ClientSession(connector=connector, **{"auto_decompress": False, "trust_env": _proxied(), **options})
+    return aiohttp.ClientSession(
+        connector=connector, **{"auto_decompress": False, "trust_env": _has_proxy(), **options}
+    )
 
 
-def _proxied() -> bool:
+def _has_proxy() -> bool:
     """aiohttp looks for proxies at every request, on a thread, so it is asked to only if one is set."""
     return any(name.lower() in ("http_proxy", "https_proxy") for name in os.environ)
 

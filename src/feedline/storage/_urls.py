@@ -74,7 +74,7 @@ def redact(url: str) -> str:
     return split_query(_USER.sub("", url) if "@" in url else url)[0] if is_url(url) else url
 
 
-def unsigned(url: str) -> str:
+def strip_signature(url: str) -> str:
     """`url` without credentials but with the rest of its query, which may say what file is meant."""
     parts = split_query(url)[1][1:].split("&")
     return "?".join([redact(url), *(part for part in parts if not _SIGNATURE.fullmatch(part.split("=")[0].lower()))])

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.errors import ConfigError
-from feedline.plan._mesh import Mesh, coordinates, piece, share
+from feedline.plan._mesh import Mesh, coordinates, find_piece, slice_evenly
 from feedline.plan._types import Ids
 from feedline.topology._detect import detect
 
@@ -22,7 +22,7 @@ class FieldRows(NamedTuple):
     others: Ids
 
 
-class Cut(NamedTuple):
+class RowSlice(NamedTuple):
     rows: range | Ids  # of the step, ascending
     total: int  # rows in the array that they become, or are part of
     fields: FieldRows | None = None
@@ -33,7 +33,7 @@ def as_ids(rows: range | Ids) -> Ids:
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
+class ShardSpec:
     """A step is cut among data ranks, and each rank's part into micro-batches."""
 
     rank: int
@@ -46,28 +46,28 @@ class Share:
     def _cell(self, rank: int, micro: int, rows: int, edges: Ids | None) -> range:
         if edges is not None:
             return range(*edges[rank * self.accumulate + micro :][:2].tolist())
-        return share(share(range(rows), rank, self.ranks), micro, self.accumulate)
+        return slice_evenly(slice_evenly(range(rows), rank, self.ranks), micro, self.accumulate)
 
     def _across_ranks(self, micro: int, rows: int, edges: Ids | None) -> Ids:
         if self.accumulate == 1:
             return np.arange(rows)
         return np.concatenate([as_ids(self._cell(rank, micro, rows, edges)) for rank in range(self.ranks)])
 
-    def cut(self, micro: int, rows: int, edges: Ids | None) -> Cut:
+    def row_slice(self, micro: int, rows: int, edges: Ids | None) -> RowSlice:
         """`edges`, if given, cut the step's `rows` into ranks x accumulate unequal shares."""
         if self.addressed is not None:
             everyone = self._across_ranks(micro, rows, edges)
-            return Cut(everyone[self.addressed(len(everyone))], len(everyone))
+            return RowSlice(everyone[self.addressed(len(everyone))], len(everyone))
         own = self._cell(self.rank, micro, rows, edges)
         if not self.fields:
-            return Cut(own, len(own))
+            return RowSlice(own, len(own))
         named = {}
         for name, nested, index, count in self.fields:
             within = as_ids(own) if nested else self._across_ranks(micro, rows, edges)
-            named[name] = within[as_ids(share(range(len(within)), index, count))]
+            named[name] = within[as_ids(slice_evenly(range(len(within)), index, count))]
         loaded = np.unique(np.concatenate([as_ids(own), *named.values()]))
         places = {name: np.searchsorted(loaded, kept) for name, kept in named.items()}
-        return Cut(loaded, len(own), FieldRows(places, np.searchsorted(loaded, as_ids(own))))
+        return RowSlice(loaded, len(own), FieldRows(places, np.searchsorted(loaded, as_ids(own))))
 
 
 def _grid(rank: Any, world_size: Any, mesh: Any) -> tuple[dict[str, int], dict[str, int]]:
@@ -77,7 +77,7 @@ def _grid(rank: Any, world_size: Any, mesh: Any) -> tuple[dict[str, int], dict[s
             raise ConfigError("give both rank= and world_size=, or neither to have them detected")
         if rank is None:
             rank, world_size = detect()
-        elif whole("rank", rank, least=0) >= whole("world_size", world_size):
+        elif check_int("rank", rank, least=0) >= check_int("world_size", world_size):
             raise ConfigError(f"rank={rank} is out of range for world_size={world_size}; use 0 to {world_size - 1}")
         return {"dp": int(world_size)}, {"dp": int(rank)}
     if rank is not None or world_size is not None:
@@ -114,10 +114,10 @@ def _axis_names(value: Any, axes: Mapping[str, int]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def find_share(rank: Any, world_size: Any, mesh: Any, split_by: Any, accumulate: int) -> Share:
+def find_shard_spec(rank: Any, world_size: Any, mesh: Any, split_by: Any, accumulate: int) -> ShardSpec:
     axes, place = _grid(rank, world_size, mesh)
     if split_by is not None and not isinstance(split_by, Mapping):
-        return Share(*piece(axes, place, _axis_names(split_by, axes)), accumulate)
+        return ShardSpec(*find_piece(axes, place, _axis_names(split_by, axes)), accumulate)
     data = tuple(name for name in axes if name in DATA_AXES)
     if not data and not split_by:
         raise ConfigError(
@@ -128,5 +128,5 @@ def find_share(rank: Any, world_size: Any, mesh: Any, split_by: Any, accumulate:
     for field, value in (split_by or {}).items():
         names = _axis_names(value, axes)
         nested = names[: len(data)] == data
-        fields.append((field, nested, *piece(axes, place, names[len(data) :] if nested else names)))
-    return Share(*piece(axes, place, data), accumulate, tuple(fields))
+        fields.append((field, nested, *find_piece(axes, place, names[len(data) :] if nested else names)))
+    return ShardSpec(*find_piece(axes, place, data), accumulate, tuple(fields))

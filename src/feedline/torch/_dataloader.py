@@ -10,11 +10,11 @@ import torch.utils.data
 from feedline.report._report import Report
 from feedline.torch import _state
 from feedline.torch._fetch import READ
-from feedline.torch._iterator import Batches, InlineBatches, Ledger
+from feedline.torch._iterator import Batches, InlineBatches, PassHistory
 from feedline.torch._prefetch import IndexBatches, StreamBatches
 
 
-class _Reading:
+class _DatasetStage:
     label = "the dataset"
 
     def __init__(self, noun: str) -> None:
@@ -34,8 +34,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     """
 
     @functools.cached_property
-    def _ledger(self) -> Ledger:
-        return Ledger()
+    def _pass_history(self) -> PassHistory:
+        return PassHistory()
 
     def _get_iterator(self) -> Batches:
         if self.num_workers == 0:
@@ -48,19 +48,19 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """The batches that the newest loop has received, whatever the workers have loaded ahead, as JSON values."""
-        ledger = self._ledger
-        return copy.deepcopy(ledger.loaded) if ledger.loaded is not None else _state.save(self, ledger.current)
+        history = self._pass_history
+        return copy.deepcopy(history.loaded) if history.loaded is not None else _state.save(self, history.current)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next loop give the rest of the saved pass or, if nothing of it was left, the pass after it."""
-        self._ledger.loaded = _state.load(self, state_dict)
+        self._pass_history.loaded = _state.load(self, state_dict)
 
     def report(self) -> Report:
         """Where the time has gone since this loader was made, and what would help."""
-        stages = {READ: _Reading("item" if self._is_stream() else "sample")}
+        stages = {READ: _DatasetStage("item" if self._is_stream() else "sample")}
         backend = "process" if self.num_workers else "inline"
-        return self._ledger.recorder.report(stages, workers=self.num_workers, backend=backend)
+        return self._pass_history.recorder.report(stages, workers=self.num_workers, backend=backend)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy shares neither the workers nor the position."""
-        return {name: value for name, value in vars(self).items() if name != "_ledger"} | {"_iterator": None}
+        return {name: value for name, value in vars(self).items() if name != "_pass_history"} | {"_iterator": None}

@@ -21,7 +21,7 @@ _WORTH_TIMING = 20e-6  # seconds a sample from which it is cheap to mark and tim
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FetchSpec:
     """What a `DataLoader` says about making one batch."""
 
     dataset: Any
@@ -42,7 +42,7 @@ class Recipe:
         return f"sample {reprlib.repr(next(itertools.islice(keys, row, None), None))}"
 
 
-class Loaded(NamedTuple):
+class FetchResult(NamedTuple):
     batch: Any
     trace: Trace
     digest: int | None = None  # given for the first batch of a stream
@@ -51,30 +51,30 @@ class Loaded(NamedTuple):
 class Fetcher:
     """Loads the batches of one pass, in one worker or in the trainer's own process."""
 
-    def __init__(self, recipe: Recipe, context: Context, stacker: Stacker, *, watched: bool) -> None:
-        self._recipe = recipe
+    def __init__(self, spec: FetchSpec, context: Context, stacker: Stacker, *, watched: bool) -> None:
+        self._spec = spec
         self._context = context
         self._stacker = stacker
         self._watched = watched  # whether a timeout or a death must name its sample at the first try
-        self._stacks = recipe.batched and recipe.collate_fn is default_collate
-        self._collate = stacker.collate if self._stacks else recipe.collate_fn
+        self._stacks = spec.batched and spec.collate_fn is default_collate
+        self._collate = stacker.collate if self._stacks else spec.collate_fn
         self._slow = True
-        self._items: Iterator[Any] | None = iter(recipe.dataset) if recipe.stream else None
+        self._items: Iterator[Any] | None = iter(spec.dataset) if spec.stream else None
         self._taken = 0
-        self._first = recipe.stream
+        self._first = spec.stream
 
-    def fetch(self, keys: Any) -> Loaded | None:
+    def fetch(self, keys: Any) -> FetchResult | None:
         """Returns `None` at the end of a stream."""
-        recipe, context = self._recipe, self._context
+        spec, context = self._spec, self._context
         trace = Trace(context.worker, 1, time.time())
         cpu, stage = time.thread_time(), READ
         try:
             context.mark(READ, NO_SAMPLE)
-            if recipe.stream:
+            if spec.stream:
                 samples = self._take(trace)
                 if not samples:
                     return None
-                samples = samples if recipe.batched else samples[0]
+                samples = samples if spec.batched else samples[0]
             else:
                 samples = self._look_up(keys, trace)
             read, stage = time.time(), COLLATE
@@ -83,10 +83,10 @@ class Fetcher:
         except StopIteration as error:
             # Left as it is, it would pass for the end of the epoch.
             culprit = "collate_fn" if stage == COLLATE else "the dataset"
-            raise RuntimeError(f"{culprit} raised StopIteration on {recipe.name(keys, NO_SAMPLE)}") from error
+            raise RuntimeError(f"{culprit} raised StopIteration on {spec.name(keys, NO_SAMPLE)}") from error
         except Exception as error:
             if stage == COLLATE:
-                error.add_note(f"raised while collating {recipe.name(keys, NO_SAMPLE)}")
+                error.add_note(f"raised while collating {spec.name(keys, NO_SAMPLE)}")
             raise
         finally:
             self._stacker.release()
@@ -94,7 +94,7 @@ class Fetcher:
         trace.stages = {READ: read - trace.started, COLLATE: trace.ended - read}
         self._slow = read - trace.started > _WORTH_TIMING * trace.rows
         first, self._first = self._first, False
-        return Loaded(batch, trace, digest(batch) if first else None)
+        return FetchResult(batch, trace, digest(batch) if first else None)
 
     def skip(self, batches: int) -> int | None:
         """Loads and drops a stream's first batches. Returns the digest of the first that loaded."""
@@ -110,14 +110,14 @@ class Fetcher:
         return found
 
     def _look_up(self, keys: Any, trace: Trace) -> Any:
-        dataset = self._recipe.dataset
+        dataset = self._spec.dataset
         samples: list[Any] = []
-        together = self._recipe.batched and getattr(dataset, "__getitems__", None)
+        together = self._spec.batched and getattr(dataset, "__getitems__", None)
         try:
             if together:
                 trace.rows = len(keys) if hasattr(keys, "__len__") else 1
                 return together(keys)
-            wanted = list(keys) if self._recipe.batched else [keys]
+            wanted = list(keys) if self._spec.batched else [keys]
             if self._attentive():
                 self._gather(
                     map(operator.getitem, itertools.repeat(dataset), wanted), len(wanted), samples, trace, wanted
@@ -126,17 +126,17 @@ class Fetcher:
                 for key in wanted:
                     samples.append(dataset[key])
         except Exception as error:
-            error.add_note(f"raised while reading {self._recipe.name(keys, NO_SAMPLE if together else len(samples))}")
+            error.add_note(f"raised while reading {self._spec.name(keys, NO_SAMPLE if together else len(samples))}")
             raise
         if len(samples) < len(wanted):
             raise StopIteration  # the dataset's own, which `map` took for its end
         trace.rows = len(samples)
-        return samples if self._recipe.batched else samples[0]
+        return samples if self._spec.batched else samples[0]
 
     def _take(self, trace: Trace) -> list[Any]:
         if self._items is None:
             return []
-        rows = self._recipe.batch_size or 1
+        rows = self._spec.batch_size or 1
         samples: list[Any] = []
         try:
             if self._attentive():
@@ -144,14 +144,14 @@ class Fetcher:
             else:
                 samples.extend(itertools.islice(self._items, rows))
         except Exception as error:
-            error.add_note(f"raised while reading {self._recipe.name(None, self._taken + len(samples))}")
+            error.add_note(f"raised while reading {self._spec.name(None, self._taken + len(samples))}")
             raise
         finally:
             self._taken += len(samples)
         trace.rows = len(samples)
         if len(samples) < rows:
             self._items = None
-            if self._recipe.drop_last:
+            if self._spec.drop_last:
                 return []
         return samples
 

@@ -14,34 +14,34 @@ from feedline.plan._keys import fold
 from feedline.report._report import Recorder
 from feedline.torch import _state
 from feedline.torch._digest import digest
-from feedline.torch._fetch import Fetcher, Loaded, Recipe
-from feedline.torch._progress import Draw, IndexPass, Pass, StreamPass
-from feedline.torch._randomness import Randomness, Snapshot, globals_kept
+from feedline.torch._fetch import Fetcher, FetchResult, FetchSpec
+from feedline.torch._progress import IndexProgress, PassProgress, SamplerBatch, StreamProgress
+from feedline.torch._randomness import Randomness, Snapshot, preserve_globals
 from feedline.torch._stack import Stacker
 from feedline.workers._inline import LocalContext
 
 
 @dataclass
-class Ledger:
+class PassHistory:
     """What a DataLoader knows across passes. It holds no iterator, so an abandoned one ends its workers at once."""
 
     recorder: Recorder = field(default_factory=Recorder)
-    current: Pass | None = None
+    current: PassProgress | None = None
     loaded: dict[str, Any] | None = None  # a state that no pass has taken up yet
 
 
 class Batches(_BaseDataLoaderIter):  # type: ignore[misc]
     """torch's base draws the seeds. Calling it exactly as torch's own iterators do gives the same shuffles."""
 
-    _indices: IndexPass
-    _stream: StreamPass
-    _pass: Pass
+    _indices: IndexProgress
+    _stream: StreamProgress
+    _progress: PassProgress
     _base_seed: int
     _shared_seed: int | None
 
     def __init__(self, loader: Any) -> None:
-        self._ledger: Ledger = loader._ledger
-        self._recipe = Recipe(
+        self._history: PassHistory = loader._pass_history
+        self._spec = FetchSpec(
             dataset=loader.dataset,
             collate_fn=loader.collate_fn,
             batched=loader.batch_sampler is not None,
@@ -63,8 +63,8 @@ class Batches(_BaseDataLoaderIter):  # type: ignore[misc]
         """Whether a resumed stream has anything left."""
         raise NotImplementedError
 
-    def _receive(self) -> Loaded | None:
-        """The next batch, or `None` after the last. It sets `_owed` to what `Pass.receive` takes for that batch."""
+    def _receive(self) -> FetchResult | None:
+        """The next batch, or `None` after the last. It sets `_owed` to what `PassProgress.receive` takes for it."""
         raise NotImplementedError
 
     def _fill(self) -> tuple[int, int]:
@@ -72,31 +72,33 @@ class Batches(_BaseDataLoaderIter):  # type: ignore[misc]
         return 0, 0
 
     def _open(self, loader: Any, *, first: bool) -> None:
-        ledger, randomness = self._ledger, Randomness(loader)
-        state = ledger.loaded
-        self._held: Draw | None = None
+        history, randomness = self._history, Randomness(loader)
+        state = history.loaded
+        self._held: SamplerBatch | None = None
         self._owed: Any = None
         self._over = False
-        ledger.recorder.pause()
+        history.recorder.pause()
         if state is not None and state["started"]:
-            with globals_kept():
+            with preserve_globals():
                 resumed = self._resume(loader, randomness, state, first=first)
-            if resumed and (not self._recipe.stream or self._stream_goes_on()):
-                ledger.current, ledger.loaded = self._pass, None
+            if resumed and (not self._spec.stream or self._stream_goes_on()):
+                history.current, history.loaded = self._progress, None
                 return
             first = first and not loader.persistent_workers  # the saved run had no seeds left to draw for them
-        ledger.loaded = None
+        history.loaded = None
         opened = self._draw_seeds(loader, randomness, first=first)
-        if self._recipe.stream:
-            self._pass = self._stream = StreamPass(randomness, self._base_seed, opened, max(1, loader.num_workers))
+        if self._spec.stream:
+            self._progress = self._stream = StreamProgress(
+                randomness, self._base_seed, opened, max(1, loader.num_workers)
+            )
         else:
-            self._pass = self._indices = IndexPass(randomness, self._base_seed, opened, self._sampler_iter)
+            self._progress = self._indices = IndexProgress(randomness, self._base_seed, opened, self._sampler_iter)
             if state is not None and state["sampler"] is not None:
                 self._held = self._indices.draw()
                 if self._held is None:  # some samplers' states stand at the end of a pass, not the start of the next
                     self._open(loader, first=not loader.num_workers)
                     return
-        ledger.current = self._pass
+        history.current = self._progress
         self._begin(loader, resumed=False)
 
     def _draw_seeds(self, loader: Any, randomness: Randomness, *, first: bool) -> Snapshot:
@@ -109,7 +111,7 @@ class Batches(_BaseDataLoaderIter):  # type: ignore[misc]
         if loader.num_workers:
             # torch opens the sampler a second time, and draws a second DataPipe seed that its workers never see.
             shared_seed = self._shared_seed
-            opened = opened if self._recipe.stream else randomness.capture()
+            opened = opened if self._spec.stream else randomness.capture()
             super()._reset(loader, True)
             self._shared_seed = shared_seed
         return opened
@@ -125,23 +127,23 @@ class Batches(_BaseDataLoaderIter):  # type: ignore[misc]
         randomness.restore(state["pass"]["opened"])
         self._draw_seeds(loader, randomness, first=True)
         self._checkable = _state.same_rank(loader, randomness, state)
-        if self._recipe.stream:
-            self._pass = self._stream = StreamPass.resume(randomness, state)
+        if self._spec.stream:
+            self._progress = self._stream = StreamProgress.resume(randomness, state)
             self._base_seed = self._stream.seed
         else:
-            self._indices, self._held = IndexPass.resume(
+            self._indices, self._held = IndexProgress.resume(
                 randomness, self._index_sampler, state, same_rank=self._checkable
             )
             if self._held is None:
                 return False
-            self._pass = self._indices
+            self._progress = self._indices
             # The saved seed would make the workers repeat the random draws with which the pass began.
             self._base_seed = fold(self._indices.seed, self._held[0], digest(self._held[1])) >> 2
         self._num_yielded = sum(state["pass"]["batches"])
         self._begin(loader, resumed=True)
         return True
 
-    def _draw(self) -> Draw | None:
+    def _draw(self) -> SamplerBatch | None:
         held, self._held = self._held, None
         return held or self._indices.draw()
 
@@ -155,7 +157,7 @@ class Batches(_BaseDataLoaderIter):  # type: ignore[misc]
 
     def _settle(self) -> None:
         owed, self._owed = self._owed, None
-        self._pass.receive(owed)
+        self._progress.receive(owed)
 
     def __next__(self) -> Any:
         if self._over:
@@ -170,7 +172,7 @@ class Batches(_BaseDataLoaderIter):  # type: ignore[misc]
         else:
             loaded = self._receive()
         if loaded is None:
-            self._over = self._pass.finished = True
+            self._over = self._progress.finished = True
             raise StopIteration
         self._settle()
         self._num_yielded += 1
@@ -181,7 +183,7 @@ class Batches(_BaseDataLoaderIter):  # type: ignore[misc]
                 f"{self._num_yielded} batches; with workers, each must take its own share (see get_worker_info)",
                 stacklevel=2,
             )
-        recorder = self._ledger.recorder
+        recorder = self._history.recorder
         recorder.task(loaded.trace)
         recorder.batch(asked, time.perf_counter(), ready, queued)
         return loaded.batch
@@ -197,11 +199,9 @@ class InlineBatches(Batches):
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
         self._context = LocalContext(0)
-        self._fetcher = Fetcher(
-            self._recipe, self._context, Stacker(self._context.empty, in_worker=False), watched=False
-        )
-        self._peeked: list[Loaded | Exception] = []
-        if resumed and self._recipe.stream:
+        self._fetcher = Fetcher(self._spec, self._context, Stacker(self._context.empty, in_worker=False), watched=False)
+        self._peeked: list[FetchResult | Exception] = []
+        if resumed and self._spec.stream:
             if self._stream.first_draw is not None:
                 self._stream.randomness.restore(self._stream.first_draw)
             self._check_replay(0, self._fetcher.skip(self._stream.batches[0]))
@@ -215,8 +215,8 @@ class InlineBatches(Batches):
             self._peeked += [loaded] if loaded else []
         return bool(self._peeked)
 
-    def _receive(self) -> Loaded | None:
-        if self._recipe.stream:
+    def _receive(self) -> FetchResult | None:
+        if self._spec.stream:
             loaded = self._receive_from_stream()
         elif (draw := self._draw()) is None:
             return None
@@ -228,7 +228,7 @@ class InlineBatches(Batches):
             return loaded._replace(batch=pin_memory(loaded.batch, self._pin_memory_device))
         return loaded
 
-    def _receive_from_stream(self) -> Loaded | None:
+    def _receive_from_stream(self) -> FetchResult | None:
         stream = self._stream
         if stream.first_draw is None:
             stream.first_draw = stream.randomness.capture()

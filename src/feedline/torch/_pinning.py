@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from feedline.torch._fetch import Loaded
+from feedline.torch._fetch import FetchResult
 from feedline.workers._future import new_future
 from feedline.workers._threads import ThreadPool
 
@@ -24,7 +24,7 @@ class _PinJob:
 
     def __call__(self, task: "Future[Any]") -> Any:
         loaded = task.result()
-        if not isinstance(loaded, Loaded):
+        if not isinstance(loaded, FetchResult):
             return loaded
         return loaded._replace(batch=pin_memory(loaded.batch, self._device))
 

@@ -9,11 +9,11 @@ from feedline.errors import StateError
 from feedline.torch._digest import digest
 from feedline.torch._randomness import Randomness, Snapshot
 
-Draw = tuple[int, Any, Any]  # a batch's number, its indices, and the sampler's own state just after it
+SamplerBatch = tuple[int, Any, Any]  # a batch's number, its indices, and the sampler's own state just after it
 _END = object()
 
 
-class Pass:
+class PassProgress:
     """`opened` and `first_draw` are taken before `iter` and the first `next`: a sampler may shuffle in either."""
 
     def __init__(self, randomness: Randomness, seed: int, opened: Snapshot) -> None:
@@ -35,19 +35,19 @@ class Pass:
         return None
 
 
-class IndexPass(Pass):
+class IndexProgress(PassProgress):
     """A pass over map-style data."""
 
     def __init__(self, randomness: Randomness, seed: int, opened: Snapshot, indices: Iterator[Any]) -> None:
         super().__init__(randomness, seed, opened)
         self._indices = indices
         self._drawn = 0
-        self._last: Draw = (-1, None, None)  # the caller has had this batch and all before it
+        self._last: SamplerBatch = (-1, None, None)  # the caller has had this batch and all before it
         self._last_digest: int | None = None  # of `_last`'s indices, while only a saved state knows them
-        self._ahead: dict[int, Draw] = {}  # later ones that it has had too, with `in_order=False`
+        self._ahead: dict[int, SamplerBatch] = {}  # later ones that it has had too, with `in_order=False`
         self._skipped: set[int] = set()
 
-    def draw(self) -> Draw | None:
+    def draw(self) -> SamplerBatch | None:
         if self.first_draw is None:
             self.first_draw = self.randomness.capture()
         while (keys := next(self._indices, _END)) is not _END:
@@ -59,7 +59,7 @@ class IndexPass(Pass):
             self.receive(draw)
         return None
 
-    def receive(self, draw: Draw) -> None:
+    def receive(self, draw: SamplerBatch) -> None:
         if draw[0] != self._last[0] + 1:
             self._ahead[draw[0]] = draw
             return
@@ -80,7 +80,7 @@ class IndexPass(Pass):
     @classmethod
     def resume(
         cls, randomness: Randomness, sampler: Iterable[Any], state: dict[str, Any], *, same_rank: bool
-    ) -> "tuple[IndexPass, Draw | None]":
+    ) -> "tuple[IndexProgress, SamplerBatch | None]":
         """Returns the saved pass and its next batch. It belongs inside `globals_kept`."""
         saved, own = state["pass"], state["sampler"]
         (batches,), (expected,) = saved["batches"], saved["digests"]
@@ -104,7 +104,7 @@ class IndexPass(Pass):
         return resumed, resumed.draw()
 
 
-class StreamPass(Pass):
+class StreamProgress(PassProgress):
     """A pass over an `IterableDataset`, of which each worker has a copy."""
 
     def __init__(self, randomness: Randomness, seed: int, opened: Snapshot, readers: int) -> None:
@@ -119,7 +119,7 @@ class StreamPass(Pass):
         return super().save() | {"batches": list(self.batches), "ahead": [], "digests": list(self.digests)}
 
     @classmethod
-    def resume(cls, randomness: Randomness, state: dict[str, Any]) -> "StreamPass":
+    def resume(cls, randomness: Randomness, state: dict[str, Any]) -> "StreamProgress":
         saved = state["pass"]
         resumed = cls(randomness, saved["seed"], saved["opened"], len(saved["batches"]))
         resumed.first_draw = saved["first_draw"]

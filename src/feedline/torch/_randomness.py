@@ -51,7 +51,7 @@ def _set_globals(snapshot: Snapshot) -> None:
 
 
 @contextlib.contextmanager
-def globals_kept() -> Iterator[None]:
+def preserve_globals() -> Iterator[None]:
     """Leaves the generators of `random`, NumPy and torch as they were."""
     before = _globals()
     try:
@@ -105,7 +105,7 @@ class Randomness:
         return counts == (len(self._epoch_holders), len(self._generators))
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Sets the global generators too, so it belongs inside `globals_kept`."""
+        """Sets the global generators too, so it belongs inside `preserve_globals`."""
         for part, epoch in zip(self._epoch_holders, snapshot["epochs"], strict=True):
             if part.epoch != epoch:
                 part.set_epoch(epoch)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.utils.data
 
-from feedline._checks import whole
+from feedline._checks import check_int
 from feedline.compat._resumable import LEAST_SEED, ResumableSampler, resolve_replicas
 from feedline.plan._keys import fold
 from feedline.plan._permutation import permute
@@ -30,7 +30,7 @@ class DistributedSampler(ResumableSampler, torch.utils.data.DistributedSampler):
         drop_last: bool = False,
     ) -> None:
         num_replicas, rank = resolve_replicas(num_replicas, rank)
-        seed = whole("seed", seed, least=LEAST_SEED)
+        seed = check_int("seed", seed, least=LEAST_SEED)
         torch.utils.data.DistributedSampler.__init__(self, dataset, num_replicas, rank, shuffle, seed, drop_last)
         ResumableSampler.__init__(self)
         # torch divides in floating point, which is inexact past 2**53.

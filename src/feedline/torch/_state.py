@@ -8,8 +8,8 @@ import torch
 
 from feedline.errors import StateError
 from feedline.topology._detect import detect
-from feedline.torch._progress import Pass
-from feedline.torch._randomness import Randomness, globals_kept
+from feedline.torch._progress import PassProgress
+from feedline.torch._randomness import Randomness, preserve_globals
 
 _VERSION = 1
 _KEYS = ("settings", "started", "between", "sampler", "pass")
@@ -38,7 +38,7 @@ def same_rank(loader: Any, randomness: Randomness, state: Mapping[str, Any]) -> 
     return bool(_settings(loader, randomness)["rank"] == state["settings"]["rank"])
 
 
-def save(loader: Any, current: Pass | None) -> dict[str, Any]:
+def save(loader: Any, current: PassProgress | None) -> dict[str, Any]:
     """`pass` is the position in an unfinished pass, and `between` what the next one starts from.
 
     After the last batch, and before the loop has asked for another, both are set.
@@ -74,7 +74,7 @@ def load(loader: Any, state: Mapping[str, Any]) -> dict[str, Any]:
         raise StateError(f"the state has version {state['version']!r}, and this feedline reads {_VERSION}")
     state, randomness = copy.deepcopy(dict(state)), Randomness(loader)
     settings, before = _settings(loader, randomness), randomness.capture()
-    with globals_kept():
+    with preserve_globals():
         try:
             if state["between"] is not None and any(state["settings"][key] != settings[key] for key in _SHAPE):
                 state["pass"] = None  # nothing of it was left, so it need not fit

@@ -11,14 +11,14 @@ from torch.utils.data._utils import worker as torch_worker
 
 from feedline.plan._keys import fold
 from feedline.report._trace import COLLATE
-from feedline.torch._fetch import Fetcher, Recipe
+from feedline.torch._fetch import Fetcher, FetchSpec
 from feedline.torch._stack import Stacker
 from feedline.workers._context import NO_SAMPLE, current
 
 _START = 3  # the stage number of `worker_init_fn`
 
 
-class Begin(NamedTuple):
+class StartPass(NamedTuple):
     """Opens a pass. A stream drops its first `skip` batches."""
 
     shared_seed: int | None
@@ -26,12 +26,12 @@ class Begin(NamedTuple):
 
 
 class WorkerJob:
-    """Runs `(turn, work)`: `turn` counts the worker's earlier tasks, and `work` is a `Begin` or a batch's indices."""
+    """Runs `(turn, work)`: `turn` counts the worker's earlier tasks; `work` is a `StartPass` or a batch's indices."""
 
     def __init__(
-        self, recipe: Recipe, workers: int, base_seed: int, init: Callable[[int], object] | None, *, watched: bool
+        self, spec: FetchSpec, workers: int, base_seed: int, init: Callable[[int], object] | None, *, watched: bool
     ) -> None:
-        self._recipe = recipe
+        self._spec = spec
         self._workers = workers
         self._base_seed = base_seed
         self._init = init
@@ -43,7 +43,7 @@ class WorkerJob:
 
     def __call__(self, task: tuple[int, Any]) -> Any:
         turn, work = task
-        if isinstance(work, Begin):
+        if isinstance(work, StartPass):
             self._open(turn, work.shared_seed)
             return self._fetcher.skip(work.skip) if self._fetcher else None
         if self._stacker is None:
@@ -56,13 +56,13 @@ class WorkerJob:
     def blame(self, task: tuple[int, Any], stage: int, sample: int) -> str:
         if stage == _START:
             return "worker_init_fn"
-        if isinstance(task[1], Begin) and sample == NO_SAMPLE:
+        if isinstance(task[1], StartPass) and sample == NO_SAMPLE:
             return "the start of a pass"
-        return f"{self._recipe.name(task[1], sample)} in {'collate_fn' if stage == COLLATE else 'the dataset'}"
+        return f"{self._spec.name(task[1], sample)} in {'collate_fn' if stage == COLLATE else 'the dataset'}"
 
     def _open(self, turn: int, shared_seed: int | None) -> None:
         """As in torch, a failure here is kept, to be raised in place of the worker's batches."""
-        context, dataset = current(), self._recipe.dataset
+        context, dataset = current(), self._spec.dataset
         if isinstance(dataset, IterDataPipe):
             graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(shared_seed))
         if self._stacker is None:
@@ -76,7 +76,7 @@ class WorkerJob:
         self._fetcher, self._open_error = None, self._start_error
         if self._start_error is None:
             try:
-                self._fetcher = Fetcher(self._recipe, context, self._stacker, watched=self._watched)
+                self._fetcher = Fetcher(self._spec, context, self._stacker, watched=self._watched)
             except Exception as error:
                 self._open_error = error
 
@@ -89,7 +89,7 @@ class WorkerJob:
         torch.manual_seed(seed)
         np.random.seed(torch_worker._generate_state(base_seed, worker))
         torch_worker._worker_info = torch_worker.WorkerInfo(
-            id=worker, num_workers=self._workers, seed=seed, dataset=self._recipe.dataset
+            id=worker, num_workers=self._workers, seed=seed, dataset=self._spec.dataset
         )
         if self._init is not None:
             self._init(worker)

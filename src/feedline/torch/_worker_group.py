@@ -11,7 +11,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe
 from torch.utils.data.dataloader import _get_distributed_settings, _sharding_worker_init_fn
 
 from feedline.errors import WorkerError
-from feedline.torch._fetch import Recipe
+from feedline.torch._fetch import FetchSpec
 from feedline.torch._pinning import Pinner
 from feedline.torch._worker import WorkerJob
 from feedline.workers.process._pool import ProcessPool
@@ -21,7 +21,7 @@ class _WorkerRuntimeError(WorkerError, RuntimeError):
     """torch raises `RuntimeError` for a timeout or a dead worker, and programs catch that."""
 
 
-class Order(NamedTuple):
+class Assignment(NamedTuple):
     """Work that has been given to a worker."""
 
     worker: int
@@ -35,41 +35,43 @@ def _close(pool: ProcessPool, pinner: Pinner | None) -> None:
         pinner.close()
 
 
-class Crew:
+class WorkerGroup:
     """Ends its workers when it is closed, dropped, or the program exits."""
 
-    def __init__(self, loader: Any, recipe: Recipe, base_seed: int, *, pin: bool, pin_device: str | None) -> None:
+    def __init__(self, loader: Any, spec: FetchSpec, base_seed: int, *, pin: bool, pin_device: str | None) -> None:
         init = loader.worker_init_fn
-        if isinstance(recipe.dataset, IterDataPipe | MapDataPipe):
+        if isinstance(spec.dataset, IterDataPipe | MapDataPipe):
             init = functools.partial(_sharding_worker_init_fn, init, *_get_distributed_settings())
         self._timeout = loader.timeout or None
         self._turns = [0] * loader.num_workers
         # A stream's position dies with its worker, so it cannot be run again.
-        watched = bool(self._timeout) or recipe.stream
-        self._job = WorkerJob(recipe, loader.num_workers, base_seed, init, watched=watched)
+        watched = bool(self._timeout) or spec.stream
+        self._job = WorkerJob(spec, loader.num_workers, base_seed, init, watched=watched)
         fork = (loader.multiprocessing_context or torch.multiprocessing).get_start_method() == "fork"
-        self._pool = ProcessPool(self._job, loader.num_workers, None, None, fork=fork, rerun=not recipe.stream)
+        self._pool = ProcessPool(self._job, loader.num_workers, None, None, fork=fork, rerun=not spec.stream)
         self.sound = True  # until a worker hangs or is lost for good; another pass then needs new ones
         self._pinner = Pinner(pin_device) if pin else None
         self.close = weakref.finalize(self, _close, self._pool, self._pinner)
 
-    def give(self, worker: int, work: Any) -> Order:
+    def submit(self, worker: int, work: Any) -> Assignment:
         task = self._turns[worker], work
         self._turns[worker] += 1
         future = self._pool.submit(task, worker=worker)
-        return Order(worker, task, self._pinner.after(future) if self._pinner else future)
+        return Assignment(worker, task, self._pinner.after(future) if self._pinner else future)
 
-    def wait(self, wanted: Sequence[Order], others: Sequence[Order] = ()) -> int:
+    def wait(self, wanted: Sequence[Assignment], others: Sequence[Assignment] = ()) -> int:
         """Returns the index of one of `wanted` that has finished.
 
         As in torch, the timeout is the longest that the caller waits with no batch arriving at all.
         """
         while True:
-            for index, order in enumerate(wanted):
-                if order.future.done():
+            for index, assignment in enumerate(wanted):
+                if assignment.future.done():
                     return index
-            pending = [order.future for order in others if not order.future.done()] if self._timeout else []
-            if not wait([*pending, *(order.future for order in wanted)], self._timeout, FIRST_COMPLETED).done:
+            pending = (
+                [assignment.future for assignment in others if not assignment.future.done()] if self._timeout else []
+            )
+            if not wait([*pending, *(assignment.future for assignment in wanted)], self._timeout, FIRST_COMPLETED).done:
                 self.sound, late = False, wanted[0]
                 culprit = self._job.blame(late.task, *self._pool.last_mark(late.worker))
                 raise _WorkerRuntimeError(
@@ -77,12 +79,12 @@ class Crew:
                     f"{late.worker}); if it is slow rather than stuck, raise `timeout`"
                 )
 
-    def result(self, order: Order) -> Any:
+    def result(self, assignment: Assignment) -> Any:
         """What a worker returned, or else its error."""
         try:
-            return order.future.result()
+            return assignment.future.result()
         except WorkerError as error:
             self.sound = False
             raise _WorkerRuntimeError(*error.args) from error.__cause__
         finally:
-            del order  # the error's traceback holds this frame, which must not hold the error in turn
+            del assignment  # the error's traceback holds this frame, which must not hold the error in turn

@@ -71,7 +71,7 @@ class TrainerMixin:
         if not isinstance(dataloader, Loader):
             return self._base().evaluation_loop(dataloader, *arguments, **options)
         feed = EvaluationFeed(dataloader, self._accepted_fields(), self.accelerator, self._peers())
-        with _replaced(self, _evaluating=feed, gather_function=feed.gather), contextlib.closing(feed):
+        with _override(self, _evaluating=feed, gather_function=feed.gather), contextlib.closing(feed):
             return self._base().evaluation_loop(feed, *arguments, **options)
 
     def prediction_step(self, *arguments: Any, **options: Any) -> Any:
@@ -92,13 +92,13 @@ class TrainerMixin:
                 self._check_accumulation(loader)
                 self._restore(loader, resume_from_checkpoint)
                 feed = TrainingFeed(loader, self._accepted_fields())
-                undo.enter_context(_replaced(self, _training=feed))
+                undo.enter_context(_override(self, _training=feed))
                 if not hasattr(self._base(), "get_resumed_dataloader"):
                     # Older releases have no hook for their skipping, only this switch.
-                    undo.enter_context(_replaced(self.args, ignore_data_skip=True))
+                    undo.enter_context(_override(self.args, ignore_data_skip=True))
                 return feed
 
-            undo.enter_context(_replaced(self, get_train_dataloader=make_feed))
+            undo.enter_context(_override(self, get_train_dataloader=make_feed))
             run = self._base()._inner_training_loop
             return run(*arguments, resume_from_checkpoint=resume_from_checkpoint, **options)
 
@@ -176,7 +176,7 @@ def _read_state(path: Path) -> Any:
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+def _override(owner: Any, **attributes: Any) -> Iterator[None]:
     """Sets instance attributes for a while."""
     own = dict(vars(owner))
     vars(owner).update(attributes)

@@ -118,9 +118,9 @@ class EvaluationFeed(_Feed):
         if self.loss_is_next:
             self.loss_is_next = False
             results = results[:1].expand(len(self._real))
-        return map_leaves(lambda leaf: self._gathered(leaf) if is_tensor(leaf) else leaf, results)
+        return map_leaves(lambda leaf: self._gather_tensor(leaf) if is_tensor(leaf) else leaf, results)
 
-    def _gathered(self, tensor: Any) -> Any:
+    def _gather_tensor(self, tensor: Any) -> Any:
         torch, accelerator = self._torch, self._accelerator
         tensor = torch.atleast_1d(tensor)
         if not (self._reports and self._real.any()):

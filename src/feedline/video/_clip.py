@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline._checks import check_choice
 from feedline.dataset._protocols import BuiltinTransform
 from feedline.errors import ConfigError
 from feedline.image import _arguments as check
@@ -14,7 +15,7 @@ from feedline.image._render import Renderer
 from feedline.plan._keys import fold
 from feedline.plan._types import Keys
 from feedline.video._container import pyav
-from feedline.video._decoder import Cursor
+from feedline.video._decoder import FrameCursor
 from feedline.video._index import VideoIndex
 from feedline.video._media import Media, as_video
 from feedline.video._pixels import to_rgb
@@ -56,8 +57,8 @@ class Clip(BuiltinTransform):
         pyav()
         self._frames = check.count("frames", frames, most=2**20)
         self._stride = check.count("stride", stride, most=2**31)
-        self._sample = check.one_of("sample", sample, ("random", "center", "uniform"))
-        self._layout = check.one_of("layout", layout, ("TCHW", "THWC", "CTHW"))
+        self._sample = check_choice("sample", sample, ("random", "center", "uniform"))
+        self._layout = check_choice("layout", layout, ("TCHW", "THWC", "CTHW"))
         if sample == "uniform" and stride != 1:
             raise ConfigError(f'sample="uniform" spreads the frames over the whole video; leave out stride={stride}')
         if views is not None and not (isinstance(views, tuple | list) and len(views) == 2):
@@ -119,7 +120,7 @@ class Clip(BuiltinTransform):
             for step, number in enumerate(numbers):
                 places.setdefault(number, []).append((clip, step))
         wanted, header = sorted(places), index.header
-        with contextlib.closing(Cursor(media, index)) as cursor:
+        with contextlib.closing(FrameCursor(media, index)) as cursor:
             for number, frame in zip(wanted, cursor.read(wanted, once=True), strict=True):
                 pixels = [to_rgb(frame, header)]
                 for clip, step in places[number]:

@@ -37,7 +37,7 @@ def naming_failures(media: Media) -> Iterator[None]:
         raise bad_video(media, f"is damaged: FFmpeg says {error.strerror!r}") from error
 
 
-class _File:
+class _MediaFile:
     """`media` as a file. It has no name, from which FFmpeg could guess a format or the path of a neighbour."""
 
     def __init__(self, media: Media) -> None:
@@ -67,7 +67,7 @@ def open_container(media: Media) -> Any:
     av = pyav()
     try:
         return av.open(
-            _File(media),
+            _MediaFile(media),
             "r",
             container_options={"format_whitelist": _DEMUXERS, "protocol_whitelist": "none", "enable_drefs": "0"},
             options={"max_pixels": str(MAX_PIXELS), "skip_loop_filter": "all"},  # for the frames that probing decodes

@@ -25,7 +25,7 @@ class _Lost(Exception):
     """A short cut did not lead to the frame."""
 
 
-class _Run:
+class _PacketDecoder:
     """A decoder on its way through the packets from `start`. Each packet's time is replaced by its number.
 
     Without `start`, it is the plain sequential decode that defines the frames: it leaves nothing out, and counts.
@@ -126,12 +126,12 @@ def _demux_from(container: Any, stream: Any, index: VideoIndex, start: int) -> G
             yield packet
 
 
-class Cursor:
+class FrameCursor:
     """Reads frames of one video, and goes on from where it stopped when it can. One thread uses it at a time."""
 
     def __init__(self, media: Media, index: VideoIndex) -> None:
         self._media, self._index = media, index
-        self._run: _Run | None = None
+        self._run: _PacketDecoder | None = None
 
     def close(self) -> None:
         if self._run is not None:
@@ -164,10 +164,10 @@ class Cursor:
         except _Lost:
             raise bad_video(self._media, f"is damaged: frame {number} cannot be decoded") from None
 
-    def _restart(self, start: int | None) -> _Run:
+    def _restart(self, start: int | None) -> _PacketDecoder:
         # A new decoder, since a flushed one keeps parameter sets and pictures from elsewhere in the stream.
         self.close()
-        self._run = _Run(self._media, self._index, start)
+        self._run = _PacketDecoder(self._media, self._index, start)
         return self._run
 
     def _expect(self, first: int, last: int) -> None:

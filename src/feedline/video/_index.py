@@ -13,7 +13,7 @@ KIND = "video1"
 # One for each packet, in decoding order.
 PACKET = np.dtype(
     [
-        ("offset", "<i8"),  # of its bytes if `Header.direct`; otherwise as the demuxer reports it
+        ("offset", "<i8"),  # of its bytes if `VideoHeader.direct`; otherwise as the demuxer reports it
         ("stamp", "<i8"),  # a time from which the demuxer reaches it
         ("size", "<i4"),
         ("frame", "<i4"),  # the frame that the decoder makes of it, or -1
@@ -26,14 +26,14 @@ FRAME = np.dtype(
         ("time", "<f8"),
         ("packet", "<i4"),
         ("start", "<i4"),  # the packet from which to decode it
-        ("checksum", "<u4"),  # if `Header.checked`
+        ("checksum", "<u4"),  # if `VideoHeader.checked`
         ("key", "?"),
     ]
 )
 
 
 @dataclasses.dataclass(frozen=True)
-class Header:
+class VideoHeader:
     stream: int
     codec: str
     decoder: str
@@ -58,7 +58,7 @@ class Header:
 
 @dataclasses.dataclass(frozen=True)
 class VideoIndex:
-    header: Header
+    header: VideoHeader
     packets: NDArray[np.void]
     frames: NDArray[np.void]
 
@@ -74,4 +74,4 @@ class VideoIndex:
     def from_entry(entry: dict[str, Any]) -> "VideoIndex":
         """Copies the tables, so that a program may hold more readers than it may hold memory maps."""
         packets, frames = np.array(entry["packets"]).view(PACKET), np.array(entry["frames"]).view(FRAME)
-        return VideoIndex(Header(**entry["header"]), packets, frames)
+        return VideoIndex(VideoHeader(**entry["header"]), packets, frames)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.video._container import pyav
-from feedline.video._index import Header
+from feedline.video._index import VideoHeader
 
 
 class _Scalers(threading.local):
@@ -30,7 +30,7 @@ _scalers = _Scalers()
 _TURNS = [(0, 0, 0), (0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 0, 0), (1, 0, 1), (1, 1, 1), (1, 1, 0)]
 
 
-def to_rgb(frame: Any, header: Header) -> NDArray[np.uint8]:
+def to_rgb(frame: Any, header: VideoHeader) -> NDArray[np.uint8]:
     """HWC, by the frame's own colour matrix and range. Frames of another size get the first one's."""
     rgb = _scalers.get().reformat(frame, header.width, header.height, "rgb24", threads=1)
     pixels: NDArray[np.uint8] = rgb.to_ndarray()

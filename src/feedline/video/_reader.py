@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.video._container import pyav
-from feedline.video._decoder import Cursor
+from feedline.video._decoder import FrameCursor
 from feedline.video._media import Media, as_video
 from feedline.video._pixels import to_rgb, upright
 from feedline.video._scan import index_of
@@ -21,10 +21,10 @@ _MAX_IDLE_DECODERS = 8
 
 # Where the readers that were used last have stopped. A read takes its cursor out and then puts it back, each in one
 # atomic step, so threads never share a decoder and there is no lock for a fork to inherit.
-_idle: OrderedDict[object, Cursor] = OrderedDict()
+_idle: OrderedDict[object, FrameCursor] = OrderedDict()
 
 
-def _park(owner: object, cursor: Cursor) -> None:
+def _park(owner: object, cursor: FrameCursor) -> None:
     if _idle.setdefault(owner, cursor) is not cursor:
         cursor.close()
     with contextlib.suppress(KeyError):
@@ -94,7 +94,7 @@ class Reader:
             rows.setdefault(number % count, []).append(row)
         batch = np.empty((len(numbers), *header.upright_size, 3), np.uint8)
         wanted = sorted(rows)
-        cursor = _idle.pop(self._owner, None) or Cursor(Media(self._video), self._index)
+        cursor = _idle.pop(self._owner, None) or FrameCursor(Media(self._video), self._index)
         try:
             for number, frame in zip(wanted, cursor.read(wanted, once=False), strict=True):
                 batch[rows[number]] = upright(to_rgb(frame, header), header.orientation)

@@ -21,7 +21,7 @@ from feedline.video._container import (
     pyav,
 )
 from feedline.video._decoder import decode_in_order
-from feedline.video._index import FRAME, KIND, PACKET, Header, VideoIndex
+from feedline.video._index import FRAME, KIND, PACKET, VideoHeader, VideoIndex
 from feedline.video._media import Media
 from feedline.video._nal import UnitScan
 from feedline.video._pixels import checksum, orientation
@@ -39,7 +39,7 @@ _SEEN = np.dtype([("pts", "i8"), ("dts", "i8"), ("position", "i8"), ("size", "i4
 
 
 @dataclasses.dataclass
-class _Survey:
+class _PacketScan:
     """What one pass of the demuxer shows."""
 
     packets: NDArray[np.void]
@@ -69,38 +69,38 @@ def _scan(media: Media) -> VideoIndex:
     with naming_failures(media), open_container(media) as container:
         stream = _video_stream(media, container)
         context = stream.codec_context
-        survey = _survey(media, container, stream)
-        timed = _times_name_frames(container, context, survey)
-        frames = _frames_by_time(survey) if timed else _frames_by_decoding(media, stream.index, survey)
+        scan = _scan_packets(media, container, stream)
+        timed = _times_name_frames(container, context, scan)
+        frames = _frames_by_time(scan) if timed else _frames_by_decoding(media, stream.index, scan)
         rate = float(stream.average_rate or stream.guessed_rate or 25)
-        frames["time"] = _times(survey.packets["pts"], frames["packet"], float(stream.time_base), rate)
-        direct = timed and survey.offsets is not None
-        header = Header(
+        frames["time"] = _times(scan.packets["pts"], frames["packet"], float(stream.time_base), rate)
+        direct = timed and scan.offsets is not None
+        header = VideoHeader(
             stream.index,
             context.codec.canonical_name,
             context.name,
-            survey.units.options if survey.units else {},
+            scan.units.options if scan.units else {},
             (context.extradata or b"").hex(),
             context.reorder_depth,
-            int(survey.first_frame.colorspace),
-            int(survey.first_frame.color_range),
-            survey.first_frame.height,
-            survey.first_frame.width,
-            orientation(survey.first_frame),
+            int(scan.first_frame.colorspace),
+            int(scan.first_frame.color_range),
+            scan.first_frame.height,
+            scan.first_frame.width,
+            orientation(scan.first_frame),
             fps=_mean_rate(frames["time"], rate),
             direct=direct,
             checked=not timed,
         )
-    seen = survey.packets
+    seen = scan.packets
     packets = np.zeros(len(seen), PACKET)
-    packets["offset"] = survey.offsets if direct else seen["position"]
+    packets["offset"] = scan.offsets if direct else seen["position"]
     packets["stamp"] = np.where(seen["dts"] == _NO_TIME, seen["pts"], seen["dts"])
     packets["size"] = seen["size"]
     packets["frame"] = -1
     known = np.flatnonzero(frames["packet"] >= 0)
     packets["frame"][frames["packet"][known]] = known
-    if timed and survey.units:
-        packets["unreferenced"] = survey.units.unreferenced()
+    if timed and scan.units:
+        packets["unreferenced"] = scan.units.unreferenced()
     return VideoIndex(header, packets, frames)
 
 
@@ -117,11 +117,11 @@ def _video_stream(media: Media, container: Any) -> Any:
     if context.width * context.height > MAX_PIXELS:
         problem = f"has frames of {context.width}x{context.height}, past the limit of {MAX_PIXELS:,} pixels"
         raise bad_video(media, problem, "scale it down")
-    prepare_decoder(context, {"skip_loop_filter": "all"})  # the survey looks at no pixel
+    prepare_decoder(context, {"skip_loop_filter": "all"})  # the scan looks at no pixel
     return stream
 
 
-def _survey(media: Media, container: Any, stream: Any) -> _Survey:
+def _scan_packets(media: Media, container: Any, stream: Any) -> _PacketScan:
     context = stream.codec_context
     codec = context.codec.canonical_name
     units = UnitScan(codec, context.extradata or b"") if codec in ("h264", "hevc") else None
@@ -150,7 +150,7 @@ def _survey(media: Media, container: Any, stream: Any) -> _Survey:
         raise bad_video(media, "holds no frames: it is truncated, or points to other files, which are not followed")
     if first is None:
         raise bad_video(media, "is damaged: none of its frames can be decoded")
-    return _Survey(np.array(rows, _SEEN), offsets, units, first, reconfigured)
+    return _PacketScan(np.array(rows, _SEEN), offsets, units, first, reconfigured)
 
 
 def _first_frame(context: Any, packet: Any, *, alone: bool) -> Any:
@@ -167,12 +167,12 @@ def _or(value: int | None, otherwise: int) -> int:
     return otherwise if value is None else value
 
 
-def _times_name_frames(container: Any, context: Any, survey: _Survey) -> bool:
+def _times_name_frames(container: Any, context: Any, scan: _PacketScan) -> bool:
     """Whether a sequential decode gives one frame for each packet that is not hidden, in the order of their times."""
-    seen, units = survey.packets, survey.units
+    seen, units = scan.packets, scan.units
     pts, dts = seen["pts"], seen["dts"][seen["dts"] != _NO_TIME]
     in_order = bool(np.all(pts[1:] > pts[:-1]))
-    if survey.reconfigured or context.field_order not in _PROGRESSIVE_OR_UNKNOWN or np.any(pts == _NO_TIME):
+    if scan.reconfigured or context.field_order not in _PROGRESSIVE_OR_UNKNOWN or np.any(pts == _NO_TIME):
         return False
     if context.codec.intra_only:
         return in_order
@@ -183,7 +183,7 @@ def _times_name_frames(container: Any, context: Any, survey: _Survey) -> bool:
     if units and not (units.regular and units.starts[0]):
         return False
     # A stream that was cut out of a longer one begins with frames that cannot be decoded.
-    if not seen["key"][0] or pts[0] != pts.min() or survey.first_frame.pts != pts[~seen["hidden"]].min():
+    if not seen["key"][0] or pts[0] != pts.min() or scan.first_frame.pts != pts[~seen["hidden"]].min():
         return False
     # Times that rise with every packet, in a stream that reorders, were made up by a tool that remuxed it.
     if in_order:
@@ -191,11 +191,11 @@ def _times_name_frames(container: Any, context: Any, survey: _Survey) -> bool:
     return bool(units and len(np.unique(pts)) == len(pts) and np.all(dts[1:] >= dts[:-1]))
 
 
-def _frames_by_time(survey: _Survey) -> NDArray[np.void]:
-    seen = survey.packets
+def _frames_by_time(scan: _PacketScan) -> NDArray[np.void]:
+    seen = scan.packets
     shown = np.flatnonzero(~seen["hidden"])
     order = shown[np.argsort(seen["pts"][shown])]
-    starts = np.flatnonzero(seen["key"] & (survey.units.starts if survey.units else True))
+    starts = np.flatnonzero(seen["key"] & (scan.units.starts if scan.units else True))
     # A frame starts from the last key frame that is neither decoded nor shown after it. The second condition sends the
     # leading frames of an open GOP to the GOP before.
     decoded_before = np.searchsorted(starts, order, "right")
@@ -207,7 +207,7 @@ def _frames_by_time(survey: _Survey) -> NDArray[np.void]:
     return frames
 
 
-def _frames_by_decoding(media: Media, stream_index: int, survey: _Survey) -> NDArray[np.void]:
+def _frames_by_decoding(media: Media, stream_index: int, scan: _PacketScan) -> NDArray[np.void]:
     rows: list[tuple[float, int, int, int, bool]] = []
     start, claimed = 0, set()
     with open_container(media) as container:
@@ -219,7 +219,7 @@ def _frames_by_decoding(media: Media, stream_index: int, survey: _Survey) -> NDA
             for frame in decode_in_order(stream.codec_context, packet, started=bool(rows)):
                 source = frame.pts if frame.pts is not None and frame.pts not in claimed else -1
                 claimed.add(source)
-                key = bool(source >= 0 and frame.key_frame and survey.packets["key"][source])
+                key = bool(source >= 0 and frame.key_frame and scan.packets["key"][source])
                 start = source if key and rows else start
                 rows.append((0.0, source, start, checksum(frame), key))
     return np.array(rows, FRAME)

@@ -22,7 +22,7 @@ def seed_globals(key: int) -> None:
 
 
 @contextlib.contextmanager
-def globals_kept() -> Iterator[None]:
+def preserve_globals() -> Iterator[None]:
     """Leaves the generators as they were."""
     generator = torch_generator()
     saved = random.getstate(), np.random.get_state(legacy=False), None if generator is None else generator.get_state()

@@ -21,11 +21,11 @@ class Divisible(Protocol):
     def split(self, task: Any, ways: int) -> Sequence[Any] | None:
         """Up to `ways` smaller tasks, of which the i-th always runs on the same machine; `None` leaves it whole."""
 
-    def joined(self, task: Any, results: list[Any]) -> Any:
+    def join(self, task: Any, results: list[Any]) -> Any:
         """A task whose result is that of `task`, made from the results of its parts."""
 
 
-class Pool(Protocol):
+class WorkerPool(Protocol):
     """Workers that run one `Job`."""
 
     def submit(self, task: Any) -> "Future[Any]":

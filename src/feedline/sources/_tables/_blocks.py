@@ -13,30 +13,30 @@ from feedline.sources._tables._column_buffers import OBJECTS
 
 
 class Block:
-    """The rows from `starts[0]` to `starts[-1]`, in pieces that each have all the leaves."""
+    """The rows from `starts[0]` to `starts[-1]`, in pieces that each have all the `ColumnBuffers`."""
 
     def __init__(self, starts: list[int], pieces: Sequence[Sequence[Any]]) -> None:
         self.starts, self.pieces = starts, pieces
-        self.objects = [[leaf for leaf in piece if not isinstance(leaf, dict)] for piece in pieces]
+        self.objects = [[buffers for buffers in piece if not isinstance(buffers, dict)] for piece in pieces]
         self.handle = native.make_block(
-            starts, [[_buffers(leaf) for leaf in piece if isinstance(leaf, dict)] for piece in pieces]
+            starts, [[_buffers(buffers) for buffers in piece if isinstance(buffers, dict)] for piece in pieces]
         )
 
 
-def joined_blocks(blocks: Sequence[Block]) -> Block:
+def join_blocks(blocks: Sequence[Block]) -> Block:
     """Blocks that follow one another, as one."""
     starts = [start for block in blocks for start in block.starts[:-1]]
     return Block([*starts, blocks[-1].starts[-1]], [piece for block in blocks for piece in block.pieces])
 
 
-def _buffers(leaf: Mapping[str, Any]) -> Any:
-    data, offsets, missing = (leaf.get(name) for name in ("data", "offsets", "missing"))
+def _buffers(buffers: Mapping[str, Any]) -> Any:
+    data, offsets, missing = (buffers.get(name) for name in ("data", "offsets", "missing"))
     raw = [None if array is None else array.view(np.uint8) for array in (data, offsets, missing)]
-    return raw[0], leaf["data"].itemsize, raw[1], 0 if offsets is None else offsets.itemsize, raw[2]
+    return raw[0], buffers["data"].itemsize, raw[1], 0 if offsets is None else offsets.itemsize, raw[2]
 
 
 def gather(blocks: Collection[Block], ids: Ids, modes: Sequence[int]) -> list[Any]:
-    """Reads the rows `ids` from the blocks that hold them, and returns one result for each leaf."""
+    """Reads the rows `ids` from the blocks that hold them, and returns one result for each of `modes`."""
     fast = iter(native.gather([block.handle for block in blocks], ids, [mode for mode in modes if mode != OBJECTS]))
     if OBJECTS not in modes:
         return list(fast)
@@ -46,7 +46,7 @@ def gather(blocks: Collection[Block], ids: Ids, modes: Sequence[int]) -> list[An
         block = ordered[bisect_right(firsts, index) - 1]
         piece = bisect_right(block.starts, index) - 1
         places.append((block.objects[piece], index - block.starts[piece]))
-    slow = ([arrays[leaf][row].as_py() for arrays, row in places] for leaf in range(len(modes)))
+    slow = ([arrays[buffers][row].as_py() for arrays, row in places] for buffers in range(len(modes)))
     return [next(slow if mode == OBJECTS else fast) for mode in modes]
 
 
@@ -54,8 +54,8 @@ def to_entry(sizes: list[int], pieces: Sequence[Sequence[Any]]) -> dict[str, Any
     """Pieces of these sizes as the values of a cache entry."""
     entry: dict[str, Any] = {"sizes": sizes}
     for number, piece in enumerate(pieces):
-        for place, leaf in enumerate(piece):
-            for part, array in (leaf if isinstance(leaf, dict) else {"arrow": _serialized(leaf)}).items():
+        for place, buffers in enumerate(piece):
+            for part, array in (buffers if isinstance(buffers, dict) else {"arrow": _serialize(buffers)}).items():
                 entry[f"{number} {place} {part}"] = array
     return entry
 
@@ -72,7 +72,7 @@ def from_entry(entry: Mapping[str, Any]) -> tuple[list[int], list[list[Any]]]:
     return entry["sizes"], [list(piece.values()) for piece in pieces]
 
 
-def _serialized(array: Any) -> Any:
+def _serialize(array: Any) -> Any:
     batch, sink = pa.RecordBatch.from_arrays([array], ["values"]), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_batch(batch)

@@ -34,7 +34,7 @@ def merge_cells(a: Type, b: Type) -> Type:
     return TEXT if merged == MIXED or merged.kind == "text" or merged.form == "opaque" else merged
 
 
-class Survey:
+class CellTypeInference:
     """What the cells of one column in one file show about its type."""
 
     def __init__(self, name: str, delimiter: str) -> None:
@@ -111,7 +111,7 @@ class Survey:
 
 
 def convert(cells: Sequence[str], column: Type) -> Any:
-    """Cells that a `Survey` has seen, in the form of their column."""
+    """Cells that a `CellTypeInference` has seen, in the form of their column."""
     if column.form != "number":
         return list(cells)
     if column.kind == "int" and not column.missing:

@@ -1,4 +1,4 @@
-"""Arrow arrays as flat buffers ("leaves") that one native call gathers rows from.
+"""Arrow arrays as flat buffers that one native call gathers rows from.
 
 This module keeps to buffers where it can: many of pyarrow's conversions import pandas, which takes half a second.
 """
@@ -14,11 +14,11 @@ from feedline._native import tables as native
 from feedline.plan._types import Ids
 from feedline.sources._tables._types import EXACT_IN_FLOAT, NOTHING, Type, as_column, merge, records
 
-# The mode of a leaf that stays an Arrow array, and is converted a value at a time.
+# The mode of a column that stays an Arrow array, and is converted a value at a time.
 OBJECTS = -1
 MAX_NESTING = 64
 
-Leaf = dict[str, NDArray[Any]]  # "data", and where needed "offsets" and "missing"
+ColumnBuffers = dict[str, NDArray[Any]]  # "data", and where needed "offsets" and "missing"
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -103,21 +103,21 @@ def is_huge(least: int, greatest: int) -> bool:
 
 
 def modes(column: Type) -> list[int]:
-    """How each of the column's leaves is gathered."""
+    """How each of the column's `ColumnBuffers` is gathered."""
     if column.form == "record":
         return [mode for part in column.fields.values() for mode in modes(part)]
     by_name = {"number": native.NUMBERS, "vector": native.VECTORS, "text": native.TEXT, "bytes": native.BYTES}
     return [by_name.get(column.kind if column.form == "plain" else column.form, OBJECTS)]
 
 
-def leaves(array: Any, column: Type) -> Iterator[Any]:
-    """A `Leaf`, or for `OBJECTS` an array, for each of `modes(column)`. They share its memory if they can."""
+def to_buffers(array: Any, column: Type) -> Iterator[Any]:
+    """A `ColumnBuffers`, or for `OBJECTS` an array, for each of `modes(column)`. They share its memory if they can."""
     array = plain(array)
     absent = pa.types.is_null(array.type)
     if column.form == "record":
         parts = {} if absent else dict(zip((part.name for part in array.type), array.flatten(), strict=True))
         for name, part in column.fields.items():
-            yield from leaves(parts.get(name, array), part)
+            yield from to_buffers(parts.get(name, array), part)
     elif column.form == "number":
         yield {"data": _numbers(array, column.dtype)}
     elif column.form == "vector":
@@ -130,7 +130,7 @@ def leaves(array: Any, column: Type) -> Iterator[Any]:
 
 
 def assemble(gathered: Iterator[Any], column: Type) -> Any:
-    """Makes a batch's column from what was gathered for its leaves."""
+    """Makes a batch's column from what was gathered for its `ColumnBuffers`."""
     if column.form == "record":
         return records({name: assemble(gathered, part) for name, part in column.fields.items()})
     result = next(gathered)
@@ -160,8 +160,8 @@ def expanded_bytes(array: Any) -> int:
 
 def _bits(array: Any, buffer: int) -> NDArray[np.bool_]:
     first, skipped = divmod(array.offset, 8)
-    packed = np.frombuffer(array.buffers()[buffer], np.uint8)[first:]
-    return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(np.bool_)
+    bitmap = np.frombuffer(array.buffers()[buffer], np.uint8)[first:]
+    return np.unpackbits(bitmap, count=skipped + len(array), bitorder="little")[skipped:].view(np.bool_)
 
 
 def _missing(array: Any) -> NDArray[np.bool_]:
@@ -190,7 +190,7 @@ def _numbers(array: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     return values
 
 
-def _strings(array: Any) -> Leaf:
+def _strings(array: Any) -> ColumnBuffers:
     if array.type not in _TEXT[:2] + _BYTES[:2]:
         array = array.cast(pa.large_string() if array.type in _TEXT else pa.large_binary())
     if not len(array):
@@ -199,8 +199,8 @@ def _strings(array: Any) -> Leaf:
     _, starts, data = array.buffers()
     offsets = np.frombuffer(starts, dtype, len(array) + 1, array.offset * dtype.itemsize)
     first = offsets[0]
-    leaf: Leaf = {"data": np.frombuffer(data or b"", np.uint8)[first : offsets[-1]]}
-    leaf["offsets"] = offsets - first if first else offsets
+    buffers: ColumnBuffers = {"data": np.frombuffer(data or b"", np.uint8)[first : offsets[-1]]}
+    buffers["offsets"] = offsets - first if first else offsets
     if array.null_count:
-        leaf["missing"] = _missing(array)
-    return leaf
+        buffers["missing"] = _missing(array)
+    return buffers

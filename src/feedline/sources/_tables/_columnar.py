@@ -17,10 +17,10 @@ from feedline.errors import FeedlineError, SourceError
 from feedline.plan._keys import fold
 from feedline.plan._types import Ids
 from feedline.sources._tables import _block_cache
-from feedline.sources._tables._block_cache import Kept, Part, thrashing_message
-from feedline.sources._tables._blocks import Block, from_entry, gather, joined_blocks, to_entry
-from feedline.sources._tables._column_buffers import assemble, declared_type, leaves, list_lengths, modes
-from feedline.sources._tables._source import TableSource, listed
+from feedline.sources._tables._block_cache import BlockCache, CachedBlock, thrashing_message
+from feedline.sources._tables._blocks import Block, from_entry, gather, join_blocks, to_entry
+from feedline.sources._tables._column_buffers import assemble, declared_type, list_lengths, modes, to_buffers
+from feedline.sources._tables._source import TableSource, format_names
 from feedline.sources._tables._types import Type
 from feedline.storage import _cache
 from feedline.storage._file import File
@@ -36,7 +36,7 @@ _REMEMBERED_AHEAD = 4096
 
 
 @contextlib.contextmanager
-def blaming(file: File, what: str) -> Iterator[None]:
+def blame_file(file: File, what: str) -> Iterator[None]:
     """Turns what pyarrow raises on a bad file into an error that names it."""
     try:
         yield
@@ -51,7 +51,7 @@ def schema_types(file: File, schema: Any, columns: list[str] | None) -> dict[str
     """The declared types of those of `columns` that the file has."""
     parts = [part for part in schema if columns is None or part.name in columns]
     if twice := [name for name, count in Counter(part.name for part in parts).items() if count > 1]:
-        raise SourceError(f"{file} has several columns named {listed(twice)}; leave them out with `columns=`")
+        raise SourceError(f"{file} has several columns named {format_names(twice)}; leave them out with `columns=`")
     try:
         return {part.name: declared_type(part.type) for part in parts}
     except ValueError as error:
@@ -71,7 +71,7 @@ class ColumnarSource(TableSource):
         self._block_bytes: list[int] = []
         super().__init__(files, build, columns)
         self._modes = {name: modes(column) for name, column in self.types.items()}
-        self._kept: Kept[Block] = Kept()
+        self._blocks: BlockCache[Block] = BlockCache()
         self._filled_blocks = len(self.layout()[0])
         self._asked_ahead: set[int] = set()
 
@@ -100,10 +100,10 @@ class ColumnarSource(TableSource):
         return notes
 
     def _read(self, ids: Ids, names: tuple[str, ...]) -> dict[str, Any]:
-        if len(self) and (whole := self._kept.whole(self._filled_blocks, names, joined_blocks)) is not None:
+        if len(self) and (whole := self._blocks.join_all(self._filled_blocks, names, join_blocks)) is not None:
             return self._gather([whole], ids, names)
         counts = native.count_by_run(self._block_starts, ids)
-        blocks = self._kept.take(counts, names)
+        blocks = self._blocks.take(counts, names)
         if len(blocks) < len(counts):
             absent = {block: count for block, count in counts.items() if block not in blocks}
             if len(absent) > 1 and sum(self._block_bytes[block] for block in absent) > _block_cache.MEMORY_BYTES:
@@ -137,8 +137,8 @@ class ColumnarSource(TableSource):
         pass_number = current().pass_number
 
         def opened(block: int) -> Block:
-            return self._kept.open(
-                block, names, counts[block], lambda: self._part(block, names, pass_number, rows[block])
+            return self._blocks.open(
+                block, names, counts[block], lambda: self._load_block(block, names, pass_number, rows[block])
             )
 
         if len(counts) == 1:
@@ -155,19 +155,25 @@ class ColumnarSource(TableSource):
         number = bisect_right(self._file_blocks, block) - 1
         return number, block - self._file_blocks[number]
 
-    def _part(self, block: int, names: tuple[str, ...], pass_number: int, row: int) -> Part[Block]:
+    def _load_block(self, block: int, names: tuple[str, ...], pass_number: int, row: int) -> CachedBlock[Block]:
         number, local = self._block_in_file(block)
         built: dict[str, Any] = {}
 
         def build() -> dict[str, Any]:
-            if self._kept.is_thrashing(block, names, pass_number, row):
+            if self._blocks.is_thrashing(block, names, pass_number, row):
                 raise SourceError(thrashing_message(self._files[number], sum(self._block_bytes)))
             built.update(to_entry(*self._pieces(block, names)))
             return built
 
         if self._in_place(number):
             sizes, pieces = self._pieces(block, names)
-            arrays = (array for piece in pieces for leaf in piece if isinstance(leaf, dict) for array in leaf.values())
+            arrays = (
+                array
+                for piece in pieces
+                for buffers in piece
+                if isinstance(buffers, dict)
+                for array in buffers.values()
+            )
             cached, held = 0, sum(array.nbytes for array in arrays if array.flags.writeable)
         else:
             key = (self.index_kind, self._files[number], local, [(name, self.types[name].dump()) for name in names])
@@ -177,11 +183,11 @@ class ColumnarSource(TableSource):
             held = sum(array.nbytes for name, array in stored.items() if name in built and array is built[name])
             cached = sum(array.nbytes for array in stored.values()) - held
         starts = list(itertools.accumulate(sizes, initial=int(self._block_starts[block])))
-        return Part(Block(starts, pieces), sum(sizes), cached, held)
+        return CachedBlock(Block(starts, pieces), sum(sizes), cached, held)
 
     def _table(self, block: int, names: Sequence[str]) -> Any:
         number, local = self._block_in_file(block)
-        with blaming(self._files[number], f"is damaged near row {self._first_row(block)}"):
+        with blame_file(self._files[number], f"is damaged near row {self._first_row(block)}"):
             table = self._decode(number, local, names)
             if table.num_rows != self._block_starts[block + 1] - self._block_starts[block]:
                 raise ValueError("a block does not have the rows that the file declares")
@@ -193,11 +199,13 @@ class ColumnarSource(TableSource):
     def _pieces(self, block: int, names: Sequence[str]) -> tuple[list[int], list[list[Any]]]:
         table = self._table(block, names)
         number = self._block_in_file(block)[0]
-        with blaming(self._files[number], f"is damaged near row {self._first_row(block)}"):
+        with blame_file(self._files[number], f"is damaged near row {self._first_row(block)}"):
             if table.column(0).num_chunks > _MAX_PIECES and not self._in_place(number):
                 table = table.combine_chunks()
             batches = [batch for batch in table.to_batches() if batch.num_rows]
-            pieces = [[leaf for name in names for leaf in leaves(rows[name], self.types[name])] for rows in batches]
+            pieces = [
+                [buffers for name in names for buffers in to_buffers(rows[name], self.types[name])] for rows in batches
+            ]
         return [batch.num_rows for batch in batches], pieces
 
     def _lengths(self, name: str) -> Iterator[Ids]:
@@ -219,7 +227,7 @@ class ColumnarSource(TableSource):
         with contextlib.suppress(FeedlineError, OSError):  # the read itself will report it
             for block in native.count_by_run(self._block_starts, np.ascontiguousarray(ids, np.int64)):
                 number, local = self._block_in_file(block)
-                if self._files[number].remote and block not in self._asked_ahead and not self._kept.has(block, names):
+                if self._files[number].remote and block not in self._asked_ahead and not self._blocks.has(block, names):
                     self._asked_ahead.add(block)
                     spans += [(number, *span) for span in self._ranges(number, local, names)]
         if spans:

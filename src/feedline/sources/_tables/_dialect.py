@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from feedline.errors import SourceError
 from feedline.sources._tables._cells import is_number
-from feedline.sources._tables._source import listed
+from feedline.sources._tables._source import format_names
 from feedline.sources._tables._text import MAX_COLUMNS, MAX_LINE, BadRow, Line, Text, check_text
 
 _DELIMITERS = ",\t;|"
@@ -106,7 +106,7 @@ def records(source: Text, lines: Iterable[Line], dialect: Dialect) -> Iterator[R
 
 
 @dataclass
-class Header:
+class CsvHeader:
     dialect: Dialect
     names: list[str]
     cells: list[str]  # as the file has them
@@ -114,7 +114,7 @@ class Header:
     notes: list[str]
 
 
-def find_header(text: Text, delimiter: str | None, names: Sequence[str] | None) -> Header | None:
+def find_header(text: Text, delimiter: str | None, names: Sequence[str] | None) -> CsvHeader | None:
     """`None` for a blank file."""
     sample = _sample(text)
     if sample and (hint := _HINT.fullmatch(sample[0][0])):
@@ -136,7 +136,7 @@ def find_header(text: Text, delimiter: str | None, names: Sequence[str] | None) 
     dialect = dialect._replace(spaced=padded and dialect.delimiter not in " \t")
     if names:
         is_header = [cell.strip() for cell in cells] == list(names)
-        return Header(dialect, list(names), list(names), record.stop if is_header else record.start, notes)
+        return CsvHeader(dialect, list(names), list(names), record.stop if is_header else record.start, notes)
     below = [row for row, _ in rows[place + 1 :]]
     if len(below) > 1 and all(len(row) == width and any(map(str.strip, row[len(cells) :])) for row in below):
         raise SourceError(
@@ -149,7 +149,7 @@ def find_header(text: Text, delimiter: str | None, names: Sequence[str] | None) 
     count, whole = len(cells), [row for row in (cells, *below) if len(row) == len(cells)]
     while count > 1 and not any(row[count - 1].strip() for row in whole):
         count -= 1
-    return Header(dialect, _names(text, cells[:count], record.line, notes), cells, record.stop, notes)
+    return CsvHeader(dialect, _names(text, cells[:count], record.line, notes), cells, record.stop, notes)
 
 
 def _may_be_title(rows: list[tuple[list[str], Record]]) -> bool:
@@ -213,7 +213,9 @@ def _guess_delimiter(text: Text, sample: list[Line], names: Sequence[str] | None
         return present[0] if present else next(harmless, preferred)
     best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and not (preferred == "\t" and preferred in best):
-        raise SourceError(f"the columns of {text.file} could be separated by any of {listed(best)}; pass `delimiter=`")
+        raise SourceError(
+            f"the columns of {text.file} could be separated by any of {format_names(best)}; pass `delimiter=`"
+        )
     return preferred if preferred in best else best[0]
 
 
@@ -265,6 +267,7 @@ def _names(text: Text, cells: list[str], line: int, notes: list[str]) -> list[st
     names = [name or f"column_{place}" for place, name in enumerate(names, 1)]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise SourceError(
-            f"{where} names several columns {listed(twice)}; rename them, or pass `names=` if the file has no header"
+            f"{where} names several columns {format_names(twice)}; "
+            "rename them, or pass `names=` if the file has no header"
         )
     return names

@@ -12,9 +12,9 @@ from feedline.dataset._protocols import BuiltinSource
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._folders import Listing
-from feedline.sources._images import ImageFolder
+from feedline.sources._images import ImageSource
 from feedline.sources._tables._hub import Split
-from feedline.sources._tables._source import TableSource, listed
+from feedline.sources._tables._source import TableSource, format_names
 from feedline.storage._paths import fingerprint
 from feedline.storage._urls import is_junk
 
@@ -37,7 +37,7 @@ def _folders(paths: Sequence[str]) -> list[str]:
     return [path.split("/")[-2] for path in _images(paths)]
 
 
-class HfImages(BuiltinSource):
+class HfImageSource(BuiltinSource):
     """`open_table(paths)` reads metadata files. An image is `{"bytes", "path"}`, as in Hugging Face's other formats."""
 
     def __init__(self, split: Split, open_table: Callable[[list[str]], TableSource]) -> None:
@@ -49,7 +49,7 @@ class HfImages(BuiltinSource):
         root = posixpath.commonprefix(split.paths).rpartition("/")[0]
         suffixes = sorted({posixpath.splitext(path)[1] for path in images})
         listing = _Unlabelled(root, suffixes, None, split.storage_options)
-        self._images = ImageFolder(listing)
+        self._images = ImageSource(listing)
         self._root = root
         places = {_canonical(name): place for place, name in enumerate(listing.names(np.arange(len(listing))))}
 
@@ -85,7 +85,7 @@ class HfImages(BuiltinSource):
             self._labels = np.array([numbers[folder] for folder in folders], np.int64)
         elif not drop and len(groups[0]) > 1:
             raise SourceError(
-                f"the folders {listed(sorted(groups[0] - numbers.keys()))} are not among the card's classes"
+                f"the folders {format_names(sorted(groups[0] - numbers.keys()))} are not among the card's classes"
             )
 
     def _join(self, table: TableSource, paths: list[str], places: dict[str, int]) -> list[str]:
@@ -96,7 +96,7 @@ class HfImages(BuiltinSource):
             if column.kind == "text" and (name == "file_name" or name.endswith("_file_name"))
         }
         if not renamed:
-            raise SourceError(f"{paths[0]} has no text column `file_name`; its columns are {listed(table.types)}")
+            raise SourceError(f"{paths[0]} has no text column `file_name`; its columns are {format_names(table.types)}")
         folders = [posixpath.dirname(path)[len(self._root) + 1 :] for path in paths]
         for name, column in renamed.items():
             self._places[column] = np.empty(len(table), np.int64)

@@ -11,7 +11,7 @@ from typing import Any
 
 from feedline._optional import require
 from feedline.errors import ConfigError, FeedlineError, SourceError
-from feedline.sources._tables._source import listed
+from feedline.sources._tables._source import format_names
 from feedline.storage._urls import is_url, plain_path, redact
 
 _BUILDERS = ("parquet", "arrow", "json", "csv", "text", "webdataset", "imagefolder", "audiofolder", "videofolder")
@@ -61,7 +61,7 @@ def find_split(
     try:
         # Every file then comes from one commit, even if the branch moves during training.
         info = hub.HfApi(token=token).dataset_info(repository, revision=revision, timeout=60)
-        found = _described(info.id, split, config, revision=info.sha, token=token)
+        found = _find_via_builder(info.id, split, config, revision=info.sha, token=token)
         if download:
             prefix = f"hf://datasets/{info.id}@{info.sha}/"
             local = {
@@ -111,11 +111,11 @@ def _local_split(folder: str, split: str, config: str | None, revision: str | No
         if any(os.path.isfile(os.path.join(folder, marker)) for marker in ("dataset_dict.json", "state.json")):
             if config is not None:
                 raise ConfigError(f"config={config!r} was given, but {folder} was saved by save_to_disk and has none")
-            return _saved(folder, split)
+            return _find_saved(folder, split)
         return (
-            _mirrored(folder, split, config)
+            _find_via_mirror(folder, split, config)
             if glob.has_magic(os.path.realpath(folder))
-            else _described(folder, split, config)
+            else _find_via_builder(folder, split, config)
         )
     except FeedlineError:
         raise
@@ -125,13 +125,13 @@ def _local_split(folder: str, split: str, config: str | None, revision: str | No
         ) from error
 
 
-def _mirrored(folder: str, split: str, config: str | None) -> Split:
+def _find_via_mirror(folder: str, split: str, config: str | None) -> Split:
     """`datasets` reads brackets in a folder's path as a pattern, so it is shown a tree of links with a plain name."""
     with tempfile.TemporaryDirectory() as temporary:
         mirror = os.path.join(os.path.realpath(temporary), "dataset")
         shutil.copytree(folder, mirror, copy_function=os.symlink, ignore=shutil.ignore_patterns(".git"))
         try:
-            found = _described(mirror, split, config)
+            found = _find_via_builder(mirror, split, config)
         except ConfigError as error:
             raise ConfigError(str(error).replace(mirror, folder)) from None
     found.paths = [folder + path.removeprefix(mirror) for path in found.paths]
@@ -140,10 +140,10 @@ def _mirrored(folder: str, split: str, config: str | None) -> Split:
 
 def _no_split(name: str, split: str, available: Any) -> ConfigError:
     advice = "; take parts with select(), and join splits with fl.concat" if set(split) & set("[+") else ""
-    return ConfigError(f"{name} has no split {split!r}; it has {listed(map(str, available))}{advice}")
+    return ConfigError(f"{name} has no split {split!r}; it has {format_names(map(str, available))}{advice}")
 
 
-def _saved(folder: str, split: str) -> Split:
+def _find_saved(folder: str, split: str) -> Split:
     """What `save_to_disk` wrote."""
 
     def load(name: str) -> Any:
@@ -153,7 +153,7 @@ def _saved(folder: str, split: str) -> Split:
     if os.path.isfile(os.path.join(folder, "dataset_dict.json")):
         if split not in (splits := load("dataset_dict.json")["splits"]):
             raise _no_split(folder, split, splits)
-        return _saved(os.path.join(folder, split), "train")
+        return _find_saved(os.path.join(folder, split), "train")
     state = load("state.json")
     if split not in ("train", state.get("_split")):
         raise _no_split(folder, split, [state.get("_split") or "train"])
@@ -167,7 +167,7 @@ def _saved(folder: str, split: str) -> Split:
     return Split("arrow", paths, features=load("dataset_info.json").get("features") or {})
 
 
-def _described(name: str, split: str, config: str | None, **arguments: Any) -> Split:
+def _find_via_builder(name: str, split: str, config: str | None, **arguments: Any) -> Split:
     datasets = require("datasets", "read_hf", extra="hf")
     # Only version 3 knows this argument, and without it asks whether to run a repository's script.
     if datasets.__version__.startswith("3."):

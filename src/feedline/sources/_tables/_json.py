@@ -76,7 +76,7 @@ def row_texts(text: Text) -> Iterator[Line]:
 
 def _document_rows(text: Text) -> Iterator[Line]:
     with text.open() as stream:
-        cursor = _Cursor(text, stream)
+        cursor = _JsonScanner(text, stream)
         if cursor.peek() != "[":
             while cursor.peek():
                 yield cursor.value()
@@ -93,7 +93,7 @@ def _document_rows(text: Text) -> Iterator[Line]:
             raise cursor.error('follows a list; each row must be an object, such as {"messages": [...]}')
 
 
-class _Cursor:
+class _JsonScanner:
     """A position in a JSON document, of which only the current value is held in memory."""
 
     def __init__(self, text: Text, stream: Any) -> None:

@@ -12,14 +12,14 @@ import pyarrow as pa
 
 from feedline._native.files import WRONG_SIZE
 from feedline.storage._file import File
-from feedline.storage._read import local_error, mapped, open_file, read_ranges, read_through
+from feedline.storage._read import local_error, map_file, open_file, read_ranges, read_through
 
 # Fetching a gap of this size is cheaper than making another request.
 _GAP = 1 << 14
 _mappings: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
-def joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+def merge_ranges(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     result: list[tuple[int, int]] = []
     for start, stop in sorted(ranges):
         if result and start <= result[-1][1] + _GAP:
@@ -55,7 +55,7 @@ def copying_file(file: File, ranges: Sequence[tuple[int, int]]) -> Any:
 def _mapping(file: File) -> Any:
     """A file's open blocks share one mapping: with one each, a large file would use up the address space."""
     if (found := _mappings.get(file.identity)) is None:
-        found = _mappings[file.identity] = mapped(file)
+        found = _mappings[file.identity] = map_file(file)
     return found
 
 

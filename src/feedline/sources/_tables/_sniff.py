@@ -17,7 +17,7 @@ _SIGNATURES = {
 }
 
 
-def checked_head(file: File, expected: str) -> bytes:
+def read_head(file: File, expected: str) -> bytes:
     """The file's first bytes, unless they show it to be of another format."""
     head = read_once(file, [0], [min(file.size, 512)])[0] if file.size else b""
     if head.startswith(LFS_MAGIC):

@@ -48,7 +48,7 @@ def column_names(columns: Any, argument: str = "columns") -> list[str] | None:
     return sorted(names) if isinstance(columns, set | frozenset) else names
 
 
-def listed(names: Any) -> str:
+def format_names(names: Any) -> str:
     shown = [repr(name) for name in names]
     return ", ".join(shown[:20]) + (f" and {len(shown) - 20} more" if len(shown) > 20 else "")
 
@@ -91,7 +91,9 @@ class TableSource(BuiltinSource):
             raise SourceError(f"{files[0]} holds no data{others}; export or download it again")
         if self._asked is not None:
             if absent := [name for name in self._asked if name not in available]:
-                raise ConfigError(f"{files[0]} has no column {listed(absent)}; its columns are {listed(available)}")
+                raise ConfigError(
+                    f"{files[0]} has no column {format_names(absent)}; its columns are {format_names(available)}"
+                )
             self.types = {name: self.types[name] for name in self._asked}
 
     def _add_file(self, number: int, index: Mapping[str, Any]) -> None:
@@ -111,8 +113,8 @@ class TableSource(BuiltinSource):
         for names, has, lacks in ((self.types.keys() - types, first, file), (types.keys() - self.types, file, first)):
             if names:
                 raise SourceError(
-                    f"the files' schemas disagree: {has} has the column {listed(sorted(names))} and {lacks} does not; "
-                    "read them apart, or pass `columns=` with the columns that they share"
+                    f"the files' schemas disagree: {has} has the column {format_names(sorted(names))} "
+                    f"and {lacks} does not; read them apart, or pass `columns=` with the columns that they share"
                 )
         for name, before in self.types.items():
             self.types[name] = self._merge(before, types[name])

@@ -19,12 +19,12 @@ import numpy as np
 from feedline.errors import FeedlineError, SampleError, SourceError
 from feedline.plan._lanes import LARGE_DATA
 from feedline.plan._types import Ids
-from feedline.sources._tables._block_cache import Kept, Part, thrashing_message
-from feedline.sources._tables._sniff import checked_head
+from feedline.sources._tables._block_cache import BlockCache, CachedBlock, thrashing_message
+from feedline.sources._tables._sniff import read_head
 from feedline.sources._tables._source import TableSource, block_bytes
-from feedline.storage._compression import decompressed
+from feedline.storage._compression import decompress
 from feedline.storage._file import File
-from feedline.storage._read import mapped, open_file, read_ahead, read_spans, read_through
+from feedline.storage._read import map_file, open_file, read_ahead, read_spans, read_through
 from feedline.storage._store import local_store
 from feedline.workers._context import current
 
@@ -54,9 +54,9 @@ class Text:
     """A file's text, in the encoding that its first bytes show."""
 
     def __init__(self, stored: File, expected: str) -> None:
-        self.file = decompressed(stored)
+        self.file = decompress(stored)
         self.compressed = self.file is not stored
-        head = checked_head(self.file, expected)
+        head = read_head(self.file, expected)
         mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
         self.start = len(mark)
         self.encoding = _MARKS[mark] if mark else _unmarked_encoding(head)
@@ -203,7 +203,7 @@ class TextSource(TableSource):
     ) -> None:
         self._notes: list[str] = []
         self._compressed: set[int] = set()
-        self._kept: Kept[memoryview] = Kept()
+        self._blocks: BlockCache[memoryview] = BlockCache()
         super().__init__(files, build, columns, **settings)
         notes, self._notes = self._notes, []
         if len(notes) > _SHOWN_NOTES:
@@ -249,14 +249,14 @@ class TextSource(TableSource):
             texts.append(data.decode(index["encoding"], "replace"))
         return texts, homes
 
-    def _is_whole(self, number: int) -> bool:
+    def _stays_open(self, number: int) -> bool:
         """Whether a file is kept open as a whole, because a read after its eviction would fetch too much again."""
         if number in self._compressed:
             return True
         return self._files[number].remote and local_store().limit // 2 < self._bytes < LARGE_DATA
 
     def _fetch(self, which: list[int], rows: list[list[int]]) -> list[bytes]:
-        by_file: dict[int, list[int]] = {number: [] for number in set(which) if self._is_whole(number)}
+        by_file: dict[int, list[int]] = {number: [] for number in set(which) if self._stays_open(number)}
         ranged: list[int] = []
         for place, number in enumerate(which):
             by_file.get(number, ranged).append(place)
@@ -266,21 +266,21 @@ class TextSource(TableSource):
             for place, data in zip(ranged, read_spans(self._files, *spans), strict=True):
                 result[place] = data
         for number, places in by_file.items():
-            found = self._kept.take({number: len(places)}, None)
-            make = functools.partial(self._whole, number, rows[places[0]][0])
-            whole = found[number] if found else self._kept.open(number, None, len(places), make)
+            found = self._blocks.take({number: len(places)}, None)
+            make = functools.partial(self._load_file, number, rows[places[0]][0])
+            whole = found[number] if found else self._blocks.open(number, None, len(places), make)
             for place in places:
                 result[place] = bytes(whole[rows[place][0] : rows[place][1]])
         return result
 
-    def _whole(self, number: int, start: int) -> Part[memoryview]:
+    def _load_file(self, number: int, start: int) -> CachedBlock[memoryview]:
         file, rows = self._files[number], self._file_starts[number + 1] - self._file_starts[number]
         if number not in self._compressed:
-            return Part(memoryview(read_through(file, 0, file.size)), rows, memory_bytes=file.size)
-        if self._bytes > local_store().limit and self._kept.is_thrashing(number, None, current().pass_number, start):
+            return CachedBlock(memoryview(read_through(file, 0, file.size)), rows, memory_bytes=file.size)
+        if self._bytes > local_store().limit and self._blocks.is_thrashing(number, None, current().pass_number, start):
             raise SourceError(thrashing_message(file, self._bytes))
-        data = mapped(decompressed(file)).data
-        return Part(data, rows, cache_bytes=len(data))
+        data = map_file(decompress(file)).data
+        return CachedBlock(data, rows, cache_bytes=len(data))
 
     def _fail(self, data: bytes, index: Mapping[str, Any], stop: int) -> None:
         encoding = index["encoding"]
@@ -304,7 +304,7 @@ class TextSource(TableSource):
             spans = [
                 (number, start, stop)
                 for number, (start, stop, _) in zip(which, rows, strict=True)
-                if self._files[number].remote and not self._is_whole(number)
+                if self._files[number].remote and not self._stays_open(number)
             ]
             if spans:
                 read_ahead(self._files, *np.array(spans, np.int64).T.copy())

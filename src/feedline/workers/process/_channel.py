@@ -67,8 +67,8 @@ class Channel:
             return None
         except ConnectionError:
             count, rights, flags = 0, [], 0
-        for _, _, packed in rights:
-            self._fds.extend(array.array("i", packed))
+        for _, _, fds_data in rights:
+            self._fds.extend(array.array("i", fds_data))
         if flags & _CUT_SHORT:
             raise OSError(errno.EMFILE, "too many open files to receive shared memory; raise `ulimit -n`")
         if not count:

@@ -15,23 +15,23 @@ from feedline.workers._context import NO_SAMPLE, Context, install
 from feedline.workers._pool import Job
 from feedline.workers._tasks import NO_STAGE, blame, init_failed, worker_error
 from feedline.workers.process._channel import Channel, Message
-from feedline.workers.process._results import Kind, Sender
-from feedline.workers.process._serialized_task import read_letter
-from feedline.workers.process._shared_memory import Board
+from feedline.workers.process._results import MessageKind, Sender
+from feedline.workers.process._serialized_task import read_task
+from feedline.workers.process._shared_memory import SharedStatus
 from feedline.workers.serialization._codec import Codec
-from feedline.workers.serialization._payload import Cargo
+from feedline.workers.serialization._payload import WorkerPayload
 from feedline.workers.serialization._unpicklable import unsendable
 
 _PR_SET_PDEATHSIG = 1
-_BEATS, _STAGE, _SAMPLE, _CLOSING = Board.BEATS, Board.STAGE, Board.SAMPLE, Board.CLOSING
+_BEATS, _STAGE, _SAMPLE, _CLOSING = SharedStatus.BEATS, SharedStatus.STAGE, SharedStatus.SAMPLE, SharedStatus.CLOSING
 
 
-class Child(Context):
-    def __init__(self, worker: int, channel: Channel, board: Board, codec: Codec) -> None:
+class WorkerProcess(Context):
+    def __init__(self, worker: int, channel: Channel, status: SharedStatus, codec: Codec) -> None:
         self.worker = worker
         self._channel = channel
         self._codec = codec
-        self._words, self._unsigned = board.words, board.unsigned
+        self._words, self._unsigned = status.words, status.unsigned
         self._sender = Sender(channel, codec)
 
     def mark(self, stage: int, sample: int) -> None:
@@ -46,50 +46,50 @@ class Child(Context):
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         return self._sender.buffers.empty(shape, dtype)
 
-    def serve(self, cargo: Cargo) -> None:
+    def serve(self, payload: WorkerPayload) -> None:
         """Runs tasks until the trainer hangs up."""
         install(self)
         with contextlib.suppress(Exception):  # there may be no stderr to print a crash's stack to
             faulthandler.enable(2)
-        with cargo.starting(self.worker):
+        with payload.starting(self.worker):
             try:
-                if cargo.init is not None:
+                if payload.init is not None:
                     self.mark(NO_STAGE, NO_SAMPLE)  # the timeout counts from here
-                    cargo.init(self.worker)
+                    payload.init(self.worker)
             except Exception as error:
-                self._channel.send(Kind.INIT_FAILURE, 0, self._sender.encode(init_failed(self.worker, error)))
+                self._channel.send(MessageKind.INIT_FAILURE, 0, self._sender.encode(init_failed(self.worker, error)))
                 return
-        self._words[Board.READY] = 1
+        self._words[SharedStatus.READY] = 1
         while not self._channel.ended:
             for message in self._channel.receive() or ():
                 self.mark(NO_STAGE, NO_SAMPLE)
-                self._words[Board.RUNNING] = message.number
-                kind, body = self._run(cargo.job, message)
-                self._words[Board.RUNNING] = 0
-                self._words[Board.FINISHED] += 1
+                self._words[SharedStatus.RUNNING] = message.number
+                kind, body = self._run(payload.job, message)
+                self._words[SharedStatus.RUNNING] = 0
+                self._words[SharedStatus.FINISHED] += 1
                 self._channel.send(kind, message.number, body)
                 self._sender.end_task()
 
-    def _run(self, job: Job, message: Message) -> tuple[Kind, bytes]:
-        self.careful = message.kind == Kind.CAREFUL_TASK
+    def _run(self, job: Job, message: Message) -> tuple[MessageKind, bytes]:
+        self.careful = message.kind == MessageKind.CAREFUL_TASK
         try:
-            result = job(task := read_letter(self._codec, message))
+            result = job(task := read_task(self._codec, message))
         except Exception as error:
-            return Kind.FAILURE, self._sender.encode(error)
+            return MessageKind.FAILURE, self._sender.encode(error)
         except SystemExit:
             raise
         except BaseException as error:
-            return Kind.FAILURE, self._sender.encode(worker_error(f"worker {self.worker} was stopped", error))
+            return MessageKind.FAILURE, self._sender.encode(worker_error(f"worker {self.worker} was stopped", error))
         try:
-            return Kind.RESULT, self._sender.encode(result)
+            return MessageKind.RESULT, self._sender.encode(result)
         except Exception as error:
             failure = unsendable("batch", result, error)
             failure.args = (f"{blame(job, task, NO_STAGE, NO_SAMPLE)}: {failure}",)
-            return Kind.FAILURE, self._sender.encode(failure)
+            return MessageKind.FAILURE, self._sender.encode(failure)
 
 
 def die_with_parent(parent: int) -> None:
-    """Covers a template that is killed together with the trainer, and so cannot end its workers. Linux only."""
+    """Covers a fork server that is killed together with the trainer, and so cannot end its workers. Linux only."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     if os.getppid() != parent:

@@ -1,4 +1,4 @@
-"""The template: a process that holds the job, forks every worker, and ends them all when the trainer goes.
+"""The fork server: a process that holds the job, forks every worker, and ends them all when the trainer goes.
 
 It runs no tasks and starts no lasting threads, so it is always safe to fork, and a worker costs milliseconds.
 """
@@ -27,17 +27,17 @@ import numpy.random
 
 from feedline.workers._tasks import start_failed
 from feedline.workers.process._channel import Channel, Message
-from feedline.workers.process._child import Child, die_with_parent
-from feedline.workers.process._shared_memory import Board
+from feedline.workers.process._child import WorkerProcess, die_with_parent
+from feedline.workers.process._shared_memory import SharedStatus
 from feedline.workers.serialization._codec import Codec
-from feedline.workers.serialization._payload import Cargo, unship
+from feedline.workers.serialization._payload import WorkerPayload, load_payload
 
 _CHECK_SECONDS = 0.5
 _GRACE_SECONDS = 0.5  # for workers to finish a sample and flush their output
 
 
-class Order(enum.IntEnum):
-    """Messages between the trainer and the template. Their number is a worker's index."""
+class ControlKind(enum.IntEnum):
+    """Messages between the trainer and the fork server. Their number is a worker's index."""
 
     START = enum.auto()
     KILL = enum.auto()
@@ -46,7 +46,7 @@ class Order(enum.IntEnum):
     FAILED = enum.auto()
 
 
-def main(trainer: int, control_fd: int, cargo_fd: int, manifest_at: int) -> NoReturn:
+def main(trainer: int, control_fd: int, payload_fd: int, manifest_at: int) -> NoReturn:
     """The entry point of a fresh interpreter."""
     control = Channel(socket.socket(fileno=control_fd), blocking=True)
     with _in_charge(control):
@@ -54,16 +54,16 @@ def main(trainer: int, control_fd: int, cargo_fd: int, manifest_at: int) -> NoRe
             # What a worker prints then shows at once, in whole lines, and is not lost when it is killed.
             sys.stdout.reconfigure(line_buffering=True, write_through=False)
         with _watching(trainer):
-            memory = memoryview(mmap.mmap(cargo_fd, 0, access=mmap.ACCESS_COPY))
-            os.close(cargo_fd)
+            memory = memoryview(mmap.mmap(payload_fd, 0, access=mmap.ACCESS_COPY))
+            os.close(payload_fd)
             spans, sys.argv, multiprocessing.current_process().authkey = pickle.loads(memory[manifest_at:])
             data, *buffers = (memory[start:end] for start, end in spans)
-            cargo = unship(data, buffers)
-        _Template(trainer, control, cargo, fresh=True).serve()
+            payload = load_payload(data, buffers)
+        ForkServer(trainer, control, payload, fresh=True).serve()
     raise AssertionError
 
 
-def main_after_fork(trainer: int, connection: socket.socket, cargo: Cargo) -> NoReturn:
+def main_after_fork(trainer: int, connection: socket.socket, payload: WorkerPayload) -> NoReturn:
     """The entry point of a fork of the trainer."""
     control = Channel(connection, blocking=True)
     with _in_charge(control):
@@ -73,7 +73,7 @@ def main_after_fork(trainer: int, connection: socket.socket, cargo: Cargo) -> No
             if callable(signal.getsignal(number)):
                 signal.signal(number, signal.SIG_DFL)
         multiprocessing.current_process().daemon = False
-        _Template(trainer, control, cargo, fresh=False).serve()
+        ForkServer(trainer, control, payload, fresh=False).serve()
     raise AssertionError
 
 
@@ -85,7 +85,7 @@ def _in_charge(control: Channel) -> Iterator[None]:
         yield
     except BaseException as cause:
         error = start_failed(cause, 'They import its modules and unpickle the dataset; backend="thread" does neither')
-        control.send(Order.FAILED, 0, Codec((), in_trainer=False).dumps(error))
+        control.send(ControlKind.FAILED, 0, Codec((), in_trainer=False).dumps(error))
     finally:
         _end_group()
 
@@ -129,11 +129,11 @@ def _unshare_file_positions() -> None:
                 os.close(own)
 
 
-class _Template:
-    def __init__(self, trainer: int, control: Channel, cargo: Cargo, *, fresh: bool) -> None:
+class ForkServer:
+    def __init__(self, trainer: int, control: Channel, payload: WorkerPayload, *, fresh: bool) -> None:
         self._trainer = trainer
         self._control = control
-        self._cargo = cargo
+        self._payload = payload
         self._fresh = fresh  # rather than a fork of the trainer, whose workers inherit all as it is
         self._workers: dict[int, BaseProcess] = {}
         self._selector = selectors.PollSelector()
@@ -160,7 +160,7 @@ class _Template:
 
     def _obey(self, message: Message) -> None:
         index = message.number
-        if message.kind == Order.KILL:
+        if message.kind == ControlKind.KILL:
             if index in self._workers:
                 self._workers[index].kill()
             return
@@ -173,7 +173,7 @@ class _Template:
             os.close(fd)
         self._workers[index] = process
         self._selector.register(process.sentinel, selectors.EVENT_READ)
-        self._control.send(Order.STARTED, index, b"%d" % (process.pid or 0))
+        self._control.send(ControlKind.STARTED, index, b"%d" % (process.pid or 0))
 
     def _reap(self) -> None:
         closed = {key.fileobj for key, _ in self._selector.select(0)}
@@ -183,18 +183,18 @@ class _Template:
                 process.kill()
                 process.join()
             if process.exitcode is not None:
-                self._control.send(Order.EXITED, index, b"%d" % process.exitcode)
+                self._control.send(ControlKind.EXITED, index, b"%d" % process.exitcode)
                 self._selector.unregister(process.sentinel)
                 self._workers.pop(index).close()
 
-    def _work(self, template: int, index: int, channel_fd: int, board_fd: int) -> None:
-        die_with_parent(template)
+    def _work(self, server: int, index: int, channel_fd: int, status_fd: int) -> None:
+        die_with_parent(server)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._control.close()
         for fd in (fd for message in self._unread for fd in message.fds):
             os.close(fd)
-        board = Board(board_fd)
-        os.close(board_fd)
+        status = SharedStatus(status_fd)
+        os.close(status_fd)
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
             if self._fresh:
@@ -204,5 +204,5 @@ class _Template:
             numpy.random.seed()
             _unshare_file_positions()
         channel = Channel(socket.socket(fileno=channel_fd), blocking=True)
-        codec = Codec(self._cargo.classes, in_trainer=False)
-        Child(index, channel, board, codec).serve(self._cargo)
+        codec = Codec(self._payload.classes, in_trainer=False)
+        WorkerProcess(index, channel, status, codec).serve(self._payload)

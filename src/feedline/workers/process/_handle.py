@@ -6,18 +6,18 @@ from typing import Any
 
 from feedline.workers._tasks import StallClock, Task, start_timeout
 from feedline.workers.process._channel import Channel
-from feedline.workers.process._fork_server import Order
-from feedline.workers.process._results import Kind, Receiver
-from feedline.workers.process._serialized_task import Letter
-from feedline.workers.process._shared_memory import Board, anonymous_file
+from feedline.workers.process._fork_server import ControlKind
+from feedline.workers.process._results import MessageKind, Receiver
+from feedline.workers.process._serialized_task import SerializedTask
+from feedline.workers.process._shared_memory import SharedStatus, anonymous_file
 from feedline.workers.serialization._codec import Codec
 
 _DEPTH = 2  # tasks that a worker holds: with the next one at hand, it never waits for the trainer's GIL
 
 
-class Errand(Task):
-    __slots__ = ("letter", "pinned", "serial")
-    letter: Letter
+class PendingTask(Task):
+    __slots__ = ("pinned", "serial", "serialized")
+    serialized: SerializedTask
 
     def __init__(self, work: Any, serial: int, pinned: int | None) -> None:
         super().__init__(work)
@@ -25,8 +25,8 @@ class Errand(Task):
         self.pinned = pinned  # the only worker that may run it
 
 
-class Handle:
-    """Making one asks the template for the process. Tasks may be given at once; they wait in the socket."""
+class WorkerHandle:
+    """Making one asks the fork server for the process. Tasks may be given at once; they wait in the socket."""
 
     def __init__(self, index: int, control: Channel, codec: Codec, timeout: float | None, false_starts: int) -> None:
         self.index = index
@@ -35,31 +35,33 @@ class Handle:
         self.receiver = Receiver(codec)
         self.clock = StallClock(timeout)
         self.start_clock = StallClock(start_timeout(timeout))
-        self.tasks: dict[int, Errand] = {}
-        self.condemned = False  # dead or being killed by the pool, so it gets no more work
+        self.tasks: dict[int, PendingTask] = {}
+        self.killed = False  # dead or being killed by the pool, so it gets no more work
         self._given = self._last_given = 0
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
-        board_fd = anonymous_file(Board.SIZE)
-        self.board = Board(board_fd)
-        control.send(Order.START, index, fds=[theirs.detach(), board_fd])
+        status_fd = anonymous_file(SharedStatus.SIZE)
+        self.status = SharedStatus(status_fd)
+        control.send(ControlKind.START, index, fds=[theirs.detach(), status_fd])
 
     def load(self) -> tuple[int, int]:
         """Least for the worker that should get the next task.
 
-        It comes from the board, since results may wait in the socket for as long as the trainer keeps the GIL.
+        It comes from the shared status, since results may wait in the socket for as long as the trainer keeps the GIL.
         """
-        return _DEPTH if self.condemned else self._given - self.board.words[Board.FINISHED], self._last_given
+        return _DEPTH if self.killed else self._given - self.status.words[SharedStatus.FINISHED], self._last_given
 
     def is_full(self) -> bool:
         return self.load()[0] >= _DEPTH
 
-    def give(self, task: Errand) -> None:
+    def give(self, task: PendingTask) -> None:
         self.tasks[task.serial] = task
         self._given += 1
         self._last_given = task.serial
-        if not self.condemned:
-            task.letter.send(self.channel, Kind.CAREFUL_TASK if task.careful else Kind.TASK, task.serial)
+        if not self.killed:
+            task.serialized.send(
+                self.channel, MessageKind.CAREFUL_TASK if task.careful else MessageKind.TASK, task.serial
+            )
 
 
 def describe_exit(code: int) -> str:

@@ -1,4 +1,4 @@
-"""Starts and ends the template process, from the trainer's side."""
+"""Starts and ends the fork server, from the trainer's side."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,7 @@ from feedline.workers._pool import Job
 from feedline.workers.process import _fork_server
 from feedline.workers.process._channel import Channel
 from feedline.workers.process._shared_memory import anonymous_file
-from feedline.workers.serialization._payload import Cargo, JobPickler
+from feedline.workers.serialization._payload import JobPickler, WorkerPayload
 
 # Parallelism comes from the workers. A thread pool in each would fight over the CPUs, and is not safe to fork.
 _ONE_THREAD = {
@@ -40,8 +40,8 @@ _BOOT = (
 )
 
 
-class TemplateProcess:
-    """A running template. It leads the process group that holds all its workers."""
+class ForkServerProcess:
+    """A running fork server. It leads the process group that holds all its workers."""
 
     def __init__(self, pid: int, connection: socket.socket, popen: "subprocess.Popen[bytes] | None" = None) -> None:
         self.pid = pid
@@ -61,7 +61,7 @@ class TemplateProcess:
         return self._status
 
     def end(self) -> int:
-        """Kills whatever is left of the group, and returns the template's exit code."""
+        """Kills whatever is left of the group, and returns the fork server's exit code."""
         with contextlib.suppress(OSError):
             os.killpg(self.pid, signal.SIGKILL)
         self.control.close()
@@ -69,7 +69,7 @@ class TemplateProcess:
 
 
 class CleanLauncher:
-    """Makes templates from a fresh interpreter, which has none of the trainer's threads, locks or CUDA state."""
+    """Makes fork servers from a fresh interpreter, which has none of the trainer's threads, locks or CUDA state."""
 
     can_relaunch = True
 
@@ -78,7 +78,7 @@ class CleanLauncher:
         previous = multiprocessing.context.get_spawning_popen()
         multiprocessing.context.set_spawning_popen(pickler)
         try:
-            data = pickler.ship(job, init)
+            data = pickler.dump_payload(job, init)
         finally:
             multiprocessing.context.set_spawning_popen(previous)
         self.classes = pickler.classes
@@ -86,7 +86,7 @@ class CleanLauncher:
         self._keeps_those_open = (job, init)
         self._environment = {**KEEP_MEMORY, **os.environ, **_ONE_THREAD}
         self._path = pickler.path
-        self._folder = ""  # a later template starts where the first did, wherever the trainer has gone since
+        self._folder = ""  # a later fork server starts where the first did, wherever the trainer has gone since
         with contextlib.suppress(FileNotFoundError):
             self._folder = os.getcwd()
         self._file = os.fdopen(anonymous_file(0), "wb")
@@ -98,7 +98,7 @@ class CleanLauncher:
         pickle.dump((spans, sys.argv, bytes(multiprocessing.current_process().authkey)), self._file)
         self._file.flush()
 
-    def launch(self) -> TemplateProcess:
+    def launch(self) -> ForkServerProcess:
         ours, theirs = socket.socketpair()
         with theirs:
             fds = [theirs.fileno(), self._file.fileno()]
@@ -116,7 +116,7 @@ class CleanLauncher:
             except OSError as error:
                 ours.close()
                 raise WorkerError(f"worker processes could not start: {error}") from error
-        return TemplateProcess(popen.pid, ours, popen)
+        return ForkServerProcess(popen.pid, ours, popen)
 
     def close(self) -> None:
         self._file.close()
@@ -166,15 +166,15 @@ class _Inherited:
 
 
 class ForkLauncher:
-    """Makes the template by forking the trainer, so nothing is pickled and everything is inherited, locks included."""
+    """Forks the trainer to make the fork server, so nothing is pickled and all is inherited, locks included."""
 
     can_relaunch = False  # the trainer has moved on, and only its own thread knows a safe moment to fork
 
     def __init__(self, job: Job, init: Callable[[int], object] | None) -> None:
         self.classes = _unimportable_classes()
-        self._cargo = Cargo(job, init, self.classes)
+        self._payload = WorkerPayload(job, init, self.classes)
 
-    def launch(self) -> TemplateProcess:
+    def launch(self) -> ForkServerProcess:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
@@ -184,12 +184,12 @@ class ForkLauncher:
             if (pid := os.fork()) == 0:
                 try:
                     ours.close()
-                    _fork_server.main_after_fork(trainer, theirs, self._cargo)
+                    _fork_server.main_after_fork(trainer, theirs, self._payload)
                 finally:
                     os._exit(1)
         with contextlib.suppress(OSError):  # both sides do it, so that the group exists whichever runs first
             os.setpgid(pid, pid)
-        return TemplateProcess(pid, ours)
+        return ForkServerProcess(pid, ours)
 
     def close(self) -> None:
         pass

@@ -23,12 +23,12 @@ from feedline.workers._tasks import (
     worker_error,
 )
 from feedline.workers.process._channel import Message
-from feedline.workers.process._fork_server import Order
-from feedline.workers.process._handle import Errand, Handle, describe_exit
+from feedline.workers.process._fork_server import ControlKind
+from feedline.workers.process._handle import PendingTask, WorkerHandle, describe_exit
 from feedline.workers.process._launch import CleanLauncher, ForkLauncher
-from feedline.workers.process._results import Kind, Receiver
-from feedline.workers.process._serialized_task import Letter
-from feedline.workers.process._shared_memory import Board
+from feedline.workers.process._results import MessageKind, Receiver
+from feedline.workers.process._serialized_task import SerializedTask
+from feedline.workers.process._shared_memory import SharedStatus
 from feedline.workers.serialization._codec import Codec
 from feedline.workers.serialization._unpicklable import unsendable
 
@@ -36,7 +36,7 @@ _MOST_FALSE_STARTS = 5
 
 
 class ProcessPool:
-    """Workers are forked from a template process, which is a fresh interpreter or, with `fork`, a fork of the trainer.
+    """Workers are forked from a fork server, which is a fresh interpreter or, with `fork`, a fork of the trainer.
 
     With `rerun=False`, for jobs that hold state, the first death or timeout fails every task, then and later.
 
@@ -64,11 +64,11 @@ class ProcessPool:
         self._closed = False
         self._interrupted = False
         self._broken: BaseException | None = None
-        self._lost_templates = 0
+        self._lost_servers = 0
         self._lock = threading.RLock()  # over the next three, and over writes to workers
-        self._unfinished: dict[int, Errand] = {}
+        self._unfinished: dict[int, PendingTask] = {}
         self._backlog: list[int] = []  # a heap of the serials that no worker holds
-        self._workers: list[Handle] = []
+        self._workers: list[WorkerHandle] = []
         self._selector = selectors.PollSelector()
         self._launch(workers)
         self._alarm, self._bell = socket.socketpair()
@@ -80,9 +80,9 @@ class ProcessPool:
     def submit(self, task: Any, *, worker: int | None = None) -> "Future[Any]":
         """With `worker`, the task runs there or on its replacement, after those given to it before."""
         check_owner(self._pid)
-        entry = Errand(task, next(self._serials), worker)
+        entry = PendingTask(task, next(self._serials), worker)
         try:
-            entry.letter = Letter(self._codec, task)
+            entry.serialized = SerializedTask(self._codec, task)
         except Exception as error:
             entry.fail(unsendable("task", task, error))
             return entry.future
@@ -115,19 +115,19 @@ class ProcessPool:
 
     def last_mark(self, worker: int) -> tuple[int, int]:
         """The stage and sample that a worker is at."""
-        return self._workers[worker].board.last_mark()
+        return self._workers[worker].status.last_mark()
 
     def _wake(self) -> None:
         with contextlib.suppress(OSError):
             self._bell.send(b"!")
 
-    def _refuse(self, task: Errand) -> None:
+    def _refuse(self, task: PendingTask) -> None:
         if self._broken and not self._closed:
             task.fail(self._broken)
         else:
             task.cancel()
 
-    def _enqueue(self, task: Errand) -> None:
+    def _enqueue(self, task: PendingTask) -> None:
         if task.pinned is None:
             heapq.heappush(self._backlog, task.serial)
         else:
@@ -137,26 +137,26 @@ class ProcessPool:
         """Gives waiting tasks to workers that have room. Returns whether a message is left partly unsent."""
         unsent = False
         while self._backlog:
-            worker = min(self._workers, key=Handle.load)
+            worker = min(self._workers, key=WorkerHandle.load)
             if worker.is_full():
                 break
             self._hand(worker, self._unfinished[heapq.heappop(self._backlog)])
             unsent = unsent or bool(worker.channel.unsent)
         return unsent
 
-    def _hand(self, worker: Handle, task: Errand) -> None:
+    def _hand(self, worker: WorkerHandle, task: PendingTask) -> None:
         if task.start():
             worker.give(task)
         else:
             del self._unfinished[task.serial]
 
     def _launch(self, workers: int) -> None:
-        self._template = self._launcher.launch()
-        self._selector.register(self._template.control.socket, selectors.EVENT_READ)
+        self._server = self._launcher.launch()
+        self._selector.register(self._server.control.socket, selectors.EVENT_READ)
         self._workers = [self._start(index, 0) for index in range(workers)]
 
-    def _start(self, index: int, false_starts: int) -> Handle:
-        worker = Handle(index, self._template.control, self._codec, self._timeout, false_starts)
+    def _start(self, index: int, false_starts: int) -> WorkerHandle:
+        worker = WorkerHandle(index, self._server.control, self._codec, self._timeout, false_starts)
         self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
         return worker
 
@@ -179,7 +179,7 @@ class ProcessPool:
                 self._start_over()
             self._dispatch()
             for worker in (None, *self._workers):
-                channel = worker.channel if worker else self._template.control
+                channel = worker.channel if worker else self._server.control
                 channel.flush()
                 wanted = selectors.EVENT_READ | (selectors.EVENT_WRITE if channel.unsent else 0)
                 if not channel.ended and self._selector.get_key(channel.socket).events != wanted:
@@ -193,9 +193,9 @@ class ProcessPool:
             else:
                 news = True
         if news:
-            self._read_template()
+            self._read_server()
 
-    def _read(self, worker: Handle) -> bool:
+    def _read(self, worker: WorkerHandle) -> bool:
         """Returns whether there may be more."""
         messages = worker.channel.receive()
         for message in messages or ():
@@ -204,44 +204,44 @@ class ProcessPool:
             self._selector.unregister(worker.channel.socket)
         return messages is not None
 
-    def _accept(self, worker: Handle, message: Message) -> None:
-        if message.kind == Kind.NEW_BUFFER:
+    def _accept(self, worker: WorkerHandle, message: Message) -> None:
+        if message.kind == MessageKind.NEW_BUFFER:
             worker.receiver.add_buffer(message)
-        elif message.kind == Kind.OLD_BUFFER:
+        elif message.kind == MessageKind.OLD_BUFFER:
             worker.receiver.drop_buffer(message)
-        elif message.kind == Kind.INIT_FAILURE:
+        elif message.kind == MessageKind.INIT_FAILURE:
             raise worker.receiver.decode(message.body)
         elif task := self._take(worker, message.number):
-            worker.false_starts = self._lost_templates = 0
+            worker.false_starts = self._lost_servers = 0
             try:
                 value = worker.receiver.decode(message.body)
             except Exception as cause:
                 task.fail(worker_error("a batch could not be unpickled in the trainer", cause))
             else:
-                (task.succeed if message.kind == Kind.RESULT else task.fail)(value)
+                (task.succeed if message.kind == MessageKind.RESULT else task.fail)(value)
 
-    def _take(self, worker: Handle, serial: int) -> Errand | None:
+    def _take(self, worker: WorkerHandle, serial: int) -> PendingTask | None:
         with self._lock:
             if worker.tasks.pop(serial, None) is None:
                 return None
             return self._unfinished.pop(serial)
 
-    def _read_template(self) -> None:
-        control = self._template.control
+    def _read_server(self) -> None:
+        control = self._server.control
         while (messages := control.receive()) is not None:
             for message in messages:
-                if message.kind == Order.FAILED:
+                if message.kind == ControlKind.FAILED:
                     raise self._codec.loads(message.body)
-                if message.kind == Order.STARTED:
+                if message.kind == ControlKind.STARTED:
                     self._workers[message.number].pid = int(message.body)
                 else:
                     self._replace(self._workers[message.number], describe_exit(int(message.body)))
-        if control.ended or self._template.exit_code() is not None:
-            self._replace_template()
+        if control.ended or self._server.exit_code() is not None:
+            self._replace_server()
 
-    def _bury(self, worker: Handle) -> None:
+    def _drain_dead(self, worker: WorkerHandle) -> None:
         """Takes the results that a dead worker had already sent."""
-        worker.condemned = True
+        worker.killed = True
         while not worker.channel.ended and self._read(worker):
             pass
         if not worker.channel.ended:
@@ -249,19 +249,19 @@ class ProcessPool:
         with self._lock:
             worker.channel.close()
 
-    def _replace(self, worker: Handle, how: str) -> None:
-        at_fault = not worker.condemned
-        self._bury(worker)
-        words = worker.board.words
-        running = worker.tasks.get(words[Board.RUNNING])
+    def _replace(self, worker: WorkerHandle, how: str) -> None:
+        at_fault = not worker.killed
+        self._drain_dead(worker)
+        words = worker.status.words
+        running = worker.tasks.get(words[SharedStatus.RUNNING])
         if not self._rerun:
-            where = f" at {running.blame(self._job, *worker.board.last_mark())}" if running else ""
+            where = f" at {running.blame(self._job, *worker.status.last_mark())}" if running else ""
             raise WorkerError(f"worker {worker.index} (pid {worker.pid}) {how}{where}")
         if at_fault and running:
-            if error := running.died(self._job, *worker.board.last_mark(), how):
+            if error := running.died(self._job, *worker.status.last_mark(), how):
                 self._take(worker, running.serial)
                 running.fail(error)
-        elif at_fault and (not words[Board.READY] or (worker.tasks and not words[Board.FINISHED])):
+        elif at_fault and (not words[SharedStatus.READY] or (worker.tasks and not words[SharedStatus.FINISHED])):
             worker.false_starts += 1
             if worker.false_starts >= _MOST_FALSE_STARTS:
                 raise WorkerError(
@@ -273,13 +273,13 @@ class ProcessPool:
             for entry in worker.tasks.values():
                 self._enqueue(entry)
 
-    def _replace_template(self) -> None:
-        self._selector.unregister(self._template.control.socket)
-        how = describe_exit(self._template.end())
+    def _replace_server(self) -> None:
+        self._selector.unregister(self._server.control.socket)
+        how = describe_exit(self._server.end())
         for worker in self._workers:
-            self._bury(worker)
-        self._lost_templates += 1
-        if not (self._rerun and self._launcher.can_relaunch) or self._lost_templates >= 3:
+            self._drain_dead(worker)
+        self._lost_servers += 1
+        if not (self._rerun and self._launcher.can_relaunch) or self._lost_servers >= 3:
             raise WorkerError(
                 f"the process that loads the dataset and starts the workers {how}; see its output above, "
                 "and check that memory is not short"
@@ -293,7 +293,7 @@ class ProcessPool:
         if not self._rerun:
             raise WorkerError("the workers were interrupted while a task was being sent; start them again")
         for worker in self._workers:
-            self._condemn(worker)
+            self._kill(worker)
             worker.tasks.clear()
         self._requeue_all()
 
@@ -302,32 +302,32 @@ class ProcessPool:
         for entry in list(self._unfinished.values()):
             self._enqueue(entry)
 
-    def _condemn(self, worker: Handle) -> None:
-        worker.condemned = True
-        self._template.control.send(Order.KILL, worker.index)
+    def _kill(self, worker: WorkerHandle) -> None:
+        worker.killed = True
+        self._server.control.send(ControlKind.KILL, worker.index)
 
     def _check(self) -> None:
-        if self._template.exit_code() is not None:
-            self._read_template()
+        if self._server.exit_code() is not None:
+            self._read_server()
         if self._timeout is None:
             return
         for worker in self._workers:
-            words = worker.board.words
-            serial, beats, ready = words[Board.RUNNING], words[Board.BEATS], words[Board.READY]
+            words = worker.status.words
+            serial, beats, ready = words[SharedStatus.RUNNING], words[SharedStatus.BEATS], words[SharedStatus.READY]
             starting = not (beats or ready)
             if worker.start_clock.expired(starting or None):
                 raise WorkerError(
                     "worker processes timed out while importing and unpickling the dataset; raise `timeout`"
                 )
             # A worker that holds tasks and starts none, because it was stopped, say, is stalled as well.
-            busy = not starting and not worker.condemned and (worker.tasks or not ready)
+            busy = not starting and not worker.killed and (worker.tasks or not ready)
             if not worker.clock.expired((serial, beats, ready) if busy else None):
                 continue
             if not ready:
                 raise init_timed_out(worker.index, self._timeout)
-            self._condemn(worker)
+            self._kill(worker)
             if serial in worker.tasks:
-                task, mark = worker.tasks[serial], worker.board.last_mark()
+                task, mark = worker.tasks[serial], worker.status.last_mark()
                 if not self._rerun:
                     raise task.timed_out(self._job, *mark, self._timeout)
                 if error := task.stalled(self._job, *mark, self._timeout):
@@ -336,16 +336,16 @@ class ProcessPool:
 
     def _shut_down(self) -> None:
         for worker in self._workers:
-            worker.board.words[Board.CLOSING] = 1
+            worker.status.words[SharedStatus.CLOSING] = 1
             worker.channel.hang_up()
-        control = self._template.control
+        control = self._server.control
         control.hang_up()
-        if any(self.pids()):  # otherwise the template is still loading, and has nothing to wind down
+        if any(self.pids()):  # otherwise the fork server is still loading, and has nothing to wind down
             with contextlib.suppress(OSError):
                 control.socket.settimeout(CLOSE_SECONDS * 0.75)
                 while control.receive() is not None:
                     pass
-        self._template.end()
+        self._server.end()
         with self._lock:
             tasks, self._unfinished = self._unfinished, {}
             for worker in self._workers:

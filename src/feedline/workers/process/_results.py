@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from feedline.workers._buffers import ALIGNMENT, Buffer, Buffers, Lease
 from feedline.workers.process._channel import Channel, Message
-from feedline.workers.process._shared_memory import Mapping, anonymous_file
+from feedline.workers.process._shared_memory import SharedMapping, anonymous_file
 from feedline.workers.serialization._arrays import copy_into, plain_dtype
 from feedline.workers.serialization._codec import Codec
 
@@ -23,7 +23,7 @@ _LONGEST_MESSAGE = 64 << 10  # a longer pickle goes in a buffer, so that a worke
 _MOST_MAPPINGS = 16_000  # Linux allows a process about 65,000; past this, the batches that a caller keeps are copies
 
 
-class Kind(enum.IntEnum):
+class MessageKind(enum.IntEnum):
     """Messages between the trainer and a worker."""
 
     TASK = enum.auto()
@@ -37,7 +37,7 @@ class Kind(enum.IntEnum):
 
 class _SharedBuffer(Buffer):
     def __init__(self, number: int, fd: int) -> None:
-        mapping = Mapping(fd)
+        mapping = SharedMapping(fd)
         super().__init__(mapping, mapping.address + ALIGNMENT, mapping.size - ALIGNMENT)
         self.number = number
         self.held = mapping.view()
@@ -73,7 +73,7 @@ class Sender:
     def end_task(self) -> None:
         self.buffers.taken.clear()
         for buffer in self.buffers.end_task():
-            self._channel.send(Kind.OLD_BUFFER, buffer.number)
+            self._channel.send(MessageKind.OLD_BUFFER, buffer.number)
 
     def _allocate(self, size: int) -> _SharedBuffer:
         fd = anonymous_file(ALIGNMENT + size)
@@ -82,7 +82,7 @@ class Sender:
         except OSError:
             os.close(fd)
             raise
-        self._channel.send(Kind.NEW_BUFFER, buffer.number, fds=[fd])
+        self._channel.send(MessageKind.NEW_BUFFER, buffer.number, fds=[fd])
         return buffer
 
     def _place(self, array: NDArray[Any]) -> tuple[Any, ...]:

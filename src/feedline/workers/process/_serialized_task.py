@@ -14,7 +14,7 @@ from feedline.workers.serialization._arrays import memory_order, plain_dtype
 from feedline.workers.serialization._codec import Codec
 
 
-class Letter:
+class SerializedTask:
     """A pickled task, which may be sent more than once. Its large arrays, if any, go in a file of its own."""
 
     _close = staticmethod(os.close)  # module globals may be gone by the time that `__del__` runs
@@ -43,7 +43,7 @@ class Letter:
             self._close(self._fd)
 
 
-def read_letter(codec: Codec, message: Message) -> Any:
+def read_task(codec: Codec, message: Message) -> Any:
     if not message.fds:
         return codec.loads(message.body)
     try:

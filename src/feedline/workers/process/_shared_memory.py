@@ -29,7 +29,7 @@ def anonymous_file(size: int) -> int:
     return fd
 
 
-class Mapping:
+class SharedMapping:
     """A whole file, mapped until this object and every array made from it are gone.
 
     `mmap.mmap` would hold a descriptor as long, and a caller who keeps a thousand batches would run out of them.
@@ -55,7 +55,7 @@ class Mapping:
             self._unmap(self.address, self.size)
 
 
-class Board:
+class SharedStatus:
     """A few words in which a worker process keeps its progress. They can be read while it is stuck, or dead."""
 
     SIZE = 64
@@ -63,7 +63,7 @@ class Board:
     READY, RUNNING, FINISHED, BEATS, STAGE, SAMPLE, CLOSING = range(7)
 
     def __init__(self, fd: int) -> None:
-        memory = Mapping(fd).view()
+        memory = SharedMapping(fd).view()
         self.words = memory.cast("q")
         self.unsigned = memory.cast("Q")
 

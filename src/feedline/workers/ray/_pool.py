@@ -28,7 +28,7 @@ from feedline.workers._tasks import (
     start_timeout,
     worker_error,
 )
-from feedline.workers.ray._host import Host, Parcel, Shipment, unwrap
+from feedline.workers.ray._host import Host, HostPayload, SerializedResult, deserialize
 from feedline.workers.serialization._codec import Codec
 from feedline.workers.serialization._payload import JobPickler
 from feedline.workers.serialization._unpicklable import unsendable
@@ -63,13 +63,13 @@ def default_workers(ranks: int) -> int:
     return max(1, sum(machine_cpus()) // (2 * ranks))
 
 
-def shares(workers: int, machines: list[int]) -> list[int]:
+def split_workers(workers: int, machines: list[int]) -> list[int]:
     """How many workers each host runs: about one host a machine, and none too large for the smallest."""
     hosts = max(min(workers, len(machines)), math.ceil(workers / min(machines, default=1)))
     return [workers // hosts + (i < workers % hosts) for i in range(hosts)]
 
 
-class _Slot:
+class _HostSlot:
     """The trainer's record of a place for a host."""
 
     def __init__(self, first: int, workers: int, timeout: float | None) -> None:
@@ -93,7 +93,7 @@ class RayPool:
 
     def __init__(self, job: Job, workers: int, timeout: float | None, init: Callable[[int], object] | None) -> None:
         pickler = JobPickler()
-        data = pickler.ship(job, init)
+        data = pickler.dump_payload(job, init)
         self._ray = connect()
         self._job = job
         self._timeout = timeout
@@ -102,10 +102,10 @@ class RayPool:
         self._buffers = Buffers(private_buffer)
         variables = {name: value for name, value in os.environ.items() if name.startswith("FEEDLINE_")}
         arrays = [np.frombuffer(buffer, np.uint8) for buffer in pickler.buffers]
-        self._shipment = self._ray.put(Shipment(data, arrays, os.getcwd(), pickler.path, variables))
+        self._host_payload = self._ray.put(HostPayload(data, arrays, os.getcwd(), pickler.path, variables))
         self._host_class = self._ray.remote(Host)
-        sizes = shares(workers, machine_cpus())
-        self._slots = [_Slot(sum(sizes[:i]), size, timeout) for i, size in enumerate(sizes)]
+        sizes = split_workers(workers, machine_cpus())
+        self._slots = [_HostSlot(sum(sizes[:i]), size, timeout) for i, size in enumerate(sizes)]
         self._serials = itertools.count()
         self._unfinished: dict[int, Task] = {}
         self._backlog: list[int] = []
@@ -161,7 +161,7 @@ class RayPool:
                 with contextlib.suppress(Exception):
                     self._ray.kill(slot.actor)
             slot.actor = None
-        self._shipment = None
+        self._host_payload = None
         self._events = queue.SimpleQueue()
         self._buffers = Buffers(private_buffer)
 
@@ -183,21 +183,21 @@ class RayPool:
         events = self._events
         reference.future().add_done_callback(lambda done: events.put(functools.partial(handler, *args, done)))
 
-    def _start(self, slot: _Slot) -> None:
+    def _start(self, slot: _HostSlot) -> None:
         """Where the cluster has no room, the request stands, so an autoscaler or a returning machine can meet it."""
         self._check_connection()
         slot.started, slot.ready, slot.asked = False, False, True
         slot.turns = itertools.count()
         slot.actor = self._host_class.options(num_cpus=slot.workers, scheduling_strategy="SPREAD").remote()
-        answer = slot.actor.start.remote(self._shipment, slot.first, slot.workers, self._timeout)
+        answer = slot.actor.start.remote(self._host_payload, slot.first, slot.workers, self._timeout)
         self._when_done(answer, self._answered, slot)
 
-    def _ask(self, slot: _Slot) -> None:
+    def _ask(self, slot: _HostSlot) -> None:
         if not slot.asked:
             slot.asked = True
             self._when_done(slot.actor.ping.remote(), self._answered, slot)
 
-    def _answered(self, slot: _Slot, answer: "Future[Parcel | None]") -> None:
+    def _answered(self, slot: _HostSlot, answer: "Future[SerializedResult | None]") -> None:
         slot.asked = False
         slot.clock.expired(None)
         if (cause := answer.exception()) is not None:
@@ -210,7 +210,7 @@ class RayPool:
             self._ray.kill(slot.actor)
             self._start(slot)
         elif (failure := answer.result()) is not None:
-            raise unwrap(self._codec, failure, self._buffers)
+            raise deserialize(self._codec, failure, self._buffers)
         else:
             slot.started = slot.ready = True
 
@@ -250,7 +250,9 @@ class RayPool:
             result = last.actor.join.remote(body, *results) if results else last.run(body)
             self._when_done(result, self._finished, serial, last, ready[: len(results)])
 
-    def _finished(self, serial: int, last: _Slot, others: list[_Slot], done: "Future[Parcel]") -> None:
+    def _finished(
+        self, serial: int, last: _HostSlot, others: list[_HostSlot], done: "Future[SerializedResult]"
+    ) -> None:
         last.load -= 1
         self._running -= 1
         if (cause := done.exception()) is not None:
@@ -259,12 +261,12 @@ class RayPool:
         for slot in (last, *others):
             slot.losses = 0
         self._losses.pop(serial, None)
-        parcel = done.result()
-        value = unwrap(self._codec, parcel, self._buffers)
+        serialized = done.result()
+        value = deserialize(self._codec, serialized, self._buffers)
         task = self._unfinished.pop(serial)
-        (task.fail if parcel.failed else task.succeed)(value)
+        (task.fail if serialized.failed else task.succeed)(value)
 
-    def _lost(self, serial: int, involved: list[_Slot], cause: BaseException) -> None:
+    def _lost(self, serial: int, involved: list[_HostSlot], cause: BaseException) -> None:
         for slot in involved:  # any of them may be the one that is gone, so each must answer before it gets more
             slot.ready = False
             self._ask(slot)

@@ -53,7 +53,7 @@ def reduce_tensor(tensor: Any) -> Reduced | None:
             _PICKLING & vars(base).keys() for base in kind.__mro__[: kind.__mro__.index(torch.Tensor)]
         ):
             return None
-        return _tagged, (tensor.as_subclass(torch.Tensor), kind, vars(tensor))
+        return _restore_subclass, (tensor.as_subclass(torch.Tensor), kind, vars(tensor))
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return None
     if tensor.requires_grad or tensor.__dict__ or tensor.is_conj() or tensor.is_neg():
@@ -65,7 +65,7 @@ def reduce_tensor(tensor: Any) -> Reduced | None:
         return _tensor, (bits.numpy(), str(tensor.dtype).removeprefix("torch."))
 
 
-def _tagged(tensor: Any, kind: type, attributes: dict[str, Any]) -> Any:
+def _restore_subclass(tensor: Any, kind: type, attributes: dict[str, Any]) -> Any:
     tagged = tensor.as_subclass(kind)
     vars(tagged).update(attributes)
     return tagged

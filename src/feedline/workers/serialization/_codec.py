@@ -37,12 +37,12 @@ class Codec:
 
     def dumps(self, value: Any, place: Place | None = None, *, chains: bool = True) -> bytes:
         file = io.BytesIO()
-        _Pickler(file, self, place, chains).dump(value)
+        _CodecPickler(file, self, place, chains).dump(value)
         return file.getvalue()
 
     def loads(self, data: Any, fetch: Fetch | None = None) -> Any:
-        unpickler = _Unpickler(io.BytesIO(data))
-        unpickler.hooks = {"_array": fetch, "_class": self._find_class, "_error": self._unpack_error}
+        unpickler = _CodecUnpickler(io.BytesIO(data))
+        unpickler.hooks = {"_array": fetch, "_class": self._find_class, "_error": self._decode_error}
         return unpickler.load()
 
     def _find_class(self, number: int, definition: bytes = b"") -> type:
@@ -51,8 +51,8 @@ class Codec:
             self._references[id(kind)] = (number,)
         return self._classes[number]
 
-    def _unpack_error(self, links: list[_exceptions.Link]) -> BaseException:
-        return _exceptions.unpack(links, self.loads)
+    def _decode_error(self, links: list[_exceptions.Link]) -> BaseException:
+        return _exceptions.decode(links, self.loads)
 
     def _reduce_code(self, code: Any, by_value: Callable[[Any], Any]) -> Any:
         if id(code) in self._importable:
@@ -71,7 +71,7 @@ class Codec:
         return _class, self._references[id(code)]
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CodecPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, codec: Codec, place: Place | None, chains: bool) -> None:
         super().__init__(file, protocol=5)
         self._codec = codec
@@ -86,7 +86,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._codec._reduce_code(value, super().reducer_override)
         if self._chains and issubclass(kind, BaseException):
             dumps = functools.partial(self._codec.dumps, chains=False)
-            return _error, (_exceptions.pack(value, dumps, self._codec.loads),)
+            return _error, (_exceptions.encode(value, dumps, self._codec.loads),)
         return reduce_tensor(value) or NotImplemented
 
     def _reduce_array(self, array: NDArray[Any]) -> Reduced:
@@ -95,7 +95,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _array, self._place(array)
 
 
-class _Unpickler(pickle.Unpickler):
+class _CodecUnpickler(pickle.Unpickler):
     hooks: dict[str, Any]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -103,7 +103,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _hook(name: str) -> Callable[..., Any]:
-    """A function that exists to be named in a pickle; `_Unpickler` puts the receiving side's own in its place."""
+    """A function that exists to be named in a pickle; `_CodecUnpickler` puts the receiving side's own in its place."""
 
     def hook(*args: Any) -> Any:
         raise pickle.UnpicklingError("this pickle can be read only by a Codec")

@@ -25,8 +25,8 @@ _ATOMS = {str, bytes, int, float, bool, type(None)}
 _PATHS = {pathlib.PosixPath, pathlib.PurePosixPath}
 
 
-class Packing:
-    """Pickles as the `PackedList` of some items."""
+class EncodedList:
+    """Pickles as the `CompactList` of some items."""
 
     def __init__(self, items: list[Any], plain: bool) -> None:
         dumps = marshal.dumps if plain else pickle.dumps
@@ -39,11 +39,11 @@ class Packing:
         self._arguments = (np.frombuffer(data, np.uint8), np.cumsum(bounds), plain)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedList, self._arguments
+        return CompactList, self._arguments
 
 
-class Packer:
-    """Chooses the lists to pack while a job is pickled.
+class ListCompactor:
+    """Chooses the lists to compact while a job is pickled.
 
     They must be held by Python code, which takes any sequence. A list in the pickled state of a compiled type, such as
     an array of objects, has to stay a real one.
@@ -51,7 +51,7 @@ class Packer:
 
     def __init__(self) -> None:
         self._candidates: dict[int, list[Any]] = {}
-        self._packings: dict[int, Packing | None] = {}
+        self._encoded_lists: dict[int, EncodedList | None] = {}
 
     def look_in(self, holder: object) -> None:
         """Notes the long lists among an object's attributes or a function's variables, and in small dicts of theirs."""
@@ -60,14 +60,14 @@ class Packer:
                 if type(found) is list and len(found) >= _SHORTEST:
                     self._candidates[id(found)] = found
 
-    def packing(self, items: list[Any]) -> Packing | None:
-        """Only immutable items are packed, since only then can nobody tell a fresh copy from the original."""
-        if id(items) in self._candidates and id(items) not in self._packings:
+    def encode(self, items: list[Any]) -> EncodedList | None:
+        """Only immutable items are encoded, since only then can nobody tell a fresh copy from the original."""
+        if id(items) in self._candidates and id(items) not in self._encoded_lists:
             kinds = set(map(type, items))
             if kinds == {tuple}:
                 kinds = set(map(type, itertools.chain.from_iterable(items)))
-            self._packings[id(items)] = Packing(items, kinds <= _ATOMS) if kinds <= _ATOMS | _PATHS else None
-        return self._packings.get(id(items))
+            self._encoded_lists[id(items)] = EncodedList(items, kinds <= _ATOMS) if kinds <= _ATOMS | _PATHS else None
+        return self._encoded_lists.get(id(items))
 
 
 def _held(holder: Any) -> Iterable[object]:
@@ -81,7 +81,7 @@ def _held(holder: Any) -> Iterable[object]:
         return ()
 
 
-class PackedList(UserList[Any]):
+class CompactList(UserList[Any]):
     """Reads like a list. Any use but indexing and iteration first turns its contents into a real list, in `data`."""
 
     def __init__(self, encoded: NDArray[np.uint8], bounds: NDArray[np.int64], plain: bool) -> None:
@@ -125,11 +125,11 @@ class PackedList(UserList[Any]):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (list(self),)
 
-    def _reduce_packed(self) -> tuple[Any, ...]:
+    def _reduce_compact(self) -> tuple[Any, ...]:
         """For a process that passes its job on."""
         if self._indices is None:
             return list, (self.data,)
-        return PackedList, (np.asarray(self._encoded), np.asarray(self._bounds), self._loads is marshal.loads)
+        return CompactList, (np.asarray(self._encoded), np.asarray(self._bounds), self._loads is marshal.loads)
 
     def _item(self, index: int) -> Any:
         return self._loads(self._encoded[self._bounds[index] : self._bounds[index + 1]])

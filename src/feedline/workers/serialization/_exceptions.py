@@ -20,13 +20,13 @@ class Link(NamedTuple):
     summary: str
     whole: bytes | None
     kind: bytes | None
-    args: list[tuple[bytes | None, str]]  # the string stands in for a value that cannot travel
+    args: list[tuple[bytes | None, str]]  # the string replaces a value that cannot travel
     attributes: dict[str, tuple[bytes | None, str]]
     frames: list[tuple[str, str, int]]
     caused_by_next: bool  # rather than merely raised while the next was being handled
 
 
-def pack(error: BaseException, dumps: Callable[[Any], bytes], loads: Callable[[bytes], Any]) -> list[Link]:
+def encode(error: BaseException, dumps: Callable[[Any], bytes], loads: Callable[[bytes], Any]) -> list[Link]:
     def attempt(value: Any) -> bytes | None:
         try:
             return dumps(value)
@@ -55,7 +55,7 @@ def pack(error: BaseException, dumps: Callable[[Any], bytes], loads: Callable[[b
     return links
 
 
-def unpack(links: list[Link], loads: Callable[[bytes], Any]) -> BaseException:
+def decode(links: list[Link], loads: Callable[[bytes], Any]) -> BaseException:
     errors = [_rebuild(link, loads).with_traceback(_traceback(link.frames)) for link in links]
     for link, error, earlier in zip(links, errors, errors[1:], strict=False):
         setattr(error, "__cause__" if link.caused_by_next else "__context__", earlier)
@@ -81,11 +81,11 @@ def _text(show: Callable[[object], str], value: object) -> str:
 
 
 def _rebuild(link: Link, loads: Callable[[bytes], Any]) -> BaseException:
-    def value(pickled: bytes | None, stand_in: str) -> Any:
+    def value(pickled: bytes | None, fallback: str) -> Any:
         try:
-            return loads(pickled) if pickled else stand_in
+            return loads(pickled) if pickled else fallback
         except Exception:
-            return stand_in
+            return fallback
 
     if isinstance(whole := value(link.whole, ""), BaseException):
         return whole

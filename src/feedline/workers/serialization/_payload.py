@@ -33,7 +33,7 @@ _CACHED_FUNCTION: type = type(functools.cache(len))
 
 
 @dataclasses.dataclass
-class Cargo:
+class WorkerPayload:
     """What a worker needs."""
 
     job: Job
@@ -55,12 +55,12 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.classes: list[type] = []
         self.path = [entry for entry in sys.path if isinstance(entry, str)]  # where workers look for modules
         self._last: object = None
-        self._packer = _compact_list.Packer()
+        self._compactor = _compact_list.ListCompactor()
         self._modules: dict[str, types.ModuleType | None] = {}  # those looked at; the value if it goes by value
         super().__init__(self._file, protocol=5, buffer_callback=functools.partial(_in_band, self.buffers))
 
-    def ship(self, job: Job, init: Callable[[int], object] | None) -> bytes:
-        """Returns what `unship` takes, or raises a `ConfigError` that names the object that cannot be pickled."""
+    def dump_payload(self, job: Job, init: Callable[[int], object] | None) -> bytes:
+        """Returns what `load_payload` takes, or raises a `ConfigError` that names the object that cannot be pickled."""
         try:
             self.dump(Settings())
             self.dump((job, init))
@@ -72,17 +72,17 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 cloudpickle.unregister_pickle_by_value(module)
         return self._file.getvalue()
 
-    def persistent_id(self, value: Any) -> _compact_list.Packing | None:
+    def persistent_id(self, value: Any) -> _compact_list.EncodedList | None:
         """The only hook that sees plain lists."""
-        return self._packer.packing(value) if type(value) is list else None
+        return self._compactor.encode(value) if type(value) is list else None
 
     def reducer_override(self, value: Any) -> Any:
         self._last = value
         kind = type(value)
         if kind is types.CodeType:  # cloudpickle would drop the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
-        if kind is _compact_list.PackedList:
-            return value._reduce_packed()
+        if kind is _compact_list.CompactList:
+            return value._reduce_compact()
         if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
             # cloudpickle would send its text, in which `seek` counts characters where the file's counts bytes.
             raise TypeError("it is an open file")
@@ -91,8 +91,8 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is functools.cached_property:  # before Python 3.12 it holds a lock
             return kind, (value.func,), {"attrname": value.attrname}
         if kind is _CACHED_FUNCTION and not self._goes_by_name(value):
-            return _cached, (value.__wrapped__, value.cache_parameters())
-        self._packer.look_in(value)
+            return _restore_cached, (value.__wrapped__, value.cache_parameters())
+        self._compactor.look_in(value)
         if kind is types.ModuleType:
             self._send_if_unimportable(value.__name__)
         elif kind is types.FunctionType or issubclass(kind, type):
@@ -166,7 +166,7 @@ def _set_state(value: object, state: Any) -> None:
         object.__setattr__(value, name, held)
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+def _restore_cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
@@ -194,17 +194,17 @@ def _importable(name: str) -> bool:
     return False
 
 
-class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, packed: Any) -> Any:
-        return packed
+class _PayloadUnpickler(pickle.Unpickler):
+    def persistent_load(self, encoded: Any) -> Any:
+        return encoded
 
 
-def unship(data: Any, buffers: Sequence[Any]) -> Cargo:
-    unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
+def load_payload(data: Any, buffers: Sequence[Any]) -> WorkerPayload:
+    unpickler = _PayloadUnpickler(io.BytesIO(data), buffers=buffers)
     settings = unpickler.load()
     settings.apply()
     job, init = unpickler.load()
-    return Cargo(job, init, unpickler.load(), settings)
+    return WorkerPayload(job, init, unpickler.load(), settings)
 
 
 def _reduce_mapped(array: NDArray[Any]) -> Reduced | None:

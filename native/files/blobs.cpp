@@ -14,12 +14,12 @@ namespace {
 constexpr int kMaxTables = 7;
 constexpr int64_t kRecordsPerHead = 4;
 
-struct Header {
+struct TableHeader {
   int64_t tables[kMaxTables];  // offsets; 0 where there is none yet
   int64_t in_newest;
 };
 
-struct Record {
+struct BlobRecord {
   uint64_t key;
   int64_t previous;
   int64_t size;
@@ -30,9 +30,9 @@ constexpr int bits(int table) { return 8 + 3 * table; }
 constexpr int64_t heads(int table) { return int64_t{1} << bits(table); }
 constexpr int64_t table_bytes(int table) { return heads(table) * sizeof(int64_t); }
 
-class Packed {
+class BlobTable {
  public:
-  explicit Packed(int fd) : fd_(fd) {
+  explicit BlobTable(int fd) : fd_(fd) {
     if (read_at(fd, bytes_of(header_), 0)) header_ = {};
     end_ = size_of(fd);
     while (count_ < kMaxTables && header_.tables[count_] >= int64_t{sizeof header_} &&
@@ -44,7 +44,7 @@ class Packed {
     for (int table = count_ - 1; table >= 0; --table) {
       int64_t at;
       if (read_at(fd_, bytes_of(at), head(table, key))) return {};
-      Record record;
+      BlobRecord record;
       // Chains only run backwards, so even a damaged one ends.
       for (int64_t before = INT64_MAX; at > 0 && at < before; before = at, at = record.previous) {
         if (read_at(fd_, bytes_of(record), at)) break;
@@ -68,7 +68,7 @@ class Packed {
       ++count_;
     }
     int64_t at = end_;
-    Record record{key, 0, static_cast<int64_t>(data.size()), checksum(data, key)};
+    BlobRecord record{key, 0, static_cast<int64_t>(data.size()), checksum(data, key)};
     if (read_at(fd_, bytes_of(record.previous), head(count_ - 1, key)) || record.previous >= at) record.previous = 0;
     if (const int error = write_at(fd_, bytes_of(record), at)) return error;
     if (const int error = write_at(fd_, data, at + sizeof record)) return error;
@@ -88,42 +88,42 @@ class Packed {
   }
 
   int fd_;
-  Header header_;
+  TableHeader header_;
   int64_t end_;
   int count_ = 0;
 };
 
-nb::list packed_get(int fd, Array<uint64_t> keys) {
+nb::list blobs_get(int fd, Array<uint64_t> keys) {
   std::vector<std::optional<std::string>> found(keys.size());
   {
     nb::gil_scoped_release released;
-    const Packed packed(fd);
-    for (size_t i = 0; i < found.size(); ++i) found[i] = packed.find(keys(i));
+    const BlobTable blob_table(fd);
+    for (size_t i = 0; i < found.size(); ++i) found[i] = blob_table.find(keys(i));
   }
   nb::list result;
   for (const auto& data : found) result.append(data ? nb::object(nb::bytes(data->data(), data->size())) : nb::none());
   return result;
 }
 
-void packed_put(int fd, Array<uint64_t> keys, const std::vector<nb::bytes>& blobs) {
+void blobs_put(int fd, Array<uint64_t> keys, const std::vector<nb::bytes>& blobs) {
   if (keys.size() != blobs.size()) throw nb::value_error("each blob needs a key");
   std::vector<std::span<const char>> spans;
   for (const nb::bytes& blob : blobs) spans.emplace_back(blob.c_str(), blob.size());
   int error = 0;
   {
     nb::gil_scoped_release released;
-    Packed packed(fd);
-    for (size_t i = 0; i < spans.size() && !error; ++i) error = packed.append(keys(i), spans[i]);
-    if (!error) error = packed.commit();
+    BlobTable blob_table(fd);
+    for (size_t i = 0; i < spans.size() && !error; ++i) error = blob_table.append(keys(i), spans[i]);
+    if (!error) error = blob_table.commit();
   }
   if (error) raise_os_error(error);
 }
 
 }  // namespace
 
-void bind_packed(nb::module_& module) {
-  module.def("packed_get", &packed_get);
-  module.def("packed_put", &packed_put);
+void bind_blobs(nb::module_& module) {
+  module.def("blobs_get", &blobs_get);
+  module.def("blobs_put", &blobs_put);
 }
 
 }  // namespace feedline

@@ -14,16 +14,16 @@ constexpr Size upright(Size stored, int orientation) {
   return orientation > 4 ? Size{stored.height, stored.width} : stored;
 }
 
-class Painter {
+class RowPipeline {
  public:
-  explicit Painter(const Recipe& recipe) : recipe_(recipe) {}
+  explicit RowPipeline(const Recipe& recipe) : recipe_(recipe) {}
 
   // Plans `count` of a sample's views, from number `first`. `orientation` is EXIF's, 1 to 8.
   void start(Size stored, Pixel pixel, int orientation, uint64_t key, int first, int count);
   // The stored pixels that one of the planned views depends on.
   Box region(int view) const { return to_stored(resizers_[view].region()); }
   // Sends the next picture to one target for each planned view from `first`, and returns the stored pixels they need.
-  Box aim(int first, std::span<const Target> targets);
+  Box aim(int first, std::span<const RenderTarget> targets);
   // Takes the rows of that box in order, each from its left edge and followed by kRowSlack readable bytes.
   void push(const uint8_t* row);
   // Pushes that box from a whole stored picture, whose rows need no slack.

@@ -1,4 +1,4 @@
-#include "scouts.h"
+#include "speculative_scanner.h"
 
 #include <cstdlib>
 
@@ -6,23 +6,23 @@ namespace feedline {
 namespace {
 
 constexpr size_t kFewestBits = 8 * 2048;
-constexpr int kShortestInterval = 16;  // scouts fall out of step at each restart
+constexpr int kShortestInterval = 16;  // walkers fall out of step at each restart
 constexpr int kStride = 64;            // steps between checks of the bounds; 31 bits each stay within the padding
 
 }  // namespace
 
-void Scouts::run(const Scan& scan) {
-  trail_ = kScouts;
+void SpeculativeScanner::run(const Scan& scan) {
+  trail_ = kWalkers;
   if (scan.end() < kFewestBits || scan.interval() < kShortestInterval) return;
   link_nodes(scan);
   // A block takes at least 2 bits, so a header cannot make this much larger than the file.
   const size_t room = std::min(static_cast<size_t>(scan.mcus()) * blocks_ * 2 / 3, scan.end() / 8) + 2 * kStride;
-  if (notes_.size() < room * kScouts) notes_.resize(room * kScouts);
-  scout(scan, room);
+  if (notes_.size() < room * kWalkers) notes_.resize(room * kWalkers);
+  speculate(scan, room);
   trail_ = 0;
 }
 
-void Scouts::link_nodes(const Scan& scan) {
+void SpeculativeScanner::link_nodes(const Scan& scan) {
   blocks_ = 0;
   for (const Scan::Part& part : scan.parts()) {
     for (int i = 0; i < part.blocks; ++i) parts_[blocks_++] = &part;
@@ -44,52 +44,52 @@ void Scouts::link_nodes(const Scan& scan) {
   }
 }
 
-[[gnu::noinline]] Step Scouts::long_step(size_t node, uint64_t window) const {
+[[gnu::noinline]] Step SpeculativeScanner::long_step(size_t node, uint64_t window) const {
   const Scan::Part& part = *parts_[stands_for_[node] / kNodesPerBlock];
   return starts_block_[node] ? DcCode::step(part.dc->code.match_long(window, kStepBits + 1))
                              : AcCode::step(part.ac->code.match_long(window, kStepBits + 1));
 }
 
-void Scouts::scout(const Scan& scan, size_t room) {
-  struct Scout {
+void SpeculativeScanner::speculate(const Scan& scan, size_t room) {
+  struct Walker {
     size_t bit, node;
     uint32_t* note;
-  } scouts[kScouts];
+  } walkers[kWalkers];
   const uint8_t* const data = scan.data();
   // All stop when the last runs out, so it gets a little more than the others.
-  for (int i = 0; i < kScouts; ++i) {
+  for (int i = 0; i < kWalkers; ++i) {
     uint32_t* notes = &notes_[i * room];
-    *notes = static_cast<uint32_t>(scan.end() / (16 * kScouts + 1) * 16 * i);
-    scouts[i] = {*notes, 0, notes + 1};
+    *notes = static_cast<uint32_t>(scan.end() / (16 * kWalkers + 1) * 16 * i);
+    walkers[i] = {*notes, 0, notes + 1};
     trails_[i] = {notes, notes, notes};
   }
 
   const auto take = [&](int i, uint64_t window) __attribute__((always_inline)) {
-    Scout& scout = scouts[i];
-    const auto* found = reinterpret_cast<const uint8_t*>(&steps_[scout.node][step_index(window)]);
+    Walker& walker = walkers[i];
+    const auto* found = reinterpret_cast<const uint8_t*>(&steps_[walker.node][step_index(window)]);
     size_t bits = found[0], coefficients = found[1];
     if (!bits) [[unlikely]] {
-      const Step step = long_step(scout.node, window);
+      const Step step = long_step(walker.node, window);
       // A bad word voids the notes so far. If the true walk comes this way, it meets the word itself.
-      if (!step) trails_[i].next = scout.note;
+      if (!step) trails_[i].next = walker.note;
       bits = step ? step & 0xFF : 1;
       coefficients = step ? step >> 8 : 1;
     }
-    scout.bit += bits;
-    scout.node = stands_for_[scout.node] + coefficients;
-    *scout.note = static_cast<uint32_t>(scout.bit);
-    scout.note += starts_block_[scout.node];
+    walker.bit += bits;
+    walker.node = stands_for_[walker.node] + coefficients;
+    *walker.note = static_cast<uint32_t>(walker.bit);
+    walker.note += starts_block_[walker.node];
     return window << bits;
   };
   for (bool going = true; going;) {
     for (int steps = 0; steps < kStride; steps += 2) {
 #pragma GCC unroll 8
-      for (int i = 0; i < kScouts; ++i) take(i, take(i, window_at(data, scouts[i].bit)));
+      for (int i = 0; i < kWalkers; ++i) take(i, take(i, window_at(data, walkers[i].bit)));
     }
 #pragma GCC unroll 8
-    for (int i = 0; i < kScouts; ++i) {
-      trails_[i].end = scouts[i].note;
-      going &= scouts[i].bit < scan.end() && static_cast<size_t>(scouts[i].note - trails_[i].begin) + kStride < room;
+    for (int i = 0; i < kWalkers; ++i) {
+      trails_[i].end = walkers[i].note;
+      going &= walkers[i].bit < scan.end() && static_cast<size_t>(walkers[i].note - trails_[i].begin) + kStride < room;
     }
   }
   for (Trail& trail : trails_) {
@@ -98,9 +98,9 @@ void Scouts::scout(const Scan& scan, size_t room) {
   }
 }
 
-// The starts of the blocks of an MCU at `bit`, and of the block after them, if a scout has them.
-inline const uint32_t* Scouts::notes_at(size_t bit) {
-  for (; trail_ < kScouts; ++trail_) {
+// The starts of the blocks of an MCU at `bit`, and of the block after them, if a walker has them.
+inline const uint32_t* SpeculativeScanner::notes_at(size_t bit) {
+  for (; trail_ < kWalkers; ++trail_) {
     Trail& trail = trails_[trail_];
     for (; trail.end - trail.next > blocks_; trail.next += period_) {
       if (*trail.next >= bit) return *trail.next == bit ? trail.next : nullptr;
@@ -109,7 +109,7 @@ inline const uint32_t* Scouts::notes_at(size_t bit) {
   return nullptr;
 }
 
-bool Scouts::walk(const Scan& scan, Place& place, int count, size_t limit) {
+bool SpeculativeScanner::walk(const Scan& scan, Place& place, int count, size_t limit) {
   const auto parts = scan.parts();
   for (; count > 0; --count) {
     const uint32_t* note = notes_at(place.bit);

@@ -1,4 +1,4 @@
-#include "painter.h"
+#include "row_pipeline.h"
 
 namespace feedline {
 namespace {
@@ -20,7 +20,7 @@ void scatter(const uint8_t* row, int count, uint8_t* out, ptrdiff_t stride) {
 
 }  // namespace
 
-void Painter::start(Size stored, Pixel pixel, int orientation, uint64_t key, int first, int count) {
+void RowPipeline::start(Size stored, Pixel pixel, int orientation, uint64_t key, int first, int count) {
   stored_ = stored;
   pixel_ = pixel;
   step_ = recipe_.channels == 1 ? 1 : bytes_of(pixel);
@@ -33,14 +33,14 @@ void Painter::start(Size stored, Pixel pixel, int orientation, uint64_t key, int
   }
 }
 
-Box Painter::to_stored(Box box) const {
+Box RowPipeline::to_stored(Box box) const {
   if (transposed_) box = {box.top, box.left, box.bottom, box.right};
   if (mirror_x_) box = {stored_.width - box.right, box.top, stored_.width - box.left, box.bottom};
   if (mirror_y_) box = {box.left, stored_.height - box.bottom, box.right, stored_.height - box.top};
   return box;
 }
 
-Box Painter::aim(int first, std::span<const Target> targets) {
+Box RowPipeline::aim(int first, std::span<const RenderTarget> targets) {
   aimed_ = std::span(resizers_).subspan(first, targets.size());
   upright_box_ = aimed_[0].region();
   for (size_t i = 0; i < targets.size(); ++i) {
@@ -51,7 +51,7 @@ Box Painter::aim(int first, std::span<const Target> targets) {
   return stored_box_ = to_stored(upright_box_);
 }
 
-void Painter::push(const uint8_t* row) {
+void RowPipeline::push(const uint8_t* row) {
   row = convert(row);
   if (!transposed_ && !mirror_x_ && !mirror_y_) return resize(upright_box_.top + rows_++, row);
   place(row);
@@ -60,7 +60,7 @@ void Painter::push(const uint8_t* row) {
   for (int y = 0; y < upright_box_.height(); ++y) resize(upright_box_.top + y, &turned_[y * stride]);
 }
 
-void Painter::push_picture(const uint8_t* pixels, ptrdiff_t stride) {
+void RowPipeline::push_picture(const uint8_t* pixels, ptrdiff_t stride) {
   const ptrdiff_t step = bytes_of(pixel_), length = stored_box_.width() * step;
   const uint8_t* end = pixels + std::max<ptrdiff_t>(0, (stored_.height - 1) * stride) + stored_.width * step;
   for (int y = stored_box_.top; y < stored_box_.bottom; ++y) {
@@ -73,7 +73,7 @@ void Painter::push_picture(const uint8_t* pixels, ptrdiff_t stride) {
   }
 }
 
-const uint8_t* Painter::convert(const uint8_t* row) {
+const uint8_t* RowPipeline::convert(const uint8_t* row) {
   const size_t width = stored_box_.width(), step = bytes_of(pixel_);
   const bool to_grey = step_ == 1 && pixel_ != Pixel::kGrey;
   if (pixel_ != Pixel::kCmyk && !to_grey) return row;
@@ -91,7 +91,7 @@ const uint8_t* Painter::convert(const uint8_t* row) {
   return out;
 }
 
-void Painter::place(const uint8_t* row) {
+void RowPipeline::place(const uint8_t* row) {
   if (rows_ == 0) turned_.resize(upright_box_.area() * step_ + kRowSlack);
   const ptrdiff_t down = ptrdiff_t{upright_box_.width()} * step_;
   const ptrdiff_t along_x = transposed_ ? down : step_, along_y = transposed_ ? step_ : down;
@@ -100,7 +100,7 @@ void Painter::place(const uint8_t* row) {
   (step_ == 1 ? scatter<1> : step_ == 3 ? scatter<3> : scatter<4>)(row, width, out, mirror_x_ ? -along_x : along_x);
 }
 
-void Painter::resize(int y, const uint8_t* row) {
+void RowPipeline::resize(int y, const uint8_t* row) {
   for (Resizer& resizer : aimed_) {
     resizer.push(y, row + static_cast<size_t>(resizer.region().left - upright_box_.left) * step_);
   }
