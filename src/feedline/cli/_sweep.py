@@ -1,12 +1,12 @@
 """Runs a function over every sample of a dataset, in parallel, and goes on past the samples that fail."""
 
 import argparse
-import collections
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+from feedline._ordered_map import ordered_map
 from feedline.cli._media_fields import MediaFields
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError, SampleError, SourceError, WorkerError
@@ -106,7 +106,6 @@ def sweep(
     tasks = [range(len(dataset))[start : start + step] for start in range(0, len(dataset), step)]
     workers = min(_worker_count(backend, workers), len(tasks))
     pool = open_pool(backend, _SweepJob(dataset, work), workers=workers, timeout=_TIMEOUT_SECONDS)
-    pending: collections.deque[tuple[range, Future[Any]]] = collections.deque()
 
     def results(ids: range, future: Future[Any]) -> Iterator[Any]:
         try:
@@ -121,11 +120,8 @@ def sweep(
     try:
         pool.submit(range(0)).result()  # workers that cannot start are no sample's fault
         with Progress(label, len(dataset), unit="samples") as progress:
-            for number, task in enumerate(tasks, 1):
-                pending.append((task, pool.submit(task)))
-                while len(pending) > (4 * workers if number < len(tasks) else 0):
-                    ids, future = pending.popleft()
-                    yield from results(ids, future)
-                    progress.advance(len(ids))
+            for ids, future in zip(tasks, ordered_map(pool.submit, tasks, ahead=4 * workers), strict=True):
+                yield from results(ids, future)
+                progress.advance(len(ids))
     finally:
         pool.close()

@@ -1,15 +1,14 @@
 """decord's loader for one process that feeds several devices, without MXNet."""
 
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from feedline._checks import check_amount, check_choice, check_int
+from feedline._ordered_map import ordered_map
 from feedline.collation._default import collate
 from feedline.errors import ConfigError
 from feedline.report._trace import COLLATE
@@ -141,14 +140,10 @@ class ShardedDataLoader:
     def __iter__(self) -> Iterator[list[Any]]:
         pending, self._leftovers = self._leftovers, []
         pool = open_pool("thread", self._job, workers=self._workers, timeout=self._timeout)
-        steps: deque[list[Future[Any]]] = deque()
         try:
-            for batch in self._batches(pending):
-                steps.append([pool.submit(shard) for shard in self._shards(batch)])
-                if len(steps) > self._prefetch:
-                    yield [shard.result() for shard in steps.popleft()]
-            while steps:
-                yield [shard.result() for shard in steps.popleft()]
+            steps = map(self._shards, self._batches(pending))
+            for futures in ordered_map(lambda shards: list(map(pool.submit, shards)), steps, ahead=self._prefetch):
+                yield [future.result() for future in futures]
         finally:
             pool.close()
         # Only now, so that reading ahead does not change what `len` or an abandoned pass sees.

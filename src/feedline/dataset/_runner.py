@@ -1,41 +1,18 @@
 """Calls the stages of one task: marks, times and seeds each call, and names the sample when one fails."""
 
-import errno
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from feedline._retry import TransientError, is_transient
 from feedline.dataset._columns import Columns, materialize
 from feedline.dataset._content import Content, Request
 from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
 from feedline.plan._keys import fold, fold_each
 from feedline.workers._context import NO_SAMPLE, current
 from feedline.workers._generators import seed_globals
-
-RETRY_WAITS = (0.1, 0.4, 1.6)  # seconds before each new try after a transient error
-_PASSING = frozenset(
-    getattr(errno, name)
-    for name in (
-        *("EIO", "EAGAIN", "EBUSY", "ESTALE", "EMFILE", "ENFILE", "ENOMEM", "ENOSPC"),
-        *("ENETDOWN", "ENETUNREACH", "EHOSTDOWN", "EHOSTUNREACH", "ENOTCONN"),
-    )
-)
-# Network libraries whose errors do not derive from the built-in ones.
-_PASSING_NAMES = frozenset({"ConnectionError", "TimeoutError", "Timeout", "ClientConnectionError", "HTTPClientError"})
-
-
-class TransientError(SourceError):
-    """The machine or the network failed, not the sample, so another try may work and a replacement would be wrong."""
-
-
-def is_transient(error: BaseException) -> bool:
-    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _PASSING):
-        return True
-    if isinstance(reason := getattr(error, "reason", None), OSError) and is_transient(reason):  # urllib wraps them
-        return True
-    return any(kind.__name__ in _PASSING_NAMES for kind in type(error).__mro__)
 
 
 def wrap_error(stage: Content, sample: int, origin: int, error: Exception) -> FeedlineError:

@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 
 from feedline._checks import check_callable, check_choice
+from feedline._ordered_map import ordered_map
+from feedline._retry import retry
 from feedline.dataset._content import Content, Request
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._index import Index, IndexArray
 from feedline.dataset._map import MapEach, name_of
 from feedline.dataset._order import Stored, pass_of
-from feedline.dataset._runner import StageRunner, TransientError
+from feedline.dataset._runner import StageRunner
 from feedline.dataset._subset import Subset
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
@@ -28,7 +30,6 @@ from feedline.workers._context import NO_SAMPLE
 from feedline.workers._cpus import usable_cpus
 from feedline.workers._generators import preserve_globals
 from feedline.workers._open import open_pool
-from feedline.workers._pool import WorkerPool
 
 _KIND = "scan1"
 # A chunk is a task, and what an interrupted pass keeps. Its size follows from the data alone.
@@ -37,7 +38,6 @@ _LARGEST_CHUNK = 1 << 14
 _ROWS_AT_ONCE = 128
 _WORTH_A_POOL = 1.0  # seconds of work left
 _TIMEOUT = 600.0
-_TRIES = 3
 
 
 class Measured(Content):
@@ -114,7 +114,9 @@ class _Scan:
         return np.arange(chunk, min(chunk + self.chunks.step, self.chunks.stop))
 
     def __call__(self, task: tuple[int, bool]) -> Ids:
-        chunk, seeded = task
+        return retry(lambda: self._attempt(*task))
+
+    def _attempt(self, chunk: int, seeded: bool) -> Ids:
         ids, keys, passes, _ = Stored(self.stage).draw(self.ids(chunk), pass_of(0, 0))
         request, runner = Request(ids, keys, passes, ids), StageRunner(seeded=seeded)
         values: list[int] = []
@@ -149,9 +151,6 @@ def _chunk(scan: _Scan, chunk: int, found: Ids | None) -> dict[str, Ids]:
 
 
 def _inline(scan: _Scan, chunk: int) -> Ids:
-    for _ in range(_TRIES - 1):
-        with preserve_globals(), contextlib.suppress(TransientError):
-            return scan((chunk, True))
     with preserve_globals():
         return scan((chunk, True))
 
@@ -186,21 +185,12 @@ def _on_pool(scan: _Scan, backend: str, chunks: Sequence[int]) -> Iterator[Ids]:
     else:
         workers = min(usable_cpus(), len(chunks))
     seeded, remote = backend != "thread", scan.stage.is_remote() and backend != "ray"
-    window: collections.deque[tuple[int, Future[Any]]] = collections.deque()
     with contextlib.closing(open_pool(backend, scan, workers=workers, timeout=_TIMEOUT)) as pool:
-        for chunk in chunks:
+
+        def submit(chunk: int) -> "Future[Ids]":
             if remote:
                 scan.stage.read_ahead(scan.ids(chunk))
-            window.append((chunk, pool.submit((chunk, seeded))))
-            if len(window) > 4 * workers:
-                yield _result(pool, *window.popleft(), seeded)
-        while window:
-            yield _result(pool, *window.popleft(), seeded)
+            return pool.submit((chunk, seeded))
 
-
-def _result(pool: WorkerPool, chunk: int, future: "Future[Ids]", seeded: bool) -> Ids:
-    for _ in range(_TRIES - 1):
-        if not isinstance(future.exception(), TransientError):
-            break
-        future = pool.submit((chunk, seeded))
-    return future.result().copy()  # frees the worker's shared buffer
+        for future in ordered_map(submit, chunks, ahead=4 * workers):
+            yield future.result().copy()  # frees the worker's shared buffer

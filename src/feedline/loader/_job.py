@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline._retry import LOCAL_RETRIES, TransientError, retry
 from feedline.collation._by_field import collate_by_field, load_by_field
 from feedline.collation._default import StackError, place_arrays, stack, truncate_to_empty
 from feedline.collation._pad import PadCollate
 from feedline.dataset._columns import Columns, materialize
 from feedline.dataset._content import Content, Projection, Request
-from feedline.dataset._runner import RETRY_WAITS, StageRunner, TransientError
+from feedline.dataset._runner import StageRunner
 from feedline.errors import FeedlineError, SampleError, SourceError
 from feedline.plan._keys import fold
 from feedline.plan._types import Ids
@@ -81,15 +82,10 @@ class LoadJob:
         return LoadResult(loading.batches, loading.replaced, trace)
 
     def _load(self, task: LoadTask) -> "_LoadAttempt":
-        for wait in RETRY_WAITS:
-            try:
-                return _LoadAttempt(self, task)
-            except TransientError:
-                time.sleep(wait)
         try:
-            return _LoadAttempt(self, task)
+            return retry(lambda: _LoadAttempt(self, task))
         except TransientError as error:
-            raise SourceError(f"{error} (tried {len(RETRY_WAITS) + 1} times)") from error.__cause__
+            raise SourceError(f"{error} (tried {LOCAL_RETRIES + 1} times)") from error.__cause__
 
     def blame(self, task: LoadTask, stage: int, sample: int) -> str:
         found = next((node for node in self.content.walk() if node.number == stage), None)

@@ -1,14 +1,13 @@
 """Reads a stream's lanes: raw items in order, through a shuffle buffer, with a short memory."""
 
 import itertools
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from feedline._retry import retry
 from feedline.dataset._order import Pass
-from feedline.dataset._runner import RETRY_WAITS, is_transient
 from feedline.dataset._stream import Stream
 from feedline.dataset._tree import copy_sample
 from feedline.errors import SourceError
@@ -18,32 +17,43 @@ from feedline.workers._context import current
 
 Item = tuple[int, Any]  # its id, and the raw value
 _DRAWS = 1024  # made at a time
+_END = object()
 
 
-def _raw(stream: Stream, shard: int | None) -> Iterator[Any]:
-    """One reading of the stream or of a shard. After a passing fault it starts again and skips what it has given."""
+def _read_shard(stream: Stream, shard: int | None) -> Iterator[Any]:
+    """One reading of the stream or of a shard. After a transient error it starts again and skips what it has given."""
     name = "the stream" if shard is None else f"shard {shard} of the stream"
     arguments = () if shard is None or stream.shards is None else (stream.shards[shard],)
-    given, waits = 0, iter(RETRY_WAITS)
+    stage = (shard or 0) + 1
+    values: Iterator[Any] | None = None
+    seen = given = 0
+
+    def read_next() -> Any:
+        nonlocal values, seen
+        opened, values = values, None  # a failure leaves none, so that the next try starts again
+        mark = current().mark
+        if opened is None:
+            mark(stage, seen := 0)
+            opened = iter(stream.make(*arguments))
+        while True:
+            mark(stage, seen)
+            if (value := next(opened, _END)) is _END:
+                return value
+            if (seen := seen + 1) > given:
+                values = opened
+                return value
+
     while True:
         try:
-            mark, seen = current().mark, 0
-            mark((shard or 0) + 1, 0)
-            for seen, value in enumerate(stream.make(*arguments), 1):
-                if seen > given:
-                    given, waits = seen, iter(RETRY_WAITS)
-                    yield copy_sample(value)  # the iterator may fill the same dict or array again
-                mark((shard or 0) + 1, seen)
+            if (value := retry(read_next)) is _END:
+                break
+            value = copy_sample(value)  # the iterator may fill the same dict or array again
         except Exception as error:
-            if not is_transient(error) or (wait := next(waits, None)) is None:
-                raise SourceError(f"{name} failed at item {given}: {type(error).__name__}: {error}") from error
-            time.sleep(wait)
-            continue
-        if seen < given:
-            raise SourceError(
-                f"{name} gave {given} items and then, read again, {seen}; it must give the same each time"
-            )
-        return
+            raise SourceError(f"{name} failed at item {given}: {type(error).__name__}: {error}") from error
+        given += 1
+        yield value
+    if seen < given:
+        raise SourceError(f"{name} gave {given} items and then, read again, {seen}; it must give the same each time")
 
 
 def _shuffle(items: Iterator[Item], size: int, key: int) -> Iterator[Item]:
@@ -67,10 +77,10 @@ def _lane_items(stream: Stream, lane: int, at: Pass) -> Iterator[Item]:
         key = fold(at.stream, "stream", at.number * (stream.times or 0) + cycle, lane)
         items: Iterator[Item]
         if stream.shards is None:
-            items = enumerate(_raw(stream, None))
+            items = enumerate(_read_shard(stream, None))
         else:
             shards = own[permute(np.arange(len(own)), len(own), fold(key, "shards"))] if stream.shuffled else own
-            items = ((next(ids), value) for shard in shards.tolist() for value in _raw(stream, shard))
+            items = ((next(ids), value) for shard in shards.tolist() for value in _read_shard(stream, shard))
         if (first := next(items, None)) is None:
             empty = "the stream is" if stream.shards is None else f"the stream's shards {own.tolist()} are"
             raise SourceError(f"{empty} empty; `make` must return a fresh iterator over the same items each time")

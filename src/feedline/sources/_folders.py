@@ -13,6 +13,7 @@ import numpy as np
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._types import Ids
 from feedline.storage import _cache
+from feedline.storage._encoding import decode_text
 from feedline.storage._file import File
 from feedline.storage._paths import check_options, locate
 from feedline.storage._progress import Progress
@@ -212,9 +213,8 @@ def read_class_map(class_map: Any, options: Mapping[str, Any]) -> dict[str, int]
     file = locate(class_map, options)
     if file.size > _MAX_CLASS_MAP_BYTES:
         raise ConfigError(f"{file} is too large for a class_map, which lists one class name a line")
-    data = read_all(file)
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decode_text(read_all(file))
     except UnicodeDecodeError:
         raise ConfigError(f"{file} is not UTF-8 text; a class_map file lists one class name a line") from None
     label_of: dict[str, int] = {}

@@ -1,13 +1,12 @@
 """Builds an index for each of many files, in parallel, and keeps the recently used ones open."""
 
-import collections
 import contextlib
 import contextvars
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, TypeAlias
 
+from feedline._ordered_map import ordered_map
 from feedline.storage import _cache
 from feedline.storage._file import File
 from feedline.storage._progress import Progress
@@ -127,15 +126,7 @@ def map_files(
                 yield job(file)
                 progress.advance()
             return
-        pool = open_pool(backend, job, workers=min(workers, len(files)), timeout=None)
-        try:
-            pending: collections.deque[Future[Any]] = collections.deque()
-            for file in files:
-                pending.append(pool.submit(file))
-                pending[-1].add_done_callback(lambda future: progress.advance(not future.cancelled()))
-                if len(pending) > 4 * workers:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.close()
+        with contextlib.closing(open_pool(backend, job, workers=min(workers, len(files)), timeout=None)) as pool:
+            for future in ordered_map(pool.submit, files, ahead=4 * workers):
+                yield future.result()
+                progress.advance()

@@ -2,22 +2,23 @@
 
 import errno
 import os
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline._native import files as native
+from feedline._retry import is_transient, retry
 from feedline.dataset._protocols import BuiltinTransform
 from feedline.errors import SourceError
 from feedline.plan._types import Ids, Keys
 from feedline.storage._file import LFS_MAGIC, Missing, lfs_message
 from feedline.storage._paths import check_options
-from feedline.storage._read import LOCAL_RETRY_DELAYS, TRANSIENT, local_error
+from feedline.storage._read import local_error
 from feedline.storage._urls import child, is_url, plain_path, redact
 
 MAX_FILE_BYTES = 2 << 30
+_REASONS = {errno.EFBIG: f"Larger than the limit of {MAX_FILE_BYTES >> 30} GiB", errno.ESPIPE: "Not a regular file"}
 
 
 class ReadFile(BuiltinTransform):
@@ -83,7 +84,7 @@ def read_local(paths: Sequence[str], sizes: Ids) -> list[bytes]:
     contents: list[Any] = native.read_files(encoded, sizes, MAX_FILE_BYTES)
     for row, found in enumerate(contents):
         if type(found) is int:
-            contents[row] = _read_again(encoded[row], found)
+            contents[row] = _read_again(encoded[row])
     refuse_pointers(paths, contents)
     return contents
 
@@ -94,16 +95,21 @@ def refuse_pointers(urls: Sequence[str], contents: Sequence[bytes]) -> None:
             raise ValueError(lfs_message(redact(url)))
 
 
-def _read_again(path: bytes, code: int) -> bytes:
+def _read_again(path: bytes) -> bytes:
+    """Reads a file that has failed once, or raises the error that says why it cannot be read."""
     shown = os.fsdecode(path)
-    for delay in LOCAL_RETRY_DELAYS:
-        if code in TRANSIENT:
-            time.sleep(delay)
-            found = native.read_files([path], np.zeros(1, np.int64), MAX_FILE_BYTES)[0]
-            if isinstance(found, bytes):
-                return found
-            code = found
-    if code in TRANSIENT or code == native.WRONG_SIZE:
-        raise local_error(shown, code)
-    reasons = {errno.EFBIG: f"Larger than the limit of {MAX_FILE_BYTES >> 30} GiB", errno.ESPIPE: "Not a regular file"}
-    raise OSError(code, reasons.get(code) or os.strerror(code), shown)
+
+    def attempt() -> bytes:
+        [found] = native.read_files([path], np.zeros(1, np.int64), MAX_FILE_BYTES)
+        if isinstance(found, bytes):
+            return found
+        if found == native.WRONG_SIZE:
+            raise local_error(shown, found)
+        raise OSError(found, _REASONS.get(found) or os.strerror(found), shown)
+
+    try:
+        return retry(attempt)
+    except OSError as error:
+        if is_transient(error):
+            raise local_error(shown, error.errno or errno.EIO) from None
+        raise

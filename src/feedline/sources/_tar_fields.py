@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline.storage._encoding import decode_text
+
 MAX_MEMBER_BYTES = 2 << 30
 MAX_INFLATED_BYTES = 256 << 20
 
@@ -22,15 +24,11 @@ def decoder(field: str) -> Callable[[bytes], Any] | None:
     return _DECODERS.get(extension)
 
 
-def _text(data: bytes) -> str:
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8").removeprefix("\ufeff")
-
-
 def _integer(data: bytes) -> int:
     try:
         return int(data)
     except ValueError:
-        return int(_text(data))
+        return int(decode_text(data))
 
 
 def _json(data: bytes) -> Any:
@@ -64,6 +62,6 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     "cls2": _integer,
     "json": _json,
     "npy": _array,
-    "text": _text,
-    "txt": _text,
+    "text": decode_text,
+    "txt": decode_text,
 }

@@ -1,51 +1,46 @@
 """Progress of long work, on standard error."""
 
-import sys
+import contextlib
+import math
 import threading
 import time
-from typing import Self
+from typing import Any, Self
 
 _QUIET_SECONDS = 2.0
-_TERMINAL_INTERVAL = 0.2
-_LOG_INTERVAL = 30.0
+_NO_STDERR = (AttributeError, OSError, ValueError)  # which is no reason to stop the work
 
 
 class Progress:
-    """Silent for short work. A terminal gets one line that is redrawn, and a log gets a line now and then."""
+    """A tqdm bar that appears once the work has taken a while, so that short work is spared even the import."""
 
     def __init__(self, label: str, total: int | None, *, unit: str = "files") -> None:
-        self._label, self._total, self._unit = label, total, unit
+        self._options = {"desc": f"feedline: {label}", "total": total, "unit": f" {unit}"}
         self._done = 0
-        self._start = time.monotonic()
-        self._due = self._start + _QUIET_SECONDS
-        self._shown = False
-        self._lock = threading.Lock()
+        self._due = time.monotonic() + _QUIET_SECONDS
+        self._bar: Any = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._shown:
-            self._show(last=True)
+        if self._bar is not None:
+            with contextlib.suppress(*_NO_STDERR):
+                self._bar.close()
 
     def advance(self, count: int = 1) -> None:
-        with self._lock:
-            self._done += count
-            if time.monotonic() >= self._due:
-                self._show(last=False)
+        self._done += count
+        with contextlib.suppress(*_NO_STDERR):
+            if self._bar is not None:
+                self._bar.update(count)
+            elif time.monotonic() >= self._due:
+                self._due = math.inf
+                self._bar = _open_bar(initial=self._done, **self._options)
 
-    def _show(self, *, last: bool) -> None:
-        now = time.monotonic()
-        elapsed = now - self._start
-        total = "" if self._total is None else f" of {self._total:,}"
-        line = f"feedline: {self._label}: {self._done:,}{total} {self._unit} in {elapsed:.0f} s"
-        if self._total and 0 < self._done < self._total and not last:
-            line += f", about {elapsed * (self._total / self._done - 1):.0f} s left"
-        try:
-            terminal = sys.stderr.isatty()
-            sys.stderr.write(f"\r{line}\x1b[K" + "\n" * last if terminal else line + "\n")
-            sys.stderr.flush()
-        except (AttributeError, OSError, ValueError):  # no standard error is no reason to stop the work
-            terminal = False
-        self._due = now + (_TERMINAL_INTERVAL if terminal else _LOG_INTERVAL)
-        self._shown = True
+
+def _open_bar(**options: Any) -> Any:
+    import tqdm
+
+    # By default tqdm leaves a thread behind, and takes a lock that fixes the start method of `multiprocessing`.
+    bar: Any = type("Bar", (tqdm.tqdm,), {"monitor_interval": 0})
+    bar.set_lock(threading.RLock())
+    return bar(mininterval=1, miniters=1, **options)

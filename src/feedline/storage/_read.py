@@ -5,14 +5,14 @@ import errno
 import functools
 import io
 import os
-import time
-from collections.abc import Sequence
-from typing import Any, BinaryIO
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline._native import files as native
+from feedline._retry import is_transient, retry
 from feedline.errors import FeedlineError, SourceError
 from feedline.plan._types import Ids
 from feedline.storage import _entry
@@ -21,9 +21,7 @@ from feedline.storage._file import File, Missing
 from feedline.storage._progress import Progress
 from feedline.storage._store import NoRoom
 
-# What a network file system may answer now and not later.
-TRANSIENT = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-LOCAL_RETRY_DELAYS = (0.05, 0.25, 1.0)
+T = TypeVar("T")
 
 # Ranks whose lanes meet inside a block both fetch it, so small files get small blocks.
 _BLOCKS_A_FILE = 64
@@ -111,15 +109,30 @@ def open_file(file: File, *, cached: bool = True) -> BinaryIO:
 
 
 def _open_local(file: File) -> BinaryIO:
-    for _ in LOCAL_RETRY_DELAYS:
+    def attempt() -> BinaryIO:
         path = local_path(file)
         try:
             return open(path, "rb")
         except OSError as error:
-            code = error.errno or errno.EIO
-        if code != errno.ENOENT or path == file.url:
-            break
-    raise local_error(file, code)
+            raise _LocalFailure(file, error.errno or errno.EIO) from None
+
+    return _retry_local(attempt)
+
+
+class _LocalFailure(Exception):
+    def __init__(self, file: File, code: int) -> None:
+        self.file, self.code = file, code
+
+    def may_pass(self) -> bool:
+        evicted = self.code == errno.ENOENT and bool(self.file.recipe or self.file.remote)
+        return evicted or is_transient(OSError(self.code, ""))
+
+
+def _retry_local(attempt: Callable[[], T]) -> T:
+    try:
+        return retry(attempt, when=lambda error: isinstance(error, _LocalFailure) and error.may_pass())
+    except _LocalFailure as failure:
+        raise local_error(failure.file, failure.code) from None
 
 
 def map_file(file: File) -> NDArray[np.uint8]:
@@ -178,16 +191,15 @@ def _read_local(files: list[File], which: Ids, starts: Ids, stops: Ids) -> list[
         ]
         return [next(parts[index]) for index in which.tolist()]
     sizes = np.array([file.size for file in files], np.int64)
-    for delay in (*LOCAL_RETRY_DELAYS, None):
+
+    def attempt() -> list[bytes]:
         paths = [os.fsencode(local_path(file)) for file in files]
         spans, index, code = native.read_spans(paths, sizes, which, starts, stops)
-        if not code:
-            return spans
-        evicted = code == errno.ENOENT and bool(files[index].recipe or files[index].remote)
-        if delay is None or not (evicted or code in TRANSIENT):
-            break
-        time.sleep(delay)
-    raise local_error(files[index], code)
+        if code:
+            raise _LocalFailure(files[index], code)
+        return spans
+
+    return _retry_local(attempt)
 
 
 def _read_remote(files: list[File], which: Ids, starts: Ids, stops: Ids, exact: bool) -> list[bytes]:

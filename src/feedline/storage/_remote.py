@@ -5,11 +5,11 @@ import concurrent.futures
 import functools
 import itertools
 import os
-import random
 import ssl
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from feedline._retry import TRANSIENT_STATUSES, backoff
 from feedline.errors import ConfigError, FeedlineError, SourceError
 from feedline.storage._file import UNKNOWN, File, Missing, Refused
 from feedline.storage._progress import Progress
@@ -21,12 +21,8 @@ R = TypeVar("R")
 
 MAX_REQUESTS = 128
 _MAX_DEPTH = 32
-_FIRST_DELAY = 0.1
-_MAX_DELAY = 20.0
 _FOREVER = 1e8
 _FINAL = (ValueError, TypeError, ImportError, NotImplementedError, IsADirectoryError, NotADirectoryError)
-# Its own generator: drawing from the global one would change what a user's seeded code gets.
-_jitter = random.SystemRandom()
 
 
 def start(work: Coroutine[Any, Any, R]) -> "concurrent.futures.Future[R]":
@@ -122,7 +118,7 @@ async def walk(
 ) -> dict[str, FileStat]:
     """The files below a folder whose relative names are `wanted`, junk aside."""
 
-    async def listed(folder: str) -> dict[str, FileStat]:
+    async def list_folder(folder: str) -> dict[str, FileStat]:
         target = child(url, folder)
         attempt = functools.partial(transport(url, options).walk, target, depth)
         return await _retry_request(attempt, target, options, first_contact=not folder)
@@ -130,7 +126,7 @@ async def walk(
     names: dict[str, FileStat] = {}
     folders = [""]
     for _ in range(depth or _MAX_DEPTH):
-        pages = zip(folders, await each(listed, folders), strict=True)
+        pages = zip(folders, await each(list_folder, folders), strict=True)
         level = {folder + name: found for folder, page in pages for name, found in page.items()}
         level = {name: found for name, found in level.items() if not any(map(is_junk, name.split("/")))}
         names |= {name: found for name, found in level.items() if not name.endswith("/") and wanted(name)}
@@ -175,8 +171,7 @@ async def _retry_request(
                 "check the address, the network and the server"
             )
         asked = str(getattr(error, "retry_after", ""))
-        delay = max(_FIRST_DELAY * 2 ** min(failures - 1, 10), int(asked) if asked.isdecimal() else 0)
-        await asyncio.sleep(min(delay, _MAX_DELAY) * _jitter.uniform(1, 1.5))
+        await asyncio.sleep(backoff(failures, growth=2, at_least=int(asked) if asked.isdecimal() else 0))
     raise AssertionError
 
 
@@ -193,7 +188,7 @@ def _final(error: Exception, url: str, options: Mapping[str, Any]) -> SourceErro
     if status is None:
         final = isinstance(error, _FINAL) or any(isinstance(e, ssl.SSLCertVerificationError) for e in _chain(error))
     else:
-        final = status < 500 and status not in (408, 425, 429)
+        final = status not in TRANSIENT_STATUSES
     hint = "; check storage_options" if isinstance(error, TypeError) else ""
     return SourceError(f"cannot read {redact(url)}: {cause}{hint}") if final else None
 

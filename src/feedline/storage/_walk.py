@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline._native import files as native
+from feedline._ordered_map import ordered_map
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.storage._file import local_stamp
@@ -61,7 +62,7 @@ def _walk_remote(
 def _walk_local(root: str, wanted: Callable[[str], bool], depth: int | None) -> Iterator[Folder]:
     from concurrent.futures import ThreadPoolExecutor
 
-    def listed(path: str) -> tuple[Folder, list[str]]:
+    def list_folder(path: str) -> tuple[Folder, list[str]]:
         try:
             text, numbers = native.list_folder(os.fsencode(f"{root}/{path}"))
         except OSError as error:
@@ -76,18 +77,17 @@ def _walk_local(root: str, wanted: Callable[[str], bool], depth: int | None) -> 
     def tree(path: str, above: frozenset[tuple[int, int]]) -> list[Folder]:
         if (place := _place(f"{root}/{path}")) in above:
             return []  # a link back up: its files are listed already
-        folder, inner = listed(path)
+        folder, inner = list_folder(path)
         return [folder, *(found for name in inner for found in tree(name, above | {place}))]
 
-    top, subfolders = listed("")
+    top, subfolders = list_folder("")
     yield top
     subfolders.sort(key=_order)
     start = frozenset([_place(root)])
-    # A network file system answers each question slowly, but many at once. Small groups bound the names in memory.
+    # A network file system answers each question slowly, but many at once.
     with ThreadPoolExecutor(_THREADS, "feedline-list") as pool:
-        for at in range(0, len(subfolders), 2 * _THREADS):
-            for folders in pool.map(lambda path: tree(path, start), subfolders[at : at + 2 * _THREADS]):
-                yield from sorted(folders, key=lambda folder: _order(folder.path))
+        for future in ordered_map(lambda path: pool.submit(tree, path, start), subfolders, ahead=2 * _THREADS):
+            yield from sorted(future.result(), key=lambda folder: _order(folder.path))
 
 
 def _place(path: str) -> tuple[int, int]:

@@ -4,6 +4,8 @@ import _thread
 from concurrent.futures import Future
 from typing import Any
 
+_SIGNAL_CHECK_SECONDS = 0.5
+
 
 class _Condition(_thread.RLock):  # type: ignore[misc]  # final in the stubs only
     """What a future needs of `threading.Condition`, whose `__enter__` is Python code.
@@ -21,7 +23,12 @@ class _Condition(_thread.RLock):  # type: ignore[misc]  # final in the stubs onl
         self._waiters.append(waiter)
         try:
             self.release()
-            return waiter.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+            if timeout is not None:
+                return waiter.acquire(timeout=max(timeout, 0))
+            # A signal that lands just before the wait, or on another thread, does not end it.
+            while not waiter.acquire(timeout=_SIGNAL_CHECK_SECONDS):
+                pass
+            return True
         finally:
             self.acquire()
             self._waiters.remove(waiter)

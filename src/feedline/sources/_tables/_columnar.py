@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline._native import tables as native
+from feedline._ordered_map import ordered_map
 from feedline.errors import FeedlineError, SourceError
 from feedline.plan._keys import fold
 from feedline.plan._types import Ids
@@ -214,10 +215,9 @@ class ColumnarSource(TableSource):
 
         blocks, threads = range(len(self._block_bytes)), self._threads()
         with ThreadPoolExecutor(threads) as pool, Progress(f"measuring {name}", len(blocks), unit="blocks") as bar:
-            for start in blocks[:: 4 * threads]:
-                for parts in pool.map(lengths, blocks[start : start + 4 * threads]):
-                    yield from parts
-                    bar.advance(1)
+            for future in ordered_map(lambda block: pool.submit(lengths, block), blocks, ahead=4 * threads):
+                yield from future.result()
+                bar.advance()
 
     def read_ahead(self, ids: Ids) -> None:
         names = tuple(self.types)

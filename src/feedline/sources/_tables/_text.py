@@ -1,7 +1,6 @@
 """Text files whose rows are read where they lie, through an index of each row's bytes and line number."""
 
 import array
-import codecs
 import contextlib
 import functools
 import io
@@ -23,6 +22,7 @@ from feedline.sources._tables._block_cache import BlockCache, CachedBlock, thras
 from feedline.sources._tables._sniff import read_head
 from feedline.sources._tables._source import TableSource, block_bytes
 from feedline.storage._compression import decompress
+from feedline.storage._encoding import table_encoding
 from feedline.storage._file import File
 from feedline.storage._read import map_file, open_file, read_ahead, read_spans, read_through
 from feedline.storage._store import local_store
@@ -35,13 +35,6 @@ MAX_COLUMNS = 16_384
 _CHUNK_ROWS = 2048
 _CHUNK_BYTES = 4 << 20
 _SHOWN_NOTES = 3
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 Line: TypeAlias = tuple[str, int, int, int]  # the text, its first byte, the byte after it, and its number from 1
 
@@ -56,10 +49,7 @@ class Text:
     def __init__(self, stored: File, expected: str) -> None:
         self.file = decompress(stored)
         self.compressed = self.file is not stored
-        head = read_head(self.file, expected)
-        mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
-        self.start = len(mark)
-        self.encoding = _MARKS[mark] if mark else _unmarked_encoding(head)
+        self.encoding, self.start = table_encoding(read_head(self.file, expected))
         # Bytes that are no text survive the round trip, so that they spoil one row rather than the file.
         self._errors = "surrogateescape" if self.encoding == "utf-8" else "surrogatepass"
 
@@ -93,18 +83,6 @@ class Text:
             f"{self.file}, line {line} is longer than the limit of {MAX_LINE:,} characters; "
             "split the row, or store the data as Parquet"
         )
-
-
-def _unmarked_encoding(head: bytes) -> str:
-    """UTF-16 and UTF-32 show in the zero bytes of ASCII characters, which start every header and every object."""
-    if head[1:4] == head[5:8] == bytes(3) != head[:3]:
-        return "utf-32-le"
-    if head[:3] == head[4:7] == bytes(3) != head[1:4]:
-        return "utf-32-be"
-    even, odd = head[:16:2].count(0), head[1:16:2].count(0)
-    if max(even, odd) < 2 or min(even, odd):
-        return "utf-8"
-    return "utf-16-be" if even else "utf-16-le"
 
 
 def check_text(text: str, encoding: str) -> None:
