@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from feedline import image, testing, video
     from feedline import torch as torch
     from feedline.collation._pad import pad_collate
+    from feedline.dataset._columns import Columns
     from feedline.dataset._combine import concat, mix, zip
     from feedline.dataset._dataset import Dataset
     from feedline.dataset._protocols import Source, Transform
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Columns",
     "ConfigError",
     "Dataset",
     "FeedlineError",
@@ -68,6 +70,7 @@ __all__ = [
 
 # Names load on first use, so that a program, and each worker process, imports only the formats that it reads.
 _HOMES = {
+    "Columns": "dataset._columns",
     "Dataset": "dataset._dataset",
     "Loader": "loader._loader",
     "Mesh": "plan._mesh",

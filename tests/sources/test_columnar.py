@@ -187,8 +187,8 @@ def test_empty_lists_leave_tokens_integers_and_report_their_lengths(form):
     tokens = pa.array([[1, 2, 3], [], None, [4]] * 5, pa.list_(pa.int32()))
     ds = form.read(form.write({"tokens": tokens, "words": [["a"]] * 20}))
     assert {row["tokens"].dtype for row in ds} == {np.dtype(np.int32)}
-    assert ds._content.source.field_lengths(None).tolist() == [3, 0, 0, 1] * 5
-    assert ds._content.source.field_lengths("words").tolist() == [1] * 20
+    assert ds._content.lengths(None).tolist() == [3, 0, 0, 1] * 5
+    assert ds._content.lengths("words").tolist() == [1] * 20
     assert rows_of(ds.pack(4))[0]["tokens"] == [1, 2, 3, 4]
 
 

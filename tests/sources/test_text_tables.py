@@ -218,7 +218,7 @@ def test_json_columns_have_one_type_though_a_late_row_decides_it(read_jsonl):
         assert batch["meta"]["a"].dtype == np.float64
     assert (first["id"], last["id"], first["odd"], last["odd"]) == ([1], [2**70], [{"v": 1}], [{"v": "1"}])
     assert plain(ds[0]) == {**early, "meta": {"a": 1, "b": None}, "extra": None}
-    assert ds._content.source.field_lengths(None).tolist() == [1] * 3000 + [0]
+    assert ds._content.lengths(None).tolist() == [1] * 3000 + [0]
 
 
 def test_a_json_column_of_two_types_is_named_with_both_lines(write, read_jsonl, tmp_path):

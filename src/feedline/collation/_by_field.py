@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.collation._default import collate, truncate_to_empty
-from feedline.dataset._content import Projection
+from feedline.dataset._request import Projection
 from feedline.dataset._tree import copy_sample, get_children, rebuild
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids

@@ -93,7 +93,7 @@ def _unplaced(value: Any) -> Any:
 def stack(values: Any, path: str = "") -> Any:
     """Collates `Columns`, an array of rows, or a list of samples that may have been `place_arrays`."""
     if isinstance(values, Columns):
-        return {name: stack(column, f"{path}[{name!r}]") for name, column in values.columns.items()}
+        return {name: stack(column, f"{path}[{name!r}]") for name, column in values._by_name.items()}
     if isinstance(values, np.ndarray):
         return values.tolist() if values.dtype.kind in "OUST" else values
     first, kinds = values[0], set(map(type, values))

@@ -19,7 +19,7 @@ from feedline.plan._keys import fold, fold_each
 from feedline.plan._mesh import slice_evenly
 from feedline.plan._permutation import permute, permute_each
 from feedline.plan._types import Ids
-from feedline.sources._folders import canonical, read_class_map
+from feedline.sources._class_map import canonical, read_class_map
 from feedline.sources._hf import HfSource
 from feedline.sources._tables._hub import find_split
 from feedline.sources._tables._source import format_names
@@ -107,7 +107,7 @@ class ReaderHfids:
     def __iter__(self) -> Iterator[tuple[Image.Image, Any]]:
         for ids, coming in itertools.pairwise(itertools.chain(self._reads(), [None])):
             assert ids is not None
-            if coming is not None and self._source.is_remote():
+            if coming is not None and self._source._is_remote_():
                 self._source.read_ahead(coming)
             for index, row in zip(ids.tolist(), self._rows(ids), strict=True):
                 try:
@@ -157,7 +157,7 @@ class ReaderHfids:
 
     def _rows(self, ids: Ids) -> Sequence[Any]:
         try:
-            return self._source.read_fields(ids, (self.input_key, self.target_key))
+            return self._source.read(ids, (self.input_key, self.target_key))
         except FeedlineError:
             raise
         except Exception as error:
@@ -194,8 +194,8 @@ class _Shuffle:
 
     def __init__(self, source: HfSource, window: int, key: int) -> None:
         self._size, self._key = len(source), fold(key, "rows")
-        layout = source.layout()
-        sizes = np.array([self._size]) if layout is None else np.asarray(layout[0], np.int64)
+        layout = source._layout_()
+        sizes = np.array([self._size]) if layout is None else np.asarray(layout.block_sizes, np.int64)
         self._window = self._size if layout is None else min(window, self._size)
         blocks = permute(np.arange(len(sizes)), len(sizes), fold(key, "blocks"))
         self._ends = np.cumsum(sizes[blocks])

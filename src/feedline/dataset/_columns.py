@@ -1,42 +1,71 @@
-"""Dict samples stored by column, so that built-in stages pass a batch along without a Python call per row."""
+"""Dict samples stored by column, so that stages pass a batch along without a Python call for each row."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
+
+from feedline.errors import ConfigError
 
 _EXACT_IN_FLOATS = 2**53
 
 
 class Columns(Sequence[dict[Any, Any]]):
-    """`count` dict samples. A column is a list, or an array whose first axis is the rows.
+    """Dict samples, given by field: `Columns({"x": array, "name": list})`. An array's first axis is the rows.
 
-    An array column becomes the batch's field as it is, so it must be writable and belong to this batch alone.
+    A source or transform may return this in place of a list of dicts. Each array then becomes a field of the batch
+    with no work for each row, and is copied only if something else still refers to its memory.
     """
 
-    __slots__ = ("columns", "rows")
+    __slots__ = ("_by_name", "_count")
 
-    def __init__(self, columns: dict[Any, Any], count: int) -> None:
-        self.columns = columns
-        self.rows = count
+    def __init__(self, columns: Mapping[Any, Any]) -> None:
+        if not isinstance(columns, Mapping):
+            raise ConfigError(f"Columns takes a dict from field to array or list, not a {type(columns).__name__}")
+        self._by_name = {name: _check_column(name, values) for name, values in columns.items()}
+        counts = set(map(len, self._by_name.values()))
+        if len(counts) > 1:
+            lengths = {name: len(values) for name, values in self._by_name.items()}
+            raise ConfigError(f"Columns needs equally many rows in each field, and has {lengths}")
+        self._count = max(counts, default=0)
+
+    @staticmethod
+    def _of(columns: dict[Any, Any], count: int) -> "Columns":
+        """Skips the checks, and can hold rows that have no field."""
+        made = Columns.__new__(Columns)
+        made._by_name, made._count = columns, count
+        return made
 
     def __len__(self) -> int:
-        return self.rows
+        return self._count
 
     @overload
     def __getitem__(self, index: int) -> dict[Any, Any]: ...
     @overload
     def __getitem__(self, index: slice) -> "Columns": ...
     def __getitem__(self, index: int | slice) -> "dict[Any, Any] | Columns":
-        picked = range(self.rows)[index]
-        part = {name: column[index] for name, column in self.columns.items()}
-        return Columns(part, len(picked)) if isinstance(picked, range) else part
+        picked = range(self._count)[index]
+        part = {name: column[index] for name, column in self._by_name.items()}
+        return Columns._of(part, len(picked)) if isinstance(picked, range) else part
 
     def __iter__(self) -> Iterator[dict[Any, Any]]:
-        if not self.columns:
-            return ({} for _ in range(self.rows))
-        names = tuple(self.columns)
-        return (dict(zip(names, values, strict=True)) for values in zip(*self.columns.values(), strict=True))
+        if not self._by_name:
+            return ({} for _ in range(self._count))
+        names = tuple(self._by_name)
+        return (dict(zip(names, values, strict=True)) for values in zip(*self._by_name.values(), strict=True))
+
+    def __repr__(self) -> str:
+        return f"<feedline.Columns: {self._count} rows of {list(self._by_name)}>"
+
+
+def _check_column(name: Any, values: Any) -> Any:
+    if isinstance(values, list | Columns):
+        return values
+    if isinstance(values, tuple | range):
+        return list(values)
+    if hasattr(values, "__array__") and (array := np.asanyarray(values)).ndim:
+        return array
+    raise ConfigError(f"the field {name!r} of Columns is {values!r:.60}; give an array or a list, one entry a row")
 
 
 def materialize(rows: Iterable[Any]) -> Any:
@@ -53,7 +82,7 @@ def to_columns(rows: Any) -> Columns | None:
     names = rows[0].keys()
     if any(type(row) is not dict or row.keys() != names for row in rows):
         return None
-    return Columns({name: [row[name] for row in rows] for name in names}, len(rows))
+    return Columns._of({name: [row[name] for row in rows] for name in names}, len(rows))
 
 
 def would_round(values: Iterable[Any], dtype: "np.dtype[Any]") -> bool:

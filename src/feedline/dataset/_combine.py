@@ -65,7 +65,7 @@ def mix(datasets: Mapping[str, Dataset], *, weights: Mapping[str, float] | None 
     values = [check_amount(f"the weight of {name!r}", weights[name]) for name in datasets]
     if not any(values):
         raise ConfigError("every weight is 0; give at least one source a positive weight")
-    content = Concatenated([part._content for part in parts])
+    content = Concatenated([part._content for part in parts], list(datasets))
     sources = {}
     for name, part, share, start in builtins.zip(datasets, parts, shares_of(values), content.starts[:-1], strict=True):
         if share and not part:

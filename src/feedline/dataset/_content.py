@@ -4,51 +4,19 @@ import hashlib
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from feedline.dataset._location import Location
+from feedline.dataset._protocols import Layout
+from feedline.dataset._request import Request
+from feedline.dataset._runner import StageRunner
 from feedline.plan._permutation import permute
-from feedline.plan._types import Ids, Keys
-
-if TYPE_CHECKING:
-    from feedline.dataset._runner import StageRunner
+from feedline.plan._types import Ids
 
 REPLACEMENTS = 8  # tried for a sample that fails
 _NEARBY = 64
-
-
-class Projection:
-    """A set of field names: those in `names`, or with `others` all the rest."""
-
-    def __init__(self, names: Iterable[Any], *, others: bool = False) -> None:
-        self.names, self.others = frozenset(names), others
-
-    def __contains__(self, name: object) -> bool:
-        return (name in self.names) != self.others
-
-    def plus(self, name: Any) -> "Projection":
-        return Projection(self.names - {name} if self.others else self.names | {name}, others=self.others)
-
-    def minus(self, name: Any) -> "Projection":
-        return Projection(self.names | {name} if self.others else self.names - {name}, others=self.others)
-
-
-class Request(NamedTuple):
-    ids: Ids  # in the numbering of the content that is asked
-    keys: Keys
-    passes: Keys  # the key of each row's pass, for draws that several rows must share
-    origin: Ids  # the same rows in the whole dataset's numbering
-    wanted: Projection | None = None  # other fields may be left out or left raw; `None` wants all
-
-    def take(self, rows: Any) -> "Request":
-        return Request(self.ids[rows], self.keys[rows], self.passes[rows], self.origin[rows], self.wanted)
-
-
-class Layout(NamedTuple):
-    block_sizes: Ids  # none is empty
-    nbytes: int
-    wants_lanes: bool
 
 
 def digest(*parts: object) -> str:
@@ -64,12 +32,13 @@ class Content(ABC):
     """A node of the recipe. The defaults suit one that passes its only child's ids straight through."""
 
     label = "reading"
-    prefers_processes = False
 
     def __init__(self, size: int, *children: "Content") -> None:
         self.size, self.children = size, children
         self.number = secrets.randbits(62) | 2  # names this stage in marks and traces, in any process
-        self.runs_user_code: bool = any(child.runs_user_code for child in children)
+        # Whether any stage so far would keep threads waiting, may draw from the global generators, or depends on keys.
+        self.holds_gil: bool = any(child.holds_gil for child in children)
+        self.needs_seeds: bool = any(child.needs_seeds for child in children)
         self.is_random: bool = any(child.is_random for child in children)
         # Stages so far that take keys, and that get seeded globals. They are counted apart, so that adding a plain
         # `map` leaves the keys of random stages as they were.
@@ -77,7 +46,7 @@ class Content(ABC):
         self.user_stages: int = max((child.user_stages for child in children), default=0)
 
     @abstractmethod
-    def fetch(self, request: Request, runner: "StageRunner") -> Iterable[Any]:
+    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         """One sample for each id, of which there is at least one: a list, an array, `Columns`, or a lazy iterator."""
 
     def fingerprint(self) -> str:
@@ -87,7 +56,12 @@ class Content(ABC):
     def describe(self, sample: int) -> str:
         return self.children[0].describe(sample)
 
+    def locate(self, sample: int, tokens: range | None) -> Iterator[Location]:
+        """Where the stored samples that make up this one lie. `tokens` is the part of it that a packed row holds."""
+        return self.children[0].locate(sample, tokens)
+
     def layout(self) -> Layout | None:
+        """No block of the result is empty."""
         return self.children[0].layout()
 
     def lengths(self, field: str | None) -> Ids | None:

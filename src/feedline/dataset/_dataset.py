@@ -1,6 +1,5 @@
 """The immutable recipe: a `Content`, which says what the samples are, and an `Order`, which says when they come."""
 
-import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,19 +8,21 @@ import numpy as np
 
 from feedline._checks import check_callable, check_int
 from feedline.dataset import _subset
-from feedline.dataset._columns import Columns, materialize, would_round
-from feedline.dataset._content import Content, Projection, Request
+from feedline.dataset._columns import Columns, would_round
+from feedline.dataset._content import Content
+from feedline.dataset._fetch import fetch_samples
 from feedline.dataset._map import make_map
-from feedline.dataset._order import Order, Stored, pass_of
-from feedline.dataset._protocols import Source, Transform
-from feedline.dataset._read import content_of
+from feedline.dataset._order import Order, Stored
+from feedline.dataset._pack import pack
+from feedline.dataset._protocols import SupportsApply, SupportsRead
+from feedline.dataset._read import Read
 from feedline.dataset._repeat import Repeated
-from feedline.dataset._runner import StageRunner
+from feedline.dataset._request import Projection
+from feedline.dataset._scan import filter_samples, measure_samples
 from feedline.dataset._shuffle import Custom, Shuffled
 from feedline.dataset._stream import Stream
 from feedline.dataset._tree import field_of, is_tensor
 from feedline.errors import ConfigError
-from feedline.workers._generators import preserve_globals
 
 _COLUMN_ROWS = 4096  # read at a time
 
@@ -36,8 +37,8 @@ class Dataset:
     _content: Content
     _order: Order
 
-    def __init__(self, source: Source) -> None:
-        self._content = content_of(source)
+    def __init__(self, source: SupportsRead) -> None:
+        self._content = Read(source)
         self._order = Stored(self._content)
 
     @staticmethod
@@ -72,10 +73,7 @@ class Dataset:
         return self._content
 
     def _fetch(self, positions: range, wanted: Projection | None = None) -> Any:
-        ids, keys, passes, _ = self._order.draw(np.arange(positions.start, positions.stop), pass_of(0, 0))
-        seeded = self._content.runs_user_code
-        with preserve_globals() if seeded else contextlib.nullcontext():
-            return materialize(self._content.fetch(Request(ids, keys, passes, ids, wanted), StageRunner(seeded=seeded)))
+        return fetch_samples(self._content, self._order, positions, wanted)
 
     def __len__(self) -> int:
         return self._finite("len()")
@@ -108,8 +106,8 @@ class Dataset:
         positions, parts = range(self._finite("column")), []
         for start in positions[::_COLUMN_ROWS]:
             rows = self._fetch(positions[start : start + _COLUMN_ROWS], Projection([name]))
-            if isinstance(rows, Columns) and name in rows.columns:
-                parts.append(rows.columns[name])
+            if isinstance(rows, Columns) and name in rows._by_name:
+                parts.append(rows._by_name[name])
                 continue
             try:
                 parts.append([field_of(row, name) for row in rows])
@@ -155,14 +153,14 @@ class Dataset:
         return {name: self._of(part) for name, part in parts.items()}
 
     def map(
-        self, fn: Callable[[Any], Any] | Transform, *, field: str | int | None = None, out: str | int | None = None
+        self, fn: Callable[[Any], Any] | SupportsApply, *, field: str | int | None = None, out: str | int | None = None
     ) -> "Dataset":
         """`fn(sample)`, or `sample[out or field] = fn(sample[field])` on a copy."""
         return self._with_content(make_map(self._content, fn, field, out, random=False))
 
     def random_map(
         self,
-        fn: Callable[[Any, np.random.Generator], Any] | Transform,
+        fn: Callable[[Any, np.random.Generator], Any] | SupportsApply,
         *,
         field: str | int | None = None,
         out: str | int | None = None,
@@ -175,15 +173,11 @@ class Dataset:
 
     def filter(self, fn: Callable[[Any], object], *, cache_key: str | None = None, backend: str = "auto") -> "Dataset":
         """The samples for which `fn` is true, found in one parallel pass that `cache_key` lets the cache keep."""
-        from feedline.dataset._scan import filter_samples
-
-        return filter_samples(self, fn, cache_key, backend)
+        return self._of(filter_samples(self._stored_content("filter"), fn, cache_key, backend))
 
     def measure(self, fn: Callable[[Any], int], *, cache_key: str | None = None, backend: str = "auto") -> "Dataset":
         """The same samples, with `fn(sample)` recorded as each one's length, for `pack` and token budgets."""
-        from feedline.dataset._scan import measure_samples
-
-        return measure_samples(self, fn, cache_key, backend)
+        return self._of(measure_samples(self._stored_content("measure"), fn, cache_key, backend))
 
     def pack(
         self,
@@ -196,9 +190,8 @@ class Dataset:
         first: Mapping[str, float | None] | None = None,
     ) -> "Dataset":
         """Rows of `length` tokens, with `positions` and `segment_ids`."""
-        from feedline.dataset._pack import pack
-
-        return pack(self, length, field=field, mode=mode, overlong=overlong, pad=pad, first=first)
+        content = self._stored_content("pack")
+        return self._of(pack(content, length, field=field, mode=mode, overlong=overlong, pad=pad, first=first))
 
 
 def _as_column(parts: Sequence[Any]) -> Any:

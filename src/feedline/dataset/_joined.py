@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 from feedline.dataset._columns import Columns, materialize
-from feedline.dataset._content import Content, Layout, Request, digest
+from feedline.dataset._content import Content, digest
+from feedline.dataset._location import Location
+from feedline.dataset._protocols import Layout
+from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold, fold_each
@@ -39,7 +42,8 @@ class _Several(Content):
 
 
 class Concatenated(_Several):
-    def __init__(self, children: Sequence[Content]) -> None:
+    def __init__(self, children: Sequence[Content], mix_names: Sequence[str] = ()) -> None:
+        self._mix_names = mix_names
         self.starts = starts_of([child.size for child in children])
         super().__init__(int(self.starts[-1]), *children)
 
@@ -58,6 +62,14 @@ class Concatenated(_Several):
     def describe(self, sample: int) -> str:
         owner = self._owners(sample)
         return self.children[owner].describe(sample - int(self.starts[owner]))  # type: ignore[no-any-return]
+
+    def locate(self, sample: int, tokens: range | None) -> Iterator[Location]:
+        owner = int(self._owners(sample))
+        for location in self.children[owner].locate(sample - int(self.starts[owner]), tokens):
+            if self._mix_names:
+                name = self._mix_names[owner]
+                location["source"] = name if location.source is None else f"{name}/{location.source}"
+            yield location
 
     def layout(self) -> Layout | None:
         return join_layouts([child.layout() for child in self.children if child.size])
@@ -99,7 +111,10 @@ class Zipped(_Several):
             for name, child in zip(self.names, self.children, strict=True)
             if request.wanted is None or name in request.wanted
         }
-        return Columns(columns, len(request.ids))
+        return Columns._of(columns, len(request.ids))
+
+    def locate(self, sample: int, tokens: range | None) -> Iterator[Location]:
+        return (location for child in self.children for location in child.locate(sample, tokens))
 
     def layout(self) -> Layout | None:
         known = [layout for child in self.children if (layout := child.layout()) is not None]

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from feedline.dataset._columns import Columns, materialize, to_columns
-from feedline.dataset._content import Content, Request
-from feedline.dataset._protocols import BuiltinTransform, Transform
+from feedline.dataset._content import Content
+from feedline.dataset._ownership import own_result
+from feedline.dataset._protocols import Transform, declared_random, declares
+from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
 from feedline.dataset._tree import copy_sample, field_of, with_field
 from feedline.errors import ConfigError
@@ -23,12 +25,11 @@ def name_of(fn: Any) -> str:
 
 
 class _MapStage(Content):
-    def __init__(self, child: Content, fn: Any, field: Any, out: Any, *, user: bool, keyed: bool) -> None:
+    def __init__(self, child: Content, fn: Any, field: Any, out: Any, *, pure: bool, keyed: bool) -> None:
         super().__init__(child.size, child)
         self.fn, self.field, self.out = fn, field, field if out is None else out
         self.label = f"transform `{name_of(fn)}`"
-        self.runs_user_code |= user
-        self.user_stages += user
+        self.user_stages += not pure
         self.keyed_stages += keyed
 
     def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
@@ -60,7 +61,8 @@ class MapEach(_MapStage):
     """A function of one sample."""
 
     def __init__(self, child: Content, fn: Any, field: Any, out: Any, *, random: bool) -> None:
-        super().__init__(child, fn, field, out, user=True, keyed=random)
+        super().__init__(child, fn, field, out, pure=False, keyed=random)
+        self.holds_gil = self.needs_seeds = True
         self.takes_rng = random
         self.is_random |= random
 
@@ -83,32 +85,34 @@ class MapMany(_MapStage):
     """A `Transform`."""
 
     def __init__(self, child: Content, fn: Any, field: Any, out: Any) -> None:
-        self.user = not isinstance(fn, BuiltinTransform)
-        super().__init__(child, fn, field, out, user=self.user, keyed=self.user or fn._is_random)
-        self.is_random |= not self.user and fn._is_random
-        self.prefers_processes = not self.user and fn._prefers_processes
+        random, releases_gil = declared_random(fn), declares(fn, "releases_gil")
+        self._pure = declares(fn, "_pure_")
+        super().__init__(child, fn, field, out, pure=self._pure, keyed=random is not False)
+        self._seeded = not (self._pure or releases_gil)
+        self.holds_gil |= not releases_gil
+        self.needs_seeds |= self._seeded
+        self.is_random |= random is True
 
     def _apply(self, samples: Iterable[Any], request: Request, runner: StageRunner) -> Iterable[Any]:
         rows, keys = materialize(samples), self._keys(request)
         columns = None if self.out is None else to_columns(rows)
-        if columns is not None and self.field in columns.columns:
-            inputs = columns.columns[self.field]
+        if columns is not None and self.field in columns._by_name:
+            inputs = columns._by_name[self.field]
         elif self.field is None:
             inputs = rows
         else:
             inputs = list(runner.call_each(self, request, self._input, rows, user=False))
 
         def call(part: slice) -> Any:
-            # A user's transform gets copies: one that fails halfway must not have changed the rows for the retry.
-            return self.fn.apply([copy_sample(x) for x in inputs[part]] if self.user else inputs[part], keys[part])
+            # A transform gets copies: one that fails halfway must not have changed the rows for the retry.
+            given = inputs[part] if self._pure else [copy_sample(x) for x in inputs[part]]
+            return own_result(lambda: self.fn.apply(given, keys[part]))
 
-        values: Iterable[Any] = runner.call_batched(self, request, call, user=self.user)
-        if self.user and isinstance(values, np.ndarray):
-            values = np.array(values)  # it may be a buffer that the transform fills again
+        values: Iterable[Any] = runner.call_batched(self, request, call, user=self._seeded)
         if self.out is None:
             return values
         if columns is not None:
-            return Columns(columns.columns | {self.out: values}, len(columns))
+            return Columns._of(columns._by_name | {self.out: values}, len(columns))
         return runner.call_each(
             self, request, lambda pair: self._output(*pair), zip(rows, values, strict=True), user=False
         )
@@ -118,14 +122,10 @@ def make_map(child: Content, fn: Any, field: Any, out: Any, *, random: bool) -> 
     for option, name in (("field", field), ("out", out)):
         if not isinstance(name, Hashable):
             raise ConfigError(f"{option}={name!r} must name one field; for several, map each, or the whole sample")
-    if isinstance(fn, type) and issubclass(fn, Transform):
+    if isinstance(fn, type) and issubclass(fn, Transform):  # type: ignore[misc]
         raise ConfigError(f"{fn.__name__} is a class; pass an instance: {fn.__name__}(...)")
     # torch modules have an unrelated `apply`, so a callable is a Transform only if it says so by inheritance.
-    if (
-        isinstance(fn, BuiltinTransform)
-        or Transform in type(fn).__mro__
-        or (isinstance(fn, Transform) and not callable(fn))
-    ):
+    if Transform in type(fn).__mro__ or (isinstance(fn, Transform) and not callable(fn)):
         return MapMany(child, fn, field, out)
     if not callable(fn):
         raise ConfigError(f"{fn!r:.80} is neither a function nor a Transform, which has `apply(samples, keys)`")

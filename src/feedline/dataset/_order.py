@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.dataset._content import Content, Layout
+from feedline.dataset._content import Content
+from feedline.dataset._protocols import Layout
 from feedline.errors import StateError
 from feedline.plan._keys import fold, fold_each
 from feedline.plan._sorting import Span, sorted_positions

@@ -10,11 +10,14 @@ import numpy as np
 
 from feedline._checks import check_choice, check_int
 from feedline.dataset._columns import Columns
-from feedline.dataset._content import Content, Layout, Projection, Request, digest
-from feedline.dataset._dataset import Dataset
-from feedline.dataset._index import Index
+from feedline.dataset._content import Content, digest
+from feedline.dataset._fetch import fetch_samples
 from feedline.dataset._lengths import find_holders, lengths_digest, resolve_ids
-from feedline.dataset._read import ReadBuiltin
+from feedline.dataset._location import Location
+from feedline.dataset._order import Stored
+from feedline.dataset._protocols import Layout
+from feedline.dataset._read import Read
+from feedline.dataset._request import Projection, Request
 from feedline.dataset._runner import StageRunner
 from feedline.dataset._token_fields import ADDED, TokenField, token_fields
 from feedline.dataset._tree import field_of
@@ -23,6 +26,7 @@ from feedline.plan import _packing
 from feedline.plan._keys import fold, fold_each
 from feedline.plan._packing import Spans
 from feedline.plan._types import Ids
+from feedline.storage._index import CachedIndex
 from feedline.workers._context import NO_SAMPLE, current
 
 _KIND = "pack1"
@@ -35,14 +39,14 @@ _SCAN = 1 << 16
 class SpanSource(Protocol):
     """A source whose only field is "tokens", and which can read part of a document. One may be a whole file."""
 
-    def read_spans(self, ids: Ids, starts: Ids, counts: Ids) -> Ids:
+    def _read_spans_(self, ids: Ids, starts: Ids, counts: Ids) -> Ids:
         """`counts[i]` tokens from `starts[i]` of each document, end to end."""
 
-    def read_spans_ahead(self, ids: Ids, starts: Ids, counts: Ids) -> None: ...
+    def _read_spans_ahead_(self, ids: Ids, starts: Ids, counts: Ids) -> None: ...
 
 
 def pack(
-    ds: Dataset,
+    content: Content,
     length: int,
     *,
     field: str,
@@ -50,7 +54,7 @@ def pack(
     overlong: str,
     pad: Mapping[str, float] | None,
     first: Mapping[str, float | None] | None,
-) -> Dataset:
+) -> Content:
     length = check_int("length", length)
     if length > _LONGEST_ROW:
         raise ConfigError(f"length={length} is more than the {_LONGEST_ROW} tokens that a row can hold")
@@ -59,7 +63,6 @@ def pack(
     for option, values in (("pad", pad), ("first", first)):
         if values is not None and not isinstance(values, Mapping):
             raise ConfigError(f"{option} maps fields to values, as in {option}={{{field!r}: {values!r}}}")
-    content = ds._stored_content("pack")
     lengths = _lengths_of(content, field)
     if overlong == "error" and len(lengths) and lengths.max() > length:
         longest = int(lengths.argmax())
@@ -67,15 +70,13 @@ def pack(
             f"{content.describe(longest)} has {lengths[longest]:,} tokens, more than length={length}; "
             'raise length, filter such documents out, or use overlong="split" or "truncate"'
         )
-    spanned = all(
-        isinstance(node, ReadBuiltin) and isinstance(node.source, SpanSource) for node in find_holders(content)
-    )
-    probes = [{"tokens": [0]}] if spanned else _probes(ds, lengths)
+    spanned = all(isinstance(node, Read) and isinstance(node.source, SpanSource) for node in find_holders(content))
+    probes = [{"tokens": [0]}] if spanned else _probes(content, lengths)
     fields = token_fields(probes, field, pad, first) if probes else {}
     # The plan depends on the lengths alone, so under this key it can never be stale.
     key = (lengths_digest(lengths), length, mode, overlong == "truncate")
-    plan = Index(_KIND, key, functools.partial(_plan, content, field, *key[1:]))
-    return Dataset._of(Packed(content, plan, key, fields, spanned))
+    plan = CachedIndex(_KIND, key, functools.partial(_plan, content, field, *key[1:]), copy_small=True)
+    return Packed(content, plan, key, fields, spanned)
 
 
 def _lengths_of(content: Content, field: str) -> Ids:
@@ -90,18 +91,22 @@ def _lengths_of(content: Content, field: str) -> Ids:
     return lengths
 
 
-def _probes(ds: Dataset, lengths: Ids) -> list[Any]:
+def _probes(content: Content, lengths: Ids) -> list[Any]:
     """The first few documents that are not empty. Those that fail are left for the loader to report or replace."""
     ids: list[int] = []
     for start in range(0, len(lengths), _SCAN):
         ids += (start + np.flatnonzero(lengths[start : start + _SCAN])[: _PROBED_DOCUMENTS - len(ids)]).tolist()
         if len(ids) == _PROBED_DOCUMENTS:
             break
+
+    def read(index: int) -> Any:
+        return fetch_samples(content, Stored(content), range(index, index + 1))[0]
+
     samples = []
     for index in ids:
         with contextlib.suppress(SampleError):
-            samples.append(ds[index])
-    return samples or [ds[index] for index in ids[:1]]
+            samples.append(read(index))
+    return samples or [read(index) for index in ids[:1]]
 
 
 def _plan(content: Content, field: str, length: int, mode: str, truncate: bool) -> dict[str, Any]:
@@ -125,7 +130,12 @@ class Packed(Content):
     label = "packing"
 
     def __init__(
-        self, child: Content, plan: Index, key: tuple[str, int, str, bool], fields: dict[str, TokenField], spanned: bool
+        self,
+        child: Content,
+        plan: CachedIndex,
+        key: tuple[str, int, str, bool],
+        fields: dict[str, TokenField],
+        spanned: bool,
     ) -> None:
         super().__init__(len(plan["firsts"]) - 1, child)
         self._plan, self._key, self._fields, self._spanned = plan, key, fields, spanned
@@ -136,8 +146,8 @@ class Packed(Content):
 
     def _sources(self, spans: Spans) -> Iterator[tuple[SpanSource, Ids, Ids]]:
         for node, ids, pieces in resolve_ids(self.children[0], spans.documents, np.arange(len(spans.rows))):
-            assert isinstance(node, ReadBuiltin)
-            yield node.source, ids, pieces  # type: ignore[misc]
+            assert isinstance(node, Read)
+            yield node.source, ids, pieces
 
     def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         spans, count = self._spans(request.ids), len(request.ids)
@@ -154,7 +164,7 @@ class Packed(Content):
                 values[spans.places] = first
         if "positions" in flat or "segment_ids" in flat:
             _packing.number_tokens(spans, *(flat.get(name, np.empty(count * self._length, np.int64)) for name in ADDED))
-        return Columns(arrays, count)
+        return Columns._of(arrays, count)
 
     def _blank(self, name: str, count: int) -> np.ndarray[Any, Any]:
         if name in ADDED:
@@ -169,7 +179,7 @@ class Packed(Content):
         start = time.perf_counter()
         for source, ids, pieces in self._sources(spans):
             counts = spans.counts[pieces]
-            tokens = source.read_spans(ids, spans.starts[pieces], counts)
+            tokens = source._read_spans_(ids, spans.starts[pieces], counts)
             _packing.place_tokens(tokens, spans.places[pieces], counts, out)
         runner.record(self.number, time.perf_counter() - start, 0.0, NO_SAMPLE)
 
@@ -203,6 +213,13 @@ class Packed(Content):
         others = f" and {len(documents) - 1} more" if len(documents) > 1 else ""
         return f"sample {sample} (a packed row of {self.children[0].describe(int(documents[0]))}{others})"
 
+    def locate(self, sample: int, tokens: range | None) -> Iterator[Location]:
+        spans, asked = self._spans(np.array([sample])), range(self._length) if tokens is None else tokens
+        columns = (column.tolist() for column in (spans.documents, spans.starts, spans.counts, spans.places))
+        for document, start, count, place in zip(*columns, strict=True):
+            if part := range(start, start + count)[max(asked.start - place, 0) : max(asked.stop - place, 0)]:
+                yield from self.children[0].locate(document, part)
+
     def layout(self) -> Layout | None:
         layout = self.children[0].layout()
         if layout is None or not self.size:
@@ -223,4 +240,4 @@ class Packed(Content):
             self.children[0].read_ahead(spans.documents)
             return
         for source, documents, pieces in self._sources(spans):
-            source.read_spans_ahead(documents, spans.starts[pieces], spans.counts[pieces])
+            source._read_spans_ahead_(documents, spans.starts[pieces], spans.counts[pieces])

@@ -1,104 +1,99 @@
-"""The leaves of a recipe: samples as a source stores them."""
+"""Where a recipe starts: samples as a source stores them."""
 
-from collections.abc import Iterable
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from feedline.dataset._content import Content, Layout, Request, digest
-from feedline.dataset._protocols import BuiltinSource, Source
+from feedline.dataset._columns import Columns
+from feedline.dataset._content import Content, digest
+from feedline.dataset._location import Location, make_location
+from feedline.dataset._ownership import own_result
+from feedline.dataset._protocols import Layout, Source, SupportsRead, declares, overrides, takes_wanted
+from feedline.dataset._request import Projection, Request
 from feedline.dataset._runner import StageRunner
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
 
-_ASSUMED_SAMPLE_BYTES = 1024  # for sources that give blocks and no size
-
 
 class Read(Content):
-    """A source of the user's."""
+    """A `Source`, or any object with its two required methods, for which the base's defaults apply."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: SupportsRead) -> None:
+        if not isinstance(source, Source):
+            raise ConfigError(
+                f"a {type(source).__name__} is not a Source, which has `__len__()` and `read(ids)`; "
+                "for an object with `__getitem__`, use fl.from_sequence"
+            )
         super().__init__(len(source))
-        self.source = source
-        self.runs_user_code = True
+        self.source: Any = source
+        self.holds_gil = self.needs_seeds = not declares(source, "releases_gil")
+        self._takes_wanted = takes_wanted(source)
+        self._describes, self._reads_ahead = overrides(source, "describe"), overrides(source, "read_ahead")
+
+    @property
+    def _hooks(self) -> type[Source]:
+        return type(self.source) if Source in type(self.source).__mro__ else Source
 
     def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         samples: Iterable[Any] = runner.call_batched(
-            self, request, lambda rows: self.source.read(request.ids[rows].copy()), user=True
+            self, request, lambda rows: self._read(request.ids[rows].copy(), request.wanted), user=self.needs_seeds
         )
-        # An array may be a view of the source's own memory, which the batch must not share.
-        return np.array(samples) if isinstance(samples, np.ndarray) else samples
+        return samples
+
+    def _read(self, ids: Ids, wanted: Projection | None) -> Any:
+        options = {"wanted": wanted} if self._takes_wanted else {}
+        samples = own_result(lambda: self.source.read(ids, **options))
+        if wanted is not None and isinstance(samples, Columns) and not samples._by_name:
+            return Columns._of({}, len(ids))
+        return samples
 
     def fingerprint(self) -> str:
         return digest(self.size, getattr(self.source, "fingerprint", None))
 
     def describe(self, sample: int) -> str:
+        with contextlib.suppress(Exception):  # it must not hide the failure that is being described
+            if self._describes and (place := self.source.describe(sample)):
+                return f"sample {sample} ({place})"
         return f"sample {sample}"
 
-    def _counts(self, name: str) -> Ids | None:
-        values = getattr(self.source, name, None)
-        if values is None:
-            return None
-        counts = np.asarray(values)
-        if counts.ndim != 1 or (counts.size and (counts.dtype.kind not in "iu" or counts.min() < 0)):
-            raise ConfigError(f"{type(self.source).__name__}.{name} must be a sequence of whole numbers")
-        return counts.astype(np.int64, copy=False)
+    def locate(self, sample: int, tokens: range | None) -> Iterator[Location]:
+        yield make_location(*self._hooks._locate_(self.source, sample), tokens)
 
     def layout(self) -> Layout | None:
-        sizes = self._counts("block_sizes")
-        if sizes is None:
+        if (layout := self._hooks._layout_(self.source)) is None:
             return None
-        if sizes.sum() != self.size:
-            raise ConfigError(
-                f"{type(self.source).__name__}.block_sizes add up to {sizes.sum()}, but it has {self.size} samples"
-            )
-        return Layout(sizes[sizes > 0], self.size * _ASSUMED_SAMPLE_BYTES, True)
+        sizes = np.asarray(layout.block_sizes, np.int64)
+        return Layout(sizes[sizes > 0], int(layout.nbytes), layout.wants_lanes)
 
     def lengths(self, field: str | None) -> Ids | None:
-        lengths = self._counts("lengths")
-        if lengths is not None and len(lengths) != self.size:
-            raise ConfigError(f"{type(self.source).__name__} has {len(lengths)} lengths for {self.size} samples")
-        return lengths
+        return self._hooks._lengths_(self.source, field)
 
     def classes(self) -> list[str] | None:
         return getattr(self.source, "classes", None)
 
-
-class ReadBuiltin(Read):
-    source: BuiltinSource
-
-    def __init__(self, source: BuiltinSource) -> None:
-        super().__init__(source)
-        self.runs_user_code = False
-
-    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
-        samples: Iterable[Any] = runner.call_batched(
-            self, request, lambda rows: self.source.read_fields(request.ids[rows], request.wanted), user=False
-        )
-        return samples
-
-    def describe(self, sample: int) -> str:
-        place = self.source.describe(sample)
-        return f"sample {sample} ({place})" if place else f"sample {sample}"
-
-    def layout(self) -> Layout | None:
-        if (found := self.source.layout()) is None:
-            return None
-        sizes = np.asarray(found[0], np.int64)
-        return Layout(sizes[sizes > 0], int(found[1]), self.source.wants_lanes())
-
-    def lengths(self, field: str | None) -> Ids | None:
-        return self.source.field_lengths(field)
-
     def is_remote(self) -> bool:
-        return self.source.is_remote()
+        return self._hooks._is_remote_(self.source)
 
     def read_ahead(self, ids: Ids) -> None:
-        self.source.read_ahead(ids)
+        if self._reads_ahead:
+            try:
+                self.source.read_ahead(ids.copy())
+            except Exception as error:  # it is a hint, and `read` reports what is really wrong
+                self._reads_ahead = False
+                name = type(self.source).__name__
+                warnings.warn(f"{name}.read_ahead failed, and will not be called again: {error!r}", stacklevel=1)
 
 
-class ReadItems(Read):
-    """An object of the user's with `__getitem__`."""
+class ReadItems(Content):
+    """An object of the user's with `__getitem__`. It is no `Source`, so the names of one may mean anything on it."""
+
+    def __init__(self, items: Any) -> None:
+        super().__init__(len(items))
+        self.source = items
+        self.holds_gil = self.needs_seeds = True
 
     def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         ids = request.ids.tolist()
@@ -111,16 +106,17 @@ class ReadItems(Read):
     def fingerprint(self) -> str:
         return digest(self.size, None)
 
-    def _counts(self, name: str) -> Ids | None:
-        return None  # on an arbitrary object these names may mean anything
+    def describe(self, sample: int) -> str:
+        return f"sample {sample}"
 
+    def locate(self, sample: int, tokens: range | None) -> Iterator[Location]:
+        yield make_location(None, sample, tokens)
 
-def content_of(source: Source) -> Content:
-    if isinstance(source, BuiltinSource):
-        return ReadBuiltin(source)
-    if not isinstance(source, Source):
-        raise ConfigError(
-            f"a {type(source).__name__} is not a Source, which has `__len__()` and `read(ids)`; "
-            "for an object with `__getitem__`, use fl.from_sequence"
-        )
-    return Read(source)
+    def layout(self) -> None:
+        return None
+
+    def lengths(self, field: str | None) -> None:
+        return None
+
+    def classes(self) -> list[str] | None:
+        return getattr(self.source, "classes", None)

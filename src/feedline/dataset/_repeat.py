@@ -7,9 +7,9 @@ from fractions import Fraction
 import numpy as np
 
 from feedline._checks import check_amount
-from feedline.dataset._content import Layout
 from feedline.dataset._joined import group_rows, join_layouts, starts_of
 from feedline.dataset._order import Order, Pass, Route, descend, shift_spans
+from feedline.dataset._protocols import Layout
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold
 from feedline.plan._sorting import Span

@@ -2,20 +2,30 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from feedline._retry import TransientError, is_transient
 from feedline.dataset._columns import Columns, materialize
-from feedline.dataset._content import Content, Request
+from feedline.dataset._request import Request
 from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
 from feedline.plan._keys import fold, fold_each
 from feedline.workers._context import NO_SAMPLE, current
 from feedline.workers._generators import seed_globals
 
 
-def wrap_error(stage: Content, sample: int, origin: int, error: Exception) -> FeedlineError:
+class Stage(Protocol):
+    """A node of a dataset, as far as running it goes."""
+
+    number: int
+    label: str
+    user_stages: int
+
+    def describe(self, sample: int) -> str: ...
+
+
+def wrap_error(stage: Stage, sample: int, origin: int, error: Exception) -> FeedlineError:
     """The error that tells the caller about `error`."""
     cause = str(error) if isinstance(error, FeedlineError) else f"{type(error).__name__}: {error}"
     name = stage.describe(sample)
@@ -41,6 +51,8 @@ def _check_count(results: Any, count: int) -> Any:
 
 
 class StageRunner:
+    """Goes through a dataset's stages with one task. With `seeded`, user code finds the global generators seeded."""
+
     def __init__(self, *, seeded: bool, items: Mapping[int, Any] | None = None) -> None:
         self.context = current()
         self.seeded = seeded
@@ -48,7 +60,7 @@ class StageRunner:
         self.times: dict[int, float] = {}
         self.slowest: dict[int, tuple[float, int, int]] = {}
 
-    def _seeds(self, stage: Content, request: Request) -> list[int]:
+    def _seeds(self, stage: Stage, request: Request) -> list[int]:
         seeds: list[int] = fold_each(fold("globals", stage.user_stages), request.keys).tolist()
         return seeds
 
@@ -58,7 +70,7 @@ class StageRunner:
             self.slowest[stage] = (worst, stage, sample)
 
     def call_each(
-        self, stage: Content, request: Request, fn: Callable[[Any], Any], inputs: Iterable[Any], *, user: bool = True
+        self, stage: Stage, request: Request, fn: Callable[[Any], Any], inputs: Iterable[Any], *, user: bool = True
     ) -> Iterator[Any]:
         """Calls `fn` on one input at a time, on demand, so that a sample meets every stage while it is in the cache."""
         mark, number = self.context.mark, stage.number
@@ -82,9 +94,7 @@ class StageRunner:
                 self.record(number, total, worst, slowest)
             yield result
 
-    def call_batched(
-        self, stage: Content, request: Request, fn: Callable[[slice], Sequence[Any]], *, user: bool
-    ) -> Any:
+    def call_batched(self, stage: Stage, request: Request, fn: Callable[[slice], Sequence[Any]], *, user: bool) -> Any:
         """Calls `fn` on all rows at once. If that fails, or has killed a worker before, it goes row by row."""
         count = len(request.ids)
         if count > 1 and not self.context.careful:
@@ -111,6 +121,8 @@ def _join_rows(rows: list[Any]) -> Any:
     first = rows[0]
     if all(isinstance(row, np.ndarray) and (row.shape, row.dtype) == (first.shape, first.dtype) for row in rows):
         return np.concatenate(rows)
-    if all(isinstance(row, Columns) and row.columns.keys() == first.columns.keys() for row in rows):
-        return Columns({name: _join_rows([row.columns[name] for row in rows]) for name in first.columns}, len(rows))
+    if all(isinstance(row, Columns) and row._by_name.keys() == first._by_name.keys() for row in rows):
+        return Columns._of(
+            {name: _join_rows([row._by_name[name] for row in rows]) for name in first._by_name}, len(rows)
+        )
     return [row[0] for row in rows]

@@ -15,16 +15,16 @@ import numpy as np
 from feedline._checks import check_callable, check_choice
 from feedline._ordered_map import ordered_map
 from feedline._retry import retry
-from feedline.dataset._content import Content, Request
-from feedline.dataset._dataset import Dataset
-from feedline.dataset._index import Index, IndexArray
+from feedline.dataset._content import Content
 from feedline.dataset._map import MapEach, name_of
 from feedline.dataset._order import Stored, pass_of
+from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
 from feedline.dataset._subset import Subset
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
 from feedline.storage import _cache
+from feedline.storage._index import CachedIndex, IndexArray
 from feedline.storage._progress import Progress
 from feedline.workers._context import NO_SAMPLE
 from feedline.workers._cpus import usable_cpus
@@ -55,23 +55,22 @@ class Measured(Content):
         return self.children[0].replacements(sample, key)
 
 
-def filter_samples(ds: Dataset, fn: Callable[[Any], object], cache_key: str | None, backend: str) -> Dataset:
-    kept = _scan(ds, "filter", fn, cache_key, backend)
-    if len(ds) and not len(kept):
-        warnings.warn(f"filter(`{name_of(fn)}`) kept none of the {len(ds):,} samples", stacklevel=3)
-    return Dataset._of(Subset(ds._content, kept))
+def filter_samples(content: Content, fn: Callable[[Any], object], cache_key: str | None, backend: str) -> Content:
+    kept = _scan(content, "filter", fn, cache_key, backend)
+    if content.size and not len(kept):
+        warnings.warn(f"filter(`{name_of(fn)}`) kept none of the {content.size:,} samples", stacklevel=3)
+    return Subset(content, kept)
 
 
-def measure_samples(ds: Dataset, fn: Callable[[Any], int], cache_key: str | None, backend: str) -> Dataset:
-    return Dataset._of(Measured(ds._content, _scan(ds, "measure", fn, cache_key, backend)))
+def measure_samples(content: Content, fn: Callable[[Any], int], cache_key: str | None, backend: str) -> Content:
+    return Measured(content, _scan(content, "measure", fn, cache_key, backend))
 
 
-def _scan(ds: Dataset, operation: str, fn: Callable[[Any], Any], cache_key: str | None, backend: str) -> Any:
+def _scan(content: Content, operation: str, fn: Callable[[Any], Any], cache_key: str | None, backend: str) -> Any:
     check_callable(f"{operation}'s argument", fn)
     check_choice("backend", backend, ("auto", "thread", "process", "ray"))
     if cache_key is not None and not (isinstance(cache_key, str) and cache_key):
         raise ConfigError(f'cache_key={cache_key!r} must be a name for what the function does, such as "english-v1"')
-    content = ds._stored_content(operation)
     if content.is_random:
         raise ConfigError(
             f"{operation} looks at each sample once, so it cannot follow a random transform, whose results change "
@@ -82,7 +81,8 @@ def _scan(ds: Dataset, operation: str, fn: Callable[[Any], Any], cache_key: str 
         return np.concatenate([np.empty(0, np.int64), *_run(scan, backend, scan.chunks)])
     key = (operation, cache_key, content.fingerprint(), content.size)
     built: list[bool] = []
-    index = Index(_KIND, key, functools.partial(_build, scan, backend, key, built))
+    index = CachedIndex(_KIND, key, functools.partial(_build, scan, backend, key, built), copy_small=True)
+    index.open()
     for chunk in scan.chunks if built else ():
         _cache.discard(_KIND, (*key, chunk))
     return IndexArray(index, "values")

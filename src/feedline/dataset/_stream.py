@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from feedline._checks import check_int, check_optional_int
-from feedline.dataset._content import Content, Request, digest
+from feedline.dataset._content import Content, digest
+from feedline.dataset._location import Location, make_location
 from feedline.dataset._order import Order, Pass, Route
+from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
 from feedline.dataset._shuffle import check_lanes
 from feedline.dataset._tree import copy_sample
@@ -30,6 +32,9 @@ class StreamItems(Content):
 
     def describe(self, sample: int) -> str:
         return f"sample {sample} of the stream"
+
+    def locate(self, sample: int, tokens: range | None) -> Iterator[Location]:
+        yield make_location(None, sample, tokens)
 
     def classes(self) -> list[str] | None:
         return None

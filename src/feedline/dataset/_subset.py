@@ -1,14 +1,17 @@
 """`select` and `split`: fixed subsets."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline._checks import check_amount
-from feedline.dataset._content import Content, Layout, Request, digest
+from feedline.dataset._content import Content, digest
+from feedline.dataset._location import Location
+from feedline.dataset._protocols import Layout
+from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold
@@ -56,6 +59,9 @@ class Subset(Content):
 
     def describe(self, sample: int) -> str:
         return self.children[0].describe(int(self._inner(np.array([sample]))[0]))
+
+    def locate(self, sample: int, tokens: range | None) -> Iterator[Location]:
+        return self.children[0].locate(int(self._inner(np.array([sample]))[0]), tokens)
 
     def layout(self) -> Layout | None:
         layout = self.children[0].layout()

@@ -1,5 +1,6 @@
 """The transform from encoded images to rows of a batch."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from feedline._checks import check_choice, check_int
 from feedline._native import image as native
-from feedline.dataset._protocols import BuiltinTransform
+from feedline.dataset._protocols import Transform
 from feedline.errors import ConfigError, SampleError, SourceError
 from feedline.image import _arguments as check
 from feedline.image import _seek
@@ -23,7 +24,7 @@ from feedline.workers._context import current
 _NOTHING = np.empty(0, np.uint8)
 
 
-class Decode(BuiltinTransform):
+class Decode(Transform):
     """Decodes, crops, resizes, flips and normalises images, given as bytes or as `{"bytes", "path"}`.
 
     Args:
@@ -44,6 +45,9 @@ class Decode(BuiltinTransform):
             first sight; `False` neither reads nor writes any.
         max_pixels: A larger image is a `SampleError`.
     """
+
+    releases_gil = True
+    _pure_ = True
 
     def __init__(
         self,
@@ -87,8 +91,9 @@ class Decode(BuiltinTransform):
         self._max_pixels = min(check_int("max_pixels", max_pixels), 2**62)
         warn_once_if_slow()
 
-    @property
-    def _is_random(self) -> bool:
+    @functools.cached_property
+    def random(self) -> bool:
+        """Whether the results depend on the keys."""
         return self._renderer.is_random
 
     def apply(self, samples: Sequence[Any], keys: Keys) -> Any:
@@ -97,7 +102,7 @@ class Decode(BuiltinTransform):
         renderer = self._renderer
         batch = None
         if renderer.size:
-            allocate = np.empty if self._layout == "PIL" else current().empty
+            allocate = np.empty if self._layout == "PIL" else Transform.allocate
             batch = allocate((len(files), *self._views, *renderer.shape(*renderer.size)), renderer.dtype)
             rows = list(batch)
         else:

@@ -14,7 +14,8 @@ from feedline.collation._by_field import collate_by_field, load_by_field
 from feedline.collation._default import StackError, place_arrays, stack, truncate_to_empty
 from feedline.collation._pad import PadCollate
 from feedline.dataset._columns import Columns, materialize
-from feedline.dataset._content import Content, Projection, Request
+from feedline.dataset._content import Content
+from feedline.dataset._request import Projection, Request
 from feedline.dataset._runner import StageRunner
 from feedline.errors import FeedlineError, SampleError, SourceError
 from feedline.plan._keys import fold

@@ -8,7 +8,8 @@ import dataclasses
 import itertools
 from typing import Any, NamedTuple
 
-from feedline.dataset._content import Content, Request
+from feedline.dataset._content import Content
+from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
 from feedline.loader._job import BatchSpec, LoadJob, LoadResult, LoadTask
 from feedline.report._trace import COLLATE

@@ -92,13 +92,13 @@ class LoaderOptions:
 
     @property
     def runs_user_code(self) -> bool:
-        return self.dataset._content.runs_user_code or not isinstance(self.collate, PadCollate | None)
+        return self.dataset._content.needs_seeds or not isinstance(self.collate, PadCollate | None)
 
     def _settle_backend(self) -> None:
         if self.workers == 0:
             self.backend = "inline"
         elif self.backend == "auto":
-            heavy = any(node.prefers_processes for node in self.dataset._content.walk())
+            heavy = self.dataset._content.holds_gil
             self.backend = "process" if self.runs_user_code or heavy else "thread"
         elif self.backend == "thread" and self.seed_globals:
             raise ConfigError(

@@ -7,11 +7,10 @@ import numpy as np
 
 from feedline.dataset._columns import Columns, would_round
 from feedline.dataset._dataset import Dataset
-from feedline.dataset._protocols import BuiltinSource
+from feedline.dataset._protocols import Source
 from feedline.dataset._tree import copy_sample, is_tensor
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
-from feedline.workers._context import current
 
 
 def as_rows(name: str, values: Any) -> Any:
@@ -44,24 +43,26 @@ def take_rows(values: Any, ids: Ids) -> Any:
         return values[ids]
     if not (values.flags.c_contiguous and values.flags.aligned):  # `take` would copy the whole array first
         return np.ascontiguousarray(values[ids])
-    rows = current().empty((len(ids), *values.shape[1:]), values.dtype)
+    rows = Source.allocate((len(ids), *values.shape[1:]), values.dtype)
     # The ids are in range, and any other mode would go through a temporary array.
     np.asarray(values).take(ids, axis=0, out=rows, mode="clip")
     return rows
 
 
-class ArraySource(BuiltinSource):
+class ArraySource(Source):
+    releases_gil = True
+
     def __init__(self, columns: dict[str, Any], size: int) -> None:
         self._columns, self._size = columns, size
 
     def __len__(self) -> int:
         return self._size
 
-    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Sequence[Any]:
+    def read(self, ids: Ids, wanted: Container[Any] | None = None) -> Sequence[Any]:
         names = [name for name in self._columns if wanted is None or name in wanted]
-        return Columns({name: take_rows(self._columns[name], ids) for name in names}, len(ids))
+        return Columns._of({name: take_rows(self._columns[name], ids) for name in names}, len(ids))
 
-    def field_lengths(self, field: str | None) -> Ids | None:
+    def _lengths_(self, field: str | None) -> Ids | None:
         ragged = [
             values
             for name, values in self._columns.items()

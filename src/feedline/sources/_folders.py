@@ -1,28 +1,23 @@
 """The files of a folder tree with their classes, as a few arrays in the cache."""
 
+import functools
 import hashlib
-import numbers
 import os
-import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._types import Ids
-from feedline.storage import _cache
-from feedline.storage._encoding import decode_text
+from feedline.sources._class_map import canonical, read_class_map
 from feedline.storage._file import File
-from feedline.storage._paths import check_options, locate
+from feedline.storage._index import CachedIndex
+from feedline.storage._paths import check_options
 from feedline.storage._progress import Progress
-from feedline.storage._read import read_all
 from feedline.storage._urls import child, is_url, plain_path, redact
 from feedline.storage._walk import walk
-
-_MAX_CLASS_MAP_BYTES = 64 << 20
-_MAX_LABEL = 10_000_000
 
 
 class Listing:
@@ -38,30 +33,28 @@ class Listing:
         what: str = "images",
     ) -> None:
         self._root = plain_path(root, "root")
-        self._suffixes = tuple(suffix.lower() for suffix in suffixes)
         self._options = check_options(storage_options)
         self._what = what
         self.remote = is_url(self._root)
         label_of = None if class_map is None else read_class_map(class_map, self._options)
-        table = self._list()
-        self._contents, self._key = table["contents"], table["key"]
+        list_files = functools.partial(_list, self._root, tuple(map(str.lower, suffixes)), self._options, what)
+        table = list_files()
         self._seekable = table["seekable"]
         self._count = len(table["sizes"])
         self.total_bytes = int(table["sizes"].sum())
         self._firsts = np.cumsum([0, *table["counts"][:-1]])
         self.classes, self._labels = self._classify(table["tops"], table["counts"], label_of)
         self._warn(table["strays"], table["empty"] if label_of is None else [])
-        self.fingerprint = _digest(self._contents.encode(), b"" if self._labels is None else self._labels.tobytes())
-        self._table: dict[str, Any] | None = _cache.arrays("listing1", [self._key], lambda: table, shared=False)
+        self.fingerprint = _digest(table["contents"].encode(), b"" if self._labels is None else self._labels.tobytes())
+        list_again = functools.partial(_list_again, list_files, self._root, table["contents"])
+        self._index = CachedIndex("listing1", [table["key"]], list_again, shared=False)
+        self._index.open(lambda: table)
 
     def __len__(self) -> int:
         return self._count
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_table": None}
-
     def names(self, ids: Ids) -> list[str]:
-        table = self._arrays()
+        table = self._index.open()
         text, edges = memoryview(table["text"]), table["edges"]
         spans = zip(edges[ids].tolist(), edges[ids + 1].tolist(), strict=True)
         return [os.fsdecode(bytes(text[start : stop - 1])) for start, stop in spans]
@@ -76,71 +69,19 @@ class Listing:
         return [prefix + name for name in names]
 
     def sizes(self, ids: Ids) -> Ids:
-        sizes: Ids = self._arrays()["sizes"][ids]
+        sizes: Ids = self._index.open()["sizes"][ids]
         return sizes
 
     def labels(self, ids: Ids) -> Ids | None:
         return None if self._labels is None else self._labels[np.searchsorted(self._firsts, ids, side="right") - 1]
 
     def files(self, ids: Ids) -> list[File]:
-        names, stamps = self.names(ids), self._arrays()["stamps"][ids].tolist()
+        names, stamps = self.names(ids), self._index.open()["stamps"][ids].tolist()
         rows = zip(self.urls_of(names), names, self.sizes(ids).tolist(), stamps, strict=True)
         return [File(url, name, size, stamp, self._options, self._seekable) for url, name, size, stamp in rows]
 
     def describe(self, index: int) -> str:
         return redact(self.urls(np.array([index]))[0])
-
-    def _arrays(self) -> dict[str, Any]:
-        if self._table is None:
-            self._table = _cache.arrays("listing1", [self._key], self._list_again, shared=False)
-        return self._table
-
-    def _list_again(self) -> dict[str, Any]:
-        """For a worker on another machine, or after an eviction."""
-        table = self._list()
-        if table["contents"] != self._contents:
-            raise SourceError(f"the files in {redact(self._root)} have changed since it was opened; open it again")
-        return table
-
-    def _list(self) -> dict[str, Any]:
-        if not self.remote and os.path.isfile(self._root):
-            raise SourceError(f"{self._root} is a file; give the folder that holds the {self._what}")
-        text, sizes, stamps = bytearray(), bytearray(), bytearray()
-        counts: dict[str, int] = {}
-        seekable = True
-        with Progress(f"listing {redact(self._root)}", None) as progress:
-            for folder in walk(self._root, self._options, lambda name: name.lower().endswith(self._suffixes)):
-                top = folder.path.partition("/")[0]
-                counts[top] = counts.get(top, 0) + len(folder.names)
-                if folder.names:
-                    text += os.fsencode(folder.path + ("\0" + folder.path).join(folder.names) + "\0")
-                    sizes += folder.sizes.tobytes()
-                    stamps += folder.stamps.tobytes()
-                    seekable &= folder.seekable
-                    if not self.remote:  # a remote walk has ended before its first folder comes
-                        progress.advance(len(folder.names))
-        empty = [top for top, count in counts.items() if top and not count]
-        counts = {top: count for top, count in counts.items() if count}
-        if not counts:
-            raise SourceError(f"{redact(self._root)} holds no {self._what} ({', '.join(self._suffixes)})")
-        strays = []
-        if "" in counts and 2 * counts[""] < sum(counts.values()):  # they come first
-            *strays, text = text.split(b"\0", counts.pop(""))
-            del sizes[: 8 * len(strays)], stamps[: 8 * len(strays)]
-        contents = _digest(text, sizes)
-        return {
-            "text": np.frombuffer(text, np.uint8),
-            "edges": np.concatenate([[0], *_ends(np.frombuffer(text, np.uint8))]),
-            "sizes": np.frombuffer(sizes, np.int64),
-            "stamps": np.frombuffer(stamps, np.int64),
-            "tops": list(counts),
-            "counts": list(counts.values()),
-            "empty": empty,
-            "strays": [os.fsdecode(bytes(name)) for name in strays],
-            "seekable": seekable,
-            "contents": contents,
-            "key": _digest(contents.encode(), stamps),
-        }
 
     def _warn(self, strays: list[str], empty: list[str]) -> None:
         root = redact(self._root)
@@ -177,6 +118,54 @@ class Listing:
         return classes, np.array([label_of[canonical(top)] for top in tops], np.int64)
 
 
+def _list(root: str, suffixes: tuple[str, ...], options: Mapping[str, Any], what: str) -> dict[str, Any]:
+    if not is_url(root) and os.path.isfile(root):
+        raise SourceError(f"{root} is a file; give the folder that holds the {what}")
+    text, sizes, stamps = bytearray(), bytearray(), bytearray()
+    counts: dict[str, int] = {}
+    seekable = True
+    with Progress(f"listing {redact(root)}", None) as progress:
+        for folder in walk(root, options, lambda name: name.lower().endswith(suffixes)):
+            top = folder.path.partition("/")[0]
+            counts[top] = counts.get(top, 0) + len(folder.names)
+            if folder.names:
+                text += os.fsencode(folder.path + ("\0" + folder.path).join(folder.names) + "\0")
+                sizes += folder.sizes.tobytes()
+                stamps += folder.stamps.tobytes()
+                seekable &= folder.seekable
+                if not is_url(root):  # a remote walk has ended before its first folder comes
+                    progress.advance(len(folder.names))
+    empty = [top for top, count in counts.items() if top and not count]
+    counts = {top: count for top, count in counts.items() if count}
+    if not counts:
+        raise SourceError(f"{redact(root)} holds no {what} ({', '.join(suffixes)})")
+    strays = []
+    if "" in counts and 2 * counts[""] < sum(counts.values()):  # they come first
+        *strays, text = text.split(b"\0", counts.pop(""))
+        del sizes[: 8 * len(strays)], stamps[: 8 * len(strays)]
+    contents = _digest(text, sizes)
+    return {
+        "text": np.frombuffer(text, np.uint8),
+        "edges": np.concatenate([[0], *_ends(np.frombuffer(text, np.uint8))]),
+        "sizes": np.frombuffer(sizes, np.int64),
+        "stamps": np.frombuffer(stamps, np.int64),
+        "tops": list(counts),
+        "counts": list(counts.values()),
+        "empty": empty,
+        "strays": [os.fsdecode(bytes(name)) for name in strays],
+        "seekable": seekable,
+        "contents": contents,
+        "key": _digest(contents.encode(), stamps),
+    }
+
+
+def _list_again(list_files: Callable[[], dict[str, Any]], root: str, contents: str) -> dict[str, Any]:
+    table = list_files()
+    if table["contents"] != contents:
+        raise SourceError(f"the files in {redact(root)} have changed since it was opened; open it again")
+    return table
+
+
 def _ends(text: np.ndarray[Any, Any]) -> Iterator[Ids]:
     step = 1 << 20
     return (np.flatnonzero(text[at : at + step] == 0) + (at + 1) for at in range(0, len(text), step))
@@ -191,36 +180,3 @@ def _digest(*parts: bytes | bytearray) -> str:
 
 def _some(names: list[str]) -> str:
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
-
-
-def canonical(name: str) -> str:
-    """macOS stores an accented letter as two code points, where an editor writes one."""
-    return unicodedata.normalize("NFC", name)
-
-
-def read_class_map(class_map: Any, options: Mapping[str, Any]) -> dict[str, int]:
-    if isinstance(class_map, Mapping):
-        for name, label in class_map.items():
-            whole = isinstance(label, numbers.Integral) and not isinstance(label, bool)
-            if not isinstance(name, str) or not whole or not 0 <= int(label) < _MAX_LABEL:
-                raise ConfigError(
-                    f"class_map must map folder names to labels in range({_MAX_LABEL}); it has {name!r}: {label!r}"
-                )
-        return {canonical(name): int(label) for name, label in class_map.items()}
-    if not isinstance(class_map, str | os.PathLike):
-        kind = type(class_map).__name__
-        raise ConfigError(f"class_map must be a dict from name to label or a text file of names, not {kind}")
-    file = locate(class_map, options)
-    if file.size > _MAX_CLASS_MAP_BYTES:
-        raise ConfigError(f"{file} is too large for a class_map, which lists one class name a line")
-    try:
-        text = decode_text(read_all(file))
-    except UnicodeDecodeError:
-        raise ConfigError(f"{file} is not UTF-8 text; a class_map file lists one class name a line") from None
-    label_of: dict[str, int] = {}
-    for number, line in enumerate(text.splitlines(), 1):
-        if (name := canonical(line.strip())) in label_of:
-            raise ConfigError(f"{file}, line {number}: the class {name!r} is listed twice")
-        if name:
-            label_of[name] = len(label_of)
-    return label_of

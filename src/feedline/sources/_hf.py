@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.dataset._columns import Columns, to_columns
 from feedline.dataset._dataset import Dataset
-from feedline.dataset._protocols import BuiltinSource
+from feedline.dataset._protocols import Layout, Source
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._types import Ids
 from feedline.sources._arrow import ArrowSource
@@ -56,8 +56,10 @@ def read_hf(
     return Dataset(HfSource(found, columns))
 
 
-class HfSource(BuiltinSource):
+class HfSource(Source):
     """`names` are the columns, and `class_names` the classes of each column that is a `ClassLabel`."""
+
+    releases_gil = True
 
     def __init__(self, split: Split, columns: Any = None) -> None:
         harmless = _UNSUPPORTED | {"header": ("infer", None if split.settings.get("names") else 0)}
@@ -78,7 +80,7 @@ class HfSource(BuiltinSource):
             for name in self.names
             if isinstance(feature := features.get(name), dict) and feature.get("_type") == "ClassLabel"
         }
-        if self._inner.classes is not None and "label" in self.names:
+        if isinstance(self._inner, HfImageSource) and self._inner.classes is not None and "label" in self.names:
             self.class_names["label"] = self._inner.classes
         self.classes = self.class_names.get("label") or next(iter(self.class_names.values()), None)
         table = self._inner.table if isinstance(self._inner, HfImageSource) else self._inner
@@ -93,18 +95,18 @@ class HfSource(BuiltinSource):
     def __len__(self) -> int:
         return len(self._inner)
 
-    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Sequence[Any]:
+    def read(self, ids: Ids, wanted: Container[Any] | None = None) -> Sequence[Any]:
         if self._asked is None:
-            rows = self._inner.read_fields(ids, wanted)
+            rows = self._inner.read(ids, wanted)
         else:
             names = [name for name in self._asked if wanted is None or name in wanted]
-            rows = self._inner.read_fields(ids, names)
+            rows = self._inner.read(ids, names)
             if (table := to_columns(rows)) is None:
                 return [{name: row[name] for name in names if name in row} for row in rows]
-            rows = Columns({name: table.columns[name] for name in names if name in table.columns}, len(ids))
+            rows = Columns._of({name: table._by_name[name] for name in names if name in table._by_name}, len(ids))
         if isinstance(rows, Columns):
-            for name in self._numbers.keys() & rows.columns:
-                rows.columns[name] = self._number_labels(name, rows.columns[name])
+            for name in self._numbers.keys() & rows._by_name:
+                rows._by_name[name] = self._number_labels(name, rows._by_name[name])
         return rows
 
     def _number_labels(self, name: str, labels: Any) -> Ids:
@@ -121,21 +123,17 @@ class HfSource(BuiltinSource):
     def describe(self, index: int) -> str | None:
         return self._inner.describe(index)
 
-    def layout(self) -> tuple[Ids, int] | None:
-        return self._inner.layout()
+    def _locate_(self, index: int) -> tuple[str | None, int]:
+        return self._inner._locate_(index)
 
-    def wants_lanes(self) -> bool:
-        return self._inner.wants_lanes()
+    def _layout_(self) -> Layout | None:
+        return self._inner._layout_()
 
-    @property
-    def list_fields(self) -> tuple[str, ...]:
-        return getattr(self._inner, "list_fields", ())
+    def _lengths_(self, field: str | None) -> Ids | None:
+        return self._inner._lengths_(field)
 
-    def field_lengths(self, field: str | None) -> Ids | None:
-        return self._inner.field_lengths(field)
-
-    def is_remote(self) -> bool:
-        return self._inner.is_remote()
+    def _is_remote_(self) -> bool:
+        return self._inner._is_remote_()
 
     def read_ahead(self, ids: Ids) -> None:
         self._inner.read_ahead(ids)
@@ -145,7 +143,7 @@ def _needs_numbering(column: Type) -> bool:
     return column.kind in ("text", "null") or (column.kind == "int" and column.missing and not column.huge)
 
 
-def _open(split: Split, columns: list[str] | None) -> tuple[BuiltinSource, list[str]]:
+def _open(split: Split, columns: list[str] | None) -> tuple[TableSource | TarSource | HfImageSource, list[str]]:
     """The reader of the split's format, and its columns."""
     if split.format == "imagefolder":
         images = HfImageSource(split, lambda paths: _table(paths[0].rpartition(".")[2], paths, None, split))
@@ -173,7 +171,7 @@ def _table(kind: str, paths: list[str], columns: list[str] | None, split: Split)
     )
 
 
-def _stored_features(source: BuiltinSource) -> dict[str, Any]:
+def _stored_features(source: Source) -> dict[str, Any]:
     """Without a card, the features may still be in the schema of the files."""
     try:
         notes = source.features() if isinstance(source, ColumnarSource) else None

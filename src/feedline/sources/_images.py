@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.dataset._columns import Columns
 from feedline.dataset._dataset import Dataset
-from feedline.dataset._protocols import BuiltinSource
+from feedline.dataset._protocols import Source
 from feedline.plan._types import Ids
 from feedline.sources._folders import Listing
 from feedline.sources._read_file import MAX_FILE_BYTES, read_local, refuse_pointers
@@ -35,7 +35,9 @@ def read_images(
     return Dataset(ImageSource(Listing(root, SUFFIXES, class_map, storage_options)))
 
 
-class ImageSource(BuiltinSource):
+class ImageSource(Source):
+    releases_gil = True
+
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
         self.classes = listing.classes
@@ -44,7 +46,7 @@ class ImageSource(BuiltinSource):
     def __len__(self) -> int:
         return len(self._listing)
 
-    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Columns:
+    def read(self, ids: Ids, wanted: Container[Any] | None = None) -> Columns:
         listing = self._listing
         columns: dict[str, Any] = {}
         names = listing.names(ids) if wanted is None or "image" in wanted or "path" in wanted else None
@@ -56,12 +58,15 @@ class ImageSource(BuiltinSource):
             columns["label"] = labels
         if names is not None:
             columns["path"] = names
-        return Columns(columns, len(ids))
+        return Columns._of(columns, len(ids))
 
     def describe(self, index: int) -> str:
         return self._listing.describe(index)
 
-    def is_remote(self) -> bool:
+    def _locate_(self, index: int) -> tuple[str | None, int]:
+        return self.describe(index), 0
+
+    def _is_remote_(self) -> bool:
         return self._listing.remote
 
     def read_ahead(self, ids: Ids) -> None:

@@ -2,19 +2,20 @@
 
 import contextlib
 import contextvars
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from feedline._ordered_map import ordered_map
-from feedline.storage import _cache
 from feedline.storage._file import File
+from feedline.storage._index import CachedIndex
 from feedline.storage._progress import Progress
 from feedline.storage._store import SHARED_VARIABLE, shared_store
 from feedline.workers._cpus import usable_cpus
 from feedline.workers._open import open_pool
 
-Build: TypeAlias = Callable[..., Mapping[str, Any]]
+BuildFileIndex: TypeAlias = Callable[..., Mapping[str, Any]]
 
 _MAX_OPEN = 4096
 _REMOTE_THREADS = 16
@@ -32,50 +33,40 @@ def indexing_on(backend: str, workers: int | None = None) -> Iterator[None]:
         _chosen.reset(token)
 
 
-class FileIndexes:
-    """`indexes[i]` is what `build(files[i], *settings)` returned. An evicted or damaged index is built again."""
+def _handle(kind: str, build: BuildFileIndex, settings: tuple[Any, ...], file: File) -> CachedIndex:
+    return CachedIndex(kind, (file, *settings), functools.partial(build, file, *settings))
 
-    def __init__(self, kind: str, build: Build, files: Sequence[File], settings: tuple[Any, ...]) -> None:
-        self._kind, self._build, self._files, self._settings = kind, build, files, settings
-        self._open: dict[int, dict[str, Any]] = {}
+
+class FileIndexes:
+    """`indexes[i]` is the index of `files[i]`. A process may have only some 65,000 mappings, so few stay open."""
+
+    def __init__(self, handle_of: Callable[[File], CachedIndex], files: Sequence[File]) -> None:
+        self._handle_of, self._files = handle_of, files
+        self._handles: dict[int, CachedIndex] = {}
 
     def __len__(self) -> int:
         return len(self._files)
 
     def __getitem__(self, number: int) -> dict[str, Any]:
-        if (index := self._open.get(number)) is None:
-            file = self._files[number]
-            index = self.adopt(number, lambda: self._build(file, *self._settings))
-        return index
+        return self.handle(number).open()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileIndexes, (self._kind, self._build, self._files, self._settings)
+        return FileIndexes, (self._handle_of, self._files)
 
-    def adopt(self, number: int, build: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
-        return self._keep(number, _cache.arrays(self._kind, (self._files[number], *self._settings), build))
-
-    def is_built(self, number: int) -> bool:
-        index = _cache.lookup(self._kind, (self._files[number], *self._settings))
-        return index is not None and self._keep(number, index) is index
-
-    def _keep(self, number: int, index: dict[str, Any]) -> dict[str, Any]:
-        if len(self._open) >= _MAX_OPEN:
-            self._open = dict(list(self._open.items())[_MAX_OPEN // 4 :])  # a new dict, so readers need no lock
-        self._open[number] = index
-        return index
+    def handle(self, number: int) -> CachedIndex:
+        if (handle := self._handles.get(number)) is None:
+            if len(self._handles) >= _MAX_OPEN:
+                self._handles = dict(list(self._handles.items())[_MAX_OPEN // 4 :])  # a new dict needs no lock
+            handle = self._handles[number] = self._handle_of(self._files[number])
+        return handle
 
 
-class _IndexJob:
-    """Indexes one file. The index also travels back, in case the worker's cache is on another machine."""
-
-    def __init__(self, kind: str, build: Build, settings: tuple[Any, ...]) -> None:
-        self._kind, self._build, self._settings = kind, build, settings
-
-    def __call__(self, file: File) -> dict[str, Any]:
-        return _cache.arrays(self._kind, (file, *self._settings), lambda: self._build(file, *self._settings))
+def _build_index(handle_of: Callable[[File], CachedIndex], file: File) -> dict[str, Any]:
+    """The index also travels back, in case the worker's cache is on another machine."""
+    return handle_of(file).open()
 
 
 class _FileJob:
@@ -95,16 +86,20 @@ class _FileJob:
         return f"the indexing of {task}"
 
 
-def index_files(kind: str, build: Build, files: Sequence[File], *settings: Any, holds_gil: bool = False) -> FileIndexes:
+def index_files(
+    kind: str, build: BuildFileIndex, files: Sequence[File], *settings: Any, holds_gil: bool = False
+) -> FileIndexes:
     """Builds the missing indexes. `build` returns what `storage._cache.arrays` takes, and `settings` join the key.
 
     Where `build` `holds_gil`, much data is indexed in processes.
     """
-    indexes = FileIndexes(kind, build, files, settings)
-    missing = [number for number in range(len(files)) if not indexes.is_built(number)]
-    results = map_files(_IndexJob(kind, build, settings), [files[number] for number in missing], holds_gil=holds_gil)
+    handle_of = functools.partial(_handle, kind, build, settings)
+    indexes = FileIndexes(handle_of, files)
+    missing = [number for number in range(len(files)) if not indexes.handle(number).open_if_built()]
+    work = functools.partial(_build_index, handle_of)
+    results = map_files(work, [files[number] for number in missing], holds_gil=holds_gil)
     for index, number in zip(results, missing, strict=True):
-        indexes.adopt(number, index.copy)
+        indexes.handle(number).open(index.copy)
     return indexes
 
 

@@ -68,7 +68,7 @@ class JsonlSource(TextSource):
     def _check(self, text: str, index: Mapping[str, Any]) -> None:
         parse_checked(text, index["encoding"])
 
-    def _lengths(self, name: str) -> Iterator[Ids]:
+    def _measure(self, name: str) -> Iterator[Ids]:
         for file, index in zip(self._files, self._indexes, strict=True):
             if index["bad"]:
                 raise SourceError(f"every row's length is needed, but {file}, {index['first_bad']}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline._native import files as native
 from feedline._retry import is_transient, retry
-from feedline.dataset._protocols import BuiltinTransform
+from feedline.dataset._protocols import Transform
 from feedline.errors import SourceError
 from feedline.plan._types import Ids, Keys
 from feedline.storage._file import LFS_MAGIC, Missing, lfs_message
@@ -21,11 +21,15 @@ MAX_FILE_BYTES = 2 << 30
 _REASONS = {errno.EFBIG: f"Larger than the limit of {MAX_FILE_BYTES >> 30} GiB", errno.ESPIPE: "Not a regular file"}
 
 
-class ReadFile(BuiltinTransform):
+class ReadFile(Transform):
     """Turns a path or URL into the file's bytes. Relative paths start at `root`, a folder or URL.
 
     A missing file is a bad sample; a server that cannot be reached is a `SourceError`.
     """
+
+    releases_gil = True
+    random = False
+    _pure_ = True
 
     def __init__(
         self, root: str | os.PathLike[str] | None = None, *, storage_options: Mapping[str, Any] | None = None

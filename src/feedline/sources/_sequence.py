@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.dataset._dataset import Dataset
-from feedline.dataset._protocols import BuiltinSource
+from feedline.dataset._protocols import Source
 from feedline.dataset._read import ReadItems
 from feedline.dataset._tree import copy_sample, is_tensor
 from feedline.errors import ConfigError
@@ -15,8 +15,10 @@ from feedline.plan._types import Ids
 from feedline.sources._arrays import as_rows, take_rows
 
 
-class SequenceSource(BuiltinSource):
+class SequenceSource(Source):
     """A list, tuple, range or array: reading it runs no user code."""
+
+    releases_gil = True
 
     def __init__(self, values: Any) -> None:
         self._values = values
@@ -24,7 +26,7 @@ class SequenceSource(BuiltinSource):
     def __len__(self) -> int:
         return len(self._values)
 
-    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Sequence[Any]:
+    def read(self, ids: Ids, wanted: Container[Any] | None = None) -> Sequence[Any]:
         values = self._values
         if isinstance(values, range):
             return [values[index] for index in ids.tolist()]

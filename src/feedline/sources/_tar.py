@@ -10,14 +10,14 @@ import numpy as np
 
 from feedline.dataset._columns import Columns
 from feedline.dataset._dataset import Dataset
-from feedline.dataset._protocols import BuiltinSource
+from feedline.dataset._protocols import Layout, Source
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._tar_fields import MAX_MEMBER_BYTES, decoder
 from feedline.sources._tar_index import index_shards, is_downloaded
-from feedline.storage import _cache
 from feedline.storage._compression import decompress
 from feedline.storage._file import File
+from feedline.storage._index import CachedIndex
 from feedline.storage._paths import fingerprint, resolve
 from feedline.storage._read import read_ahead, read_spans
 
@@ -64,12 +64,14 @@ class _DecompressedFiles(Sequence[File]):
         return self._known[number]
 
 
-class TarSource(BuiltinSource):
+class TarSource(Source):
+    releases_gil = True
+
     def __init__(self, files: list[File]) -> None:
         self._files = files
-        self._index: dict[str, Any] | None = None
+        self._index = CachedIndex("tars1", files, functools.partial(index_shards, files))
         self._singly: bool | None = None
-        index = self._indexed()
+        index = self._index.open()
         self._edges = np.concatenate([[0], np.cumsum(index["count"])])
         if not len(self):
             raise SourceError(f"{files[0]}{' and the other shards hold' if files[1:] else ' holds'} no samples")
@@ -86,9 +88,9 @@ class TarSource(BuiltinSource):
         return int(self._edges[-1])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_index": None, "_singly": None, "_plain": _DecompressedFiles(self._files)}
+        return {**self.__dict__, "_singly": None, "_plain": _DecompressedFiles(self._files)}
 
-    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Sequence[Any]:
+    def read(self, ids: Ids, wanted: Container[Any] | None = None) -> Sequence[Any]:
         members = self._members(ids, wanted)
         if len(oversized := np.flatnonzero(members.stops - members.starts > MAX_MEMBER_BYTES)):
             name = self._names[members.fields[oversized[0]]]
@@ -102,7 +104,7 @@ class TarSource(BuiltinSource):
         ):
             names = [self._names[field] for field in fields.tolist()]
             columns = {name: _decode(name, values[at::width]) for at, name in enumerate(names)}
-            return Columns({"__key__": keys, **columns}, len(ids))
+            return Columns._of({"__key__": keys, **columns}, len(ids))
         samples: list[dict[str, Any]] = [{"__key__": key} for key in keys]
         for row, field, value in zip(members.rows.tolist(), members.fields.tolist(), values, strict=True):
             samples[row][self._names[field]] = _decode(self._names[field], [value])[0]
@@ -112,14 +114,16 @@ class TarSource(BuiltinSource):
         ids = np.array([index])
         return f"{self._keys(ids)[0]} in {self._files[self._shards(ids)[0]]}"
 
-    def layout(self) -> tuple[Ids, int]:
-        index = self._indexed()
-        return (index["count"][index["count"] > 0] if self._compressed.any() else index["blocks"]), self._bytes
+    def _locate_(self, index: int) -> tuple[str | None, int]:
+        shard = int(self._shards(np.array([index]))[0])
+        return str(self._files[shard]), index - int(self._edges[shard])
 
-    def wants_lanes(self) -> bool:
-        return not self._large or bool(self._compressed.any())
+    def _layout_(self) -> Layout:
+        counts, compressed = self._index["count"], bool(self._compressed.any())
+        sizes = counts[counts > 0] if compressed else self._index["blocks"]
+        return Layout(sizes, self._bytes, wants_lanes=compressed or not self._large)
 
-    def is_remote(self) -> bool:
+    def _is_remote_(self) -> bool:
         return bool(self._remote.any())
 
     def read_ahead(self, ids: Ids) -> None:
@@ -128,11 +132,6 @@ class TarSource(BuiltinSource):
             read_ahead(self._files, *_runs(members)[1:], exact=True)
         else:
             read_ahead(self._files, members.shards, members.starts, members.stops)
-
-    def _indexed(self) -> dict[str, Any]:
-        if self._index is None:
-            self._index = _cache.arrays("tars1", self._files, functools.partial(index_shards, self._files))
-        return self._index
 
     def _fetches_singly(self) -> bool:
         """Large samples are shuffled freely, so a block would be mostly other machines' rows."""
@@ -145,13 +144,13 @@ class TarSource(BuiltinSource):
         return np.searchsorted(self._edges, ids, side="right") - 1
 
     def _keys(self, ids: Ids) -> list[str]:
-        index = self._indexed()
+        index = self._index.open()
         text, edges = memoryview(index["keys"]), index["key_edges"]
         spans = zip(edges[ids].tolist(), edges[ids + 1].tolist(), strict=True)
         return [str(text[start:stop], "utf-8", "surrogateescape") for start, stop in spans]
 
     def _members(self, ids: Ids, wanted: Container[Any] | None) -> _Members:
-        index = self._indexed()
+        index = self._index.open()
         firsts = index["firsts"][ids]
         counts = index["firsts"][ids + 1] - firsts
         rows = np.arange(len(ids)).repeat(counts)

@@ -12,9 +12,8 @@ from numpy.typing import DTypeLike
 from feedline._checks import check_optional_int
 from feedline.dataset._columns import Columns
 from feedline.dataset._dataset import Dataset
-from feedline.dataset._index import Index
 from feedline.dataset._joined import group_rows
-from feedline.dataset._protocols import BuiltinSource
+from feedline.dataset._protocols import Layout, Source
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._packing import place_tokens
 from feedline.plan._types import Ids
@@ -22,6 +21,7 @@ from feedline.sources._indexing import index_files, map_files
 from feedline.sources._token_formats import check_declared, index_flat, index_megatron
 from feedline.storage import _read
 from feedline.storage._file import File, Missing, Refused
+from feedline.storage._index import CachedIndex
 from feedline.storage._paths import fingerprint, locate, resolve
 from feedline.storage._urls import plain_path, split_query
 
@@ -143,13 +143,18 @@ def _join_indexes(files: list[File], idxs: list[File | None], dtype: str | None,
     }
 
 
-class TokenSource(BuiltinSource):
+class TokenSource(Source):
+    releases_gil = True
+
     def __init__(self, files: list[File], dtype: str | None, eos: int | None) -> None:
         self._files, self._remote = files, any(file.remote for file in files)
         beside = functools.partial(_index_beside, dtype)
         idxs = list(map_files(beside, files, label="looking for .idx files") if self._remote else map(beside, files))
-        self._index = Index(
-            "tokenset1", (*files, *idxs, dtype, eos), functools.partial(_join_indexes, files, idxs, dtype, eos)
+        self._index = CachedIndex(
+            "tokenset1",
+            (*files, *idxs, dtype, eos),
+            functools.partial(_join_indexes, files, idxs, dtype, eos),
+            copy_small=True,
         )
         self._starts = np.array(self._index["file_starts"])
         kinds, self._kind_of = np.unique(self._index["dtypes"], return_inverse=True)
@@ -175,7 +180,7 @@ class TokenSource(BuiltinSource):
         heads = np.concatenate([[0], apart + 1])
         return which[heads], first[heads], last[np.append(apart, -1)]
 
-    def read_spans(self, ids: Ids, starts: Ids, counts: Ids) -> Ids:
+    def _read_spans_(self, ids: Ids, starts: Ids, counts: Ids) -> Ids:
         if len(self._kinds) == 1:
             return self._read(self._kinds[0], ids, starts, counts)
         tokens, places = np.empty(counts.sum(), np.int64), np.cumsum(counts) - counts
@@ -188,33 +193,35 @@ class TokenSource(BuiltinSource):
         data = b"".join(_read.read_spans(self._files, *self._ranges(ids, starts, counts)))
         return np.frombuffer(data, kind).astype(np.int64)
 
-    def read_spans_ahead(self, ids: Ids, starts: Ids, counts: Ids) -> None:
+    def _read_spans_ahead_(self, ids: Ids, starts: Ids, counts: Ids) -> None:
         if self._remote and len(ids):
             _read.read_ahead(self._files, *self._ranges(ids, starts, counts))
 
-    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Sequence[Any]:
+    def read(self, ids: Ids, wanted: Container[Any] | None = None) -> Sequence[Any]:
         if not len(ids) or (wanted is not None and "tokens" not in wanted):
-            return Columns({}, len(ids))
+            return Columns._of({}, len(ids))
         counts = self._index["lengths"][ids]
-        tokens = self.read_spans(ids, np.zeros_like(ids), counts)
+        tokens = self._read_spans_(ids, np.zeros_like(ids), counts)
         ends = np.cumsum(counts).tolist()
-        return Columns({"tokens": [tokens[a:b] for a, b in zip([0, *ends], ends, strict=False)]}, len(ids))
+        return Columns._of({"tokens": [tokens[a:b] for a, b in zip([0, *ends], ends, strict=False)]}, len(ids))
 
     def read_ahead(self, ids: Ids) -> None:
-        self.read_spans_ahead(ids, np.zeros_like(ids), self._index["lengths"][ids])
+        self._read_spans_ahead_(ids, np.zeros_like(ids), self._index["lengths"][ids])
 
-    def is_remote(self) -> bool:
+    def _is_remote_(self) -> bool:
         return self._remote
 
     def describe(self, index: int) -> str:
-        number = self._file_of(index)
-        return f"document {index - self._starts[number]} of {self._files[number]}"
+        file, row = self._locate_(index)
+        return f"document {row} of {file}"
 
-    def field_lengths(self, field: str | None) -> Ids | None:
+    def _locate_(self, index: int) -> tuple[str | None, int]:
+        number = self._file_of(index)
+        return str(self._files[number]), index - int(self._starts[number])
+
+    def _lengths_(self, field: str | None) -> Ids | None:
         return self._index["lengths"] if field in (None, "tokens") else None
 
-    def layout(self) -> tuple[Ids, int]:
-        return np.diff(self._index["block_starts"], append=len(self)), sum(file.size for file in self._files)
-
-    def wants_lanes(self) -> bool:
-        return len(self._files) > 1
+    def _layout_(self) -> Layout:
+        sizes = np.diff(self._index["block_starts"], append=len(self))
+        return Layout(sizes, sum(file.size for file in self._files), wants_lanes=len(self._files) > 1)

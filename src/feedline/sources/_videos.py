@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.dataset._columns import Columns
 from feedline.dataset._dataset import Dataset
-from feedline.dataset._protocols import BuiltinSource
+from feedline.dataset._protocols import Source
 from feedline.plan._types import Ids
 from feedline.sources._folders import Listing
 from feedline.storage._read import read_ahead
@@ -22,7 +22,9 @@ SUFFIXES = (
 _READ_AHEAD_BYTES = 2**23
 
 
-class VideoSource(BuiltinSource):
+class VideoSource(Source):
+    releases_gil = True
+
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
         self.classes, self.fingerprint = listing.classes, listing.fingerprint
@@ -30,7 +32,7 @@ class VideoSource(BuiltinSource):
     def __len__(self) -> int:
         return len(self.listing)
 
-    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Columns:
+    def read(self, ids: Ids, wanted: Container[Any] | None = None) -> Columns:
         listing = self.listing
         columns: dict[str, Any] = {}
         if wanted is None or "video" in wanted:
@@ -39,12 +41,15 @@ class VideoSource(BuiltinSource):
             columns["label"] = labels
         if wanted is None or "path" in wanted:
             columns["path"] = listing.names(ids)
-        return Columns(columns, len(ids))
+        return Columns._of(columns, len(ids))
 
     def describe(self, index: int) -> str:
         return self.listing.describe(index)
 
-    def is_remote(self) -> bool:
+    def _locate_(self, index: int) -> tuple[str | None, int]:
+        return self.describe(index), 0
+
+    def _is_remote_(self) -> bool:
         return self.listing.remote
 
     def read_ahead(self, ids: Ids) -> None:

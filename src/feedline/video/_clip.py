@@ -1,6 +1,7 @@
 """The transform from videos to clips in the rows of a batch."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._checks import check_choice
-from feedline.dataset._protocols import BuiltinTransform
+from feedline.dataset._protocols import Transform
 from feedline.errors import ConfigError
 from feedline.image import _arguments as check
 from feedline.image._render import Renderer
@@ -20,10 +21,9 @@ from feedline.video._index import VideoIndex
 from feedline.video._media import Media, as_video
 from feedline.video._pixels import to_rgb
 from feedline.video._scan import index_of
-from feedline.workers._context import current
 
 
-class Clip(BuiltinTransform):
+class Clip(Transform):
     """Takes a clip from each video, given as a path, a URL, bytes or `{"bytes", "path"}`.
 
     Args:
@@ -38,8 +38,8 @@ class Clip(BuiltinTransform):
     `size`, `crop`, `flip` and `normalize` are as in `image.Decode`. All frames of a clip have the same crop and flip.
     """
 
-    # PyAV gives up the GIL several times for each packet.
-    _prefers_processes = True
+    releases_gil = False  # PyAV takes it back several times for each packet
+    _pure_ = True
 
     def __init__(
         self,
@@ -78,13 +78,14 @@ class Clip(BuiltinTransform):
             channels_first=layout != "THWC",
         )
 
-    @property
-    def _is_random(self) -> bool:
+    @functools.cached_property
+    def random(self) -> bool:
+        """Whether the results depend on the keys."""
         return self._random_start or self._renderer.is_random
 
     def apply(self, samples: Sequence[Any], keys: Keys) -> Any:
         size, dtype = self._renderer.size, self._renderer.dtype
-        rows: Any = current().empty((len(samples), *self._shape(*size)), dtype) if size else [None] * len(samples)
+        rows: Any = Transform.allocate((len(samples), *self._shape(*size)), dtype) if size else [None] * len(samples)
         for row, (sample, key) in enumerate(zip(samples, np.asarray(keys, np.uint64).tolist(), strict=True)):
             video = as_video(sample)
             index = index_of(video)

@@ -73,7 +73,7 @@ class ColumnarSource(TableSource):
         super().__init__(files, build, columns)
         self._modes = {name: modes(column) for name, column in self.types.items()}
         self._blocks: BlockCache[Block] = BlockCache()
-        self._filled_blocks = len(self.layout()[0])
+        self._filled_blocks = len(self._layout_().block_sizes)
         self._asked_ahead: set[int] = set()
 
     def _add_file(self, number: int, index: Mapping[str, Any]) -> None:
@@ -93,8 +93,8 @@ class ColumnarSource(TableSource):
         return False
 
     def describe(self, index: int) -> str:
-        number, row = self.row_in_file(index)
-        return f"{self._files[number]}, row {row}"
+        file, row = self._locate_(index)
+        return f"{file}, row {row}"
 
     def features(self) -> str | None:
         notes: str | None = self._indexes[self._first or 0]["features"]
@@ -131,7 +131,7 @@ class ColumnarSource(TableSource):
         return columns
 
     def _threads(self) -> int:
-        return _REMOTE_THREADS if self.is_remote() else min(usable_cpus(), _LOCAL_THREADS)
+        return _REMOTE_THREADS if self._is_remote_() else min(usable_cpus(), _LOCAL_THREADS)
 
     def _open_blocks(self, counts: dict[int, int], rows: dict[int, int], names: tuple[str, ...]) -> dict[int, Block]:
         """The first batch of a full shuffle needs nearly every block, so they are decoded in parallel."""
@@ -209,7 +209,7 @@ class ColumnarSource(TableSource):
             ]
         return [batch.num_rows for batch in batches], pieces
 
-    def _lengths(self, name: str) -> Iterator[Ids]:
+    def _measure(self, name: str) -> Iterator[Ids]:
         def lengths(block: int) -> list[Ids]:
             return [list_lengths(chunk) for chunk in self._table(block, [name]).column(0).chunks]
 

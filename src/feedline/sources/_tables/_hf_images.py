@@ -1,16 +1,16 @@
 """Hugging Face's "imagefolder" layout: images labelled by their folders, or described by a metadata table."""
 
 import posixpath
-import unicodedata
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline.dataset._columns import Columns
-from feedline.dataset._protocols import BuiltinSource
+from feedline.dataset._protocols import Source
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
+from feedline.sources._class_map import canonical
 from feedline.sources._folders import Listing
 from feedline.sources._images import ImageSource
 from feedline.sources._tables._hub import Split
@@ -37,8 +37,10 @@ def _folders(paths: Sequence[str]) -> list[str]:
     return [path.split("/")[-2] for path in _images(paths)]
 
 
-class HfImageSource(BuiltinSource):
+class HfImageSource(Source):
     """`open_table(paths)` reads metadata files. An image is `{"bytes", "path"}`, as in Hugging Face's other formats."""
+
+    releases_gil = True
 
     def __init__(self, split: Split, open_table: Callable[[list[str]], TableSource]) -> None:
         images = _images(split.paths)
@@ -51,9 +53,10 @@ class HfImageSource(BuiltinSource):
         listing = _Unlabelled(root, suffixes, None, split.storage_options)
         self._images = ImageSource(listing)
         self._root = root
-        places = {_canonical(name): place for place, name in enumerate(listing.names(np.arange(len(listing))))}
+        places = {canonical(name): place for place, name in enumerate(listing.names(np.arange(len(listing))))}
 
         self.table: TableSource | None = None
+        self.classes: list[str] | None = None
         self._labels: Ids | None = None
         self._places: dict[str, Ids] = {}  # for each image column, where its rows are in the listing
         metadata = [path for path in split.paths if posixpath.basename(path) in _METADATA]
@@ -61,7 +64,7 @@ class HfImageSource(BuiltinSource):
             self.table = open_table(metadata)
             self.names = self._join(self.table, metadata, places)
         else:
-            found = [places.get(_canonical(path[len(root) + 1 :]), -1) for path in images]
+            found = [places.get(canonical(path[len(root) + 1 :]), -1) for path in images]
             # What the listing leaves out, such as a notebook's checkpoints, is junk.
             images = [path for path, place in zip(images, found, strict=True) if place >= 0]
             self._places["image"] = np.array([place for place in found if place >= 0], np.int64)
@@ -102,9 +105,9 @@ class HfImageSource(BuiltinSource):
             self._places[column] = np.empty(len(table), np.int64)
             for start in range(0, len(table), _ROWS):
                 ids = np.arange(start, min(start + _ROWS, len(table)))
-                for row, value in enumerate(table.read_fields(ids, [name]).columns[name], start):
+                for row, value in enumerate(table.read(ids, [name])._by_name[name], start):
                     path = posixpath.join(folders[table.row_in_file(row)[0]], (value or "").replace("\\", "/"))
-                    if (place := places.get(_canonical(posixpath.normpath(path)))) is None:
+                    if (place := places.get(canonical(posixpath.normpath(path)))) is None:
                         raise SourceError(
                             f"{table.describe(row)} names {value!r}, which is not an image of the dataset"
                         )
@@ -114,30 +117,29 @@ class HfImageSource(BuiltinSource):
     def __len__(self) -> int:
         return len(next(iter(self._places.values())))
 
-    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Columns:
+    def read(self, ids: Ids, wanted: Container[Any] | None = None) -> Columns:
         names = [name for name in self.names if wanted is None or name in wanted]
         columns: dict[str, Any] = {}
         if self.table is not None:
-            columns = self.table.read_fields(ids, [name for name in names if name not in self._places]).columns
+            columns = self.table.read(ids, [name for name in names if name not in self._places])._by_name
         if self._labels is not None:
             columns["label"] = self._labels[ids]
         for name in self._places.keys() & names:
-            read = self._images.read_fields(self._places[name][ids], None).columns
+            read = self._images.read(self._places[name][ids], None)._by_name
             columns[name] = [
                 {"bytes": data, "path": path} for data, path in zip(read["image"], read["path"], strict=True)
             ]
-        return Columns({name: columns[name] for name in names}, len(ids))
+        return Columns._of({name: columns[name] for name in names}, len(ids))
 
     def describe(self, index: int) -> str:
         return self._images.describe(int(next(iter(self._places.values()))[index]))
 
-    def is_remote(self) -> bool:
-        return self._images.is_remote()
+    def _locate_(self, index: int) -> tuple[str | None, int]:
+        return self.describe(index), 0
+
+    def _is_remote_(self) -> bool:
+        return self._images._is_remote_()
 
     def read_ahead(self, ids: Ids) -> None:
         for places in self._places.values():
             self._images.read_ahead(places[ids])
-
-
-def _canonical(name: str) -> str:
-    return unicodedata.normalize("NFC", name)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from feedline.dataset._columns import Columns
-from feedline.dataset._protocols import BuiltinSource
+from feedline.dataset._protocols import Layout, Source
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._types import Ids
 from feedline.sources._indexing import index_files
@@ -53,15 +53,16 @@ def format_names(names: Any) -> str:
     return ", ".join(shown[:20]) + (f" and {len(shown) - 20} more" if len(shown) > 20 else "")
 
 
-class TableSource(BuiltinSource):
+class TableSource(Source):
     """`build(file, settings)` indexes one file, given the columns and other settings as JSON.
 
     An index has `names` (all the file's columns), `types` (those asked for), `block_rows`, and `bytes` (the size of
     all columns once decompressed).
     """
 
+    releases_gil = True
     index_kind: ClassVar[str]
-    holds_gil: ClassVar[bool] = False  # while indexing
+    indexing_holds_gil: ClassVar[bool] = False
 
     def __init__(
         self, files: Sequence[File], build: Callable[..., Mapping[str, Any]], columns: Any, **settings: Any
@@ -69,7 +70,9 @@ class TableSource(BuiltinSource):
         self._files = list(files)
         self._asked = column_names(columns)
         self._settings = json.dumps({"columns": self._asked, **settings})
-        self._indexes = index_files(self.index_kind, build, self._files, self._settings, holds_gil=self.holds_gil)
+        self._indexes = index_files(
+            self.index_kind, build, self._files, self._settings, holds_gil=self.indexing_holds_gil
+        )
         self.fingerprint = fingerprint(self._files, self._settings)
         self.types: dict[str, Type] = {}
         self._first: int | None = None  # the first file that has columns
@@ -136,43 +139,44 @@ class TableSource(BuiltinSource):
     @abstractmethod
     def _read(self, ids: Ids, names: tuple[str, ...]) -> dict[str, Any]: ...
 
-    def _lengths(self, name: str) -> Iterator[Ids]:
+    def _measure(self, name: str) -> Iterator[Ids]:
         """The length of each row's list, in order. Formats that have lists provide it."""
         raise NotImplementedError
 
     def __len__(self) -> int:
         return self._file_starts[-1]
 
-    def read_fields(self, ids: Ids, wanted: Container[Any] | None) -> Columns:
+    def read(self, ids: Ids, wanted: Container[Any] | None = None) -> Columns:
         ids = np.ascontiguousarray(ids, np.int64)
         names = tuple(name for name in self.types if wanted is None or name in wanted)
-        return Columns(self._read(ids, names) if names else {}, len(ids))
+        return Columns._of(self._read(ids, names) if names else {}, len(ids))
 
     def row_in_file(self, index: int) -> tuple[int, int]:
         number = bisect_right(self._file_starts, index) - 1
         return number, index - self._file_starts[number]
 
-    def layout(self) -> tuple[Ids, int]:
+    def _locate_(self, index: int) -> tuple[str | None, int]:
+        number, row = self.row_in_file(index)
+        return str(self._files[number]), row
+
+    def _layout_(self) -> Layout:
         rows = np.diff(self._block_starts)
-        return rows[rows > 0], self._bytes
+        return Layout(rows[rows > 0], self._bytes, wants_lanes=len(self._files) > 1)
 
-    def wants_lanes(self) -> bool:
-        return len(self._files) > 1
-
-    def is_remote(self) -> bool:
+    def _is_remote_(self) -> bool:
         return any(file.remote for file in self._files)
 
     @property
     def list_fields(self) -> tuple[str, ...]:
         return tuple(name for name, column in self.types.items() if column.form == "vector")
 
-    def field_lengths(self, field: str | None) -> Ids | None:
+    def _lengths_(self, field: str | None) -> Ids | None:
         lists = [name for name, column in self.types.items() if column.kind == "list"]
         if field is None and len(candidates := self.list_fields or lists) == 1:
             field = candidates[0]
         if field is None or field not in lists:
             return None
         name = field
-        entry = _cache.arrays("lengths1", (self.index_kind, name, *self._files), lambda: {"all": self._lengths(name)})
+        entry = _cache.arrays("lengths1", (self.index_kind, name, *self._files), lambda: {"all": self._measure(name)})
         lengths: Ids = entry["all"]
         return lengths

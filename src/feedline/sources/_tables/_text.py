@@ -174,7 +174,7 @@ class RowIndex:
 class TextSource(TableSource):
     """An index also has what `RowIndex.finish` returns."""
 
-    holds_gil = True
+    indexing_holds_gil = True
 
     def __init__(
         self, files: Sequence[File], build: Callable[..., Mapping[str, Any]], columns: Any, **settings: Any
@@ -209,7 +209,7 @@ class TextSource(TableSource):
     def _check(self, text: str, index: Mapping[str, Any]) -> None:
         """Raises `BadRow` for a row that indexing found to be bad."""
 
-    def _locate(self, ids: Ids) -> tuple[list[int], dict[int, Mapping[str, Any]], list[list[int]]]:
+    def _find_rows(self, ids: Ids) -> tuple[list[int], dict[int, Mapping[str, Any]], list[list[int]]]:
         which = [bisect_right(self._file_starts, index) - 1 for index in ids.tolist()]
         indexes: dict[int, Mapping[str, Any]] = {number: self._indexes[number] for number in set(which)}
         starts = self._file_starts
@@ -219,7 +219,7 @@ class TextSource(TableSource):
         return which, indexes, rows
 
     def _texts(self, ids: Ids) -> tuple[list[str], list[Mapping[str, Any]]]:
-        which, indexes, rows = self._locate(ids)
+        which, indexes, rows = self._find_rows(ids)
         texts, homes = [], [indexes[number] for number in which]
         for data, index, (_, stop, line) in zip(self._fetch(which, rows), homes, rows, strict=True):
             if line < 0:
@@ -278,7 +278,7 @@ class TextSource(TableSource):
 
     def read_ahead(self, ids: Ids) -> None:
         with contextlib.suppress(FeedlineError, OSError):  # the read itself will report it
-            which, _, rows = self._locate(ids)
+            which, _, rows = self._find_rows(ids)
             spans = [
                 (number, start, stop)
                 for number, (start, stop, _) in zip(which, rows, strict=True)

@@ -1,0 +1,49 @@
+"""Makes sure that the arrays which a source or transform returns belong to one batch alone.
+
+Such an array becomes a field of the batch, which the trainer may keep or change. If it is the source's own data, or a
+buffer that the next call fills again, it must be copied; a fresh one need not be. The reference count tells them apart,
+as it does for NumPy's own reuse of temporaries. A stray reference, such as a debugger's, costs only a copy.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline.dataset._columns import Columns
+from feedline.workers._buffers import Lease
+
+
+def own_result(call: Callable[[], Any]) -> Any:
+    """What `call` returns, with a copy in place of each stacked array that anything else can still reach."""
+    return _own([call()])
+
+
+def _own(box: list[Any]) -> Any:
+    """Values travel in a list of one, since how many references an argument adds differs between Python versions."""
+    if isinstance(box[0], Columns):
+        count, columns = len(box[0]), dict(box.pop()._by_name)
+        return Columns._of({name: _own([columns.pop(name)]) for name in list(columns)}, count)
+    if not isinstance(box[0], np.ndarray) or _is_exclusive(box):
+        return box[0]
+    return box[0].copy() if isinstance(box[0], np.ma.MaskedArray) else np.array(box[0])
+
+
+def _count_references(box: list[Any]) -> int:
+    return sys.getrefcount(box[0])
+
+
+_ONLY_THE_BOX = _count_references([np.empty(0)])
+
+
+def _is_exclusive(box: list[Any]) -> bool:
+    if type(box[0]) is not np.ndarray or not box[0].flags.writeable or _count_references(box) > _ONLY_THE_BOX:
+        return False
+    while not box[0].flags.owndata:
+        box = [box[0].base]
+        if isinstance(box[0], Lease):  # a batch buffer, which is not lent again while any view of it lives
+            return True
+        if type(box[0]) is not np.ndarray or _count_references(box) > _ONLY_THE_BOX + 1:  # the box and the view
+            return False
+    return True
