@@ -12,7 +12,7 @@ import psutil
 
 import feedline as fl
 from benchmarks.harness import Options, compare, memory_mb, throughput
-from feedline.report._report import Recorder
+from feedline.report._recorder import Recorder
 from feedline.report._trace import Trace
 
 WORKERS = 2

@@ -58,8 +58,8 @@ class _Checker:
             self._batch = options.global_batch_size or (options.batch_size or 1) * options.accumulate
         sizes = {"batch_size": None, "global_batch_size": self._batch}
         loader._reconfigure(**settings, **sizes, mesh=None, split_by=None, with_info=True, output="numpy", device=None)
-        # Set afterwards, so that it does not count as user code in the choice of backend.
-        loader._session.options.collate = list
+        # Set afterwards, so that the backend is the one that the user's own functions get.
+        loader._session.options.collate, loader._session.options.map_batch = list, None
         return loader
 
     def _run(self, world_size: int, workers: int, count: int | None, state: str | None = None) -> list[_ObservedStep]:

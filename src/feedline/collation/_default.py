@@ -1,19 +1,16 @@
 """The default collation: keep the structure, stack arrays, tensors and numbers, and list the rest."""
 
 import collections
-import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from feedline.collation._stacker import Stacker
 from feedline.dataset._columns import Columns, would_round
 from feedline.dataset._tree import get_children, is_tensor, map_leaves, rebuild
 from feedline.workers._context import current
-
-_LARGE = 16 * 1024  # bytes from which a sample's array goes straight into the batch
 
 
 class StackError(ValueError):
@@ -27,80 +24,23 @@ class StackError(ValueError):
         return StackError, (self.row, str(self))
 
 
-class _Placed:
-    """Stands for an array that is already in its row of the batch."""
-
-    __slots__ = ("batch", "row", "was_tensor")
-
-    def __init__(self, batch: NDArray[Any], row: int, was_tensor: bool) -> None:
-        self.batch, self.row, self.was_tensor = batch, row, was_tensor
-
-    def view(self, rows: int | slice) -> Any:
-        return sys.modules["torch"].from_numpy(self.batch[rows]) if self.was_tensor else self.batch[rows]
-
-
-def _large_array(leaf: Any) -> NDArray[Any] | None:
-    if type(leaf) in (np.ndarray, np.memmap):
-        return leaf if leaf.nbytes >= _LARGE and leaf.dtype.kind in "biufc" else None
-    if is_tensor(leaf):
-        try:
-            array: NDArray[Any] = leaf.numpy()
-        except (TypeError, RuntimeError):  # another device or layout, a gradient, or a dtype that NumPy lacks
-            return None
-        return array if array.nbytes >= _LARGE else None
-    return None
-
-
-def place_arrays(samples: Iterable[Any], count: int) -> list[Any]:
-    """Draws `samples`, copying each large array into the batch as it comes.
-
-    The sample is then still in the cache, and its memory is free for the next one.
-    """
-    batches: dict[int, NDArray[Any]] = {}
-    row, leaves = 0, itertools.count()
-
-    def place(leaf: Any) -> Any:
-        if (array := _large_array(leaf)) is None:
-            return leaf
-        if not row:
-            batches[len(batches)] = current().empty((count, *array.shape), array.dtype)
-        batch = batches.get(next(leaves))
-        if batch is None or batch.shape[1:] != array.shape or batch.dtype != array.dtype:
-            return leaf
-        batch[row] = array
-        return _Placed(batch, row, array is not leaf)
-
-    remaining = iter(samples)
-    rows = [map_leaves(place, next(remaining), lists=False)]
-    if not batches:
-        rows.extend(remaining)
-        return rows
-    for row, sample in enumerate(remaining, 1):  # noqa: B007 (`place` reads it)
-        leaves = itertools.count()
-        rows.append(map_leaves(place, sample, lists=False))
-    return rows
-
-
 def collate(samples: Iterable[Any], count: int) -> Any:
     """`count` samples, at least one, as a batch. A lazy iterable is drawn one sample at a time."""
-    return stack(samples if isinstance(samples, Columns | np.ndarray) else place_arrays(samples, count))
+    if isinstance(samples, Columns | np.ndarray):
+        return stack(samples)
+    stacker = Stacker(current().empty)
+    return stack(stacker.collect(samples, count), stacker=stacker)
 
 
-def _unplaced(value: Any) -> Any:
-    return value.view(value.row) if type(value) is _Placed else value
-
-
-def stack(values: Any, path: str = "") -> Any:
-    """Collates `Columns`, an array of rows, or a list of samples that may have been `place_arrays`."""
+def stack(values: Any, path: str = "", *, stacker: Stacker | None = None) -> Any:
+    """Collates `Columns`, an array of rows, or a list of samples, which may have come through `stacker`."""
     if isinstance(values, Columns):
         return {name: stack(column, f"{path}[{name!r}]") for name, column in values._by_name.items()}
     if isinstance(values, np.ndarray):
         return values.tolist() if values.dtype.kind in "OUST" else values
+    if stacker is not None and (block := stacker.find_block(values)) is not None:
+        return block
     first, kinds = values[0], set(map(type, values))
-    if _Placed in kinds:
-        if len(kinds) == 1 and all(value.batch is first.batch for value in values):
-            return first.view(slice(None))
-        return stack([_unplaced(value) for value in values], path)
     if kinds <= {str, bytes, list, type(None)}:
         return list(values)
     if all(issubclass(kind, int | float | complex | np.number | np.bool_ | np.datetime64) for kind in kinds):
@@ -113,14 +53,16 @@ def stack(values: Any, path: str = "") -> Any:
     rows = [children for value in values if (children := get_children(value)) is not None]
     # Inside a sample, records with differing fields are free-form metadata, such as the JSON beside a web image.
     if len(rows) < len(values) or (path and any(row.keys() != rows[0].keys() for row in rows)):
-        return [map_leaves(_unplaced, value, lists=False) for value in values]
+        return list(values)
     if any(row.keys() != rows[0].keys() for row in rows):
         raise _stack_error(
             "the fields",
             [tuple(sorted(row, key=repr)) for row in rows],
             "map them to the same fields, or pass collate=list",
         )
-    return rebuild(first, {name: stack([row[name] for row in rows], f"{path}[{name!r}]") for name in rows[0]})
+    return rebuild(
+        first, {name: stack([row[name] for row in rows], f"{path}[{name!r}]", stacker=stacker) for name in rows[0]}
+    )
 
 
 def _numbers(values: Sequence[Any], kinds: set[type]) -> Any:

@@ -44,6 +44,8 @@ class PadCollate:
     side: str
     mask: str | None
 
+    releases_gil = True
+
     def __call__(self, samples: Sequence[Any]) -> Any:
         rows = [children for sample in samples if (children := get_children(sample)) is not None]
         if not rows:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.dataset._joined import group_rows
-from feedline.dataset._order import Order, Pass, Route, descend
+from feedline.dataset._order import Order, Pass, Route, SourceRemoved, descend
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold
 from feedline.plan._mixing import Mixer
@@ -87,6 +87,17 @@ class Mixed(Order):
             inner = part.order.save(part.base + count, _branch(at, name), part.fingerprint)
             entries.append([name, part.share, part.base, part.base + count, inner])
         return [self.recipe(), self._origin, [*entries, *self._retired]]
+
+    def with_saved_weights(self, saved: list[Any]) -> Order:
+        if saved[0] != self.recipe():
+            return self
+        parts = {name: part._replace(share=0) for name, part in self._parts.items()}
+        for name, share, _, _, inner in saved[2]:
+            if share and name not in parts:
+                raise SourceRemoved(name)
+            if share:
+                parts[name] = parts[name]._replace(share=share, order=parts[name].order.with_saved_weights(inner))
+        return Mixed(parts)
 
     def restore(self, saved: list[Any], position: int, fingerprint: str, name: str) -> Order:
         self._check_recipe(saved, name)

@@ -44,6 +44,10 @@ class Draw(NamedTuple):
     pass_number: int  # of the first row
 
 
+class SourceRemoved(StateError):
+    """Its argument names a source that a saved mix drew from, and that the present one lacks."""
+
+
 class Order(ABC):
     size: int | None  # positions in a pass; `None` if endless
     shuffled = False
@@ -71,6 +75,14 @@ class Order(ABC):
 
     def check_reach(self, position: int) -> None:  # noqa: B027
         """Refuses a position that this order no longer describes."""
+
+    def end_of_pass(self, position: int) -> int | None:
+        """Where the innermost pass that holds `position` ends; `None` in a mix, whose sources have their own."""
+        return self.size
+
+    def with_saved_weights(self, saved: list[Any]) -> "Order":
+        """This order with the mix weights that a state records. It may raise `SourceRemoved`."""
+        return self
 
     def draw(self, positions: Ids, at: Pass) -> Draw:
         count, number = len(positions), None

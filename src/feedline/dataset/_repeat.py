@@ -49,6 +49,11 @@ class Repeated(Order):
         for number in range(start // self._period, -(-stop // self._period)):
             yield from shift_spans(self._inner, number * self._period, start, stop, self._inner_pass(at, number))
 
+    def end_of_pass(self, position: int) -> int:
+        inside = position % self._period
+        end = position - inside + (self._inner.end_of_pass(inside) or 0)
+        return end if self.size is None else min(end, self.size)
+
     def _inner_pass(self, at: Pass, number: int) -> Pass:
         return Pass(at.stream, at.number * self._passes + number)
 

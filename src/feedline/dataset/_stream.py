@@ -1,6 +1,7 @@
 """The recipe of data with no random access. The loader reads the items; they reach the workers with each task."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from feedline.dataset._tree import copy_sample
 from feedline.errors import ConfigError
 from feedline.plan._lanes import floor_power_of_two
 from feedline.plan._types import Ids
+from feedline.storage._urls import redact
 
 _DEFAULT_BUFFER = 1024
 _MOST_DEFAULT_LANES = 64
@@ -77,6 +79,11 @@ class Stream(Order):
         if self.times is None:
             raise ConfigError("this stream is already endless, so it cannot be repeated a number of times")
         return dataclasses.replace(self, times=self.times * check_int("a stream's times", times))
+
+    def locate(self, shard: int, row: int) -> Location:
+        assert self.shards is not None
+        entry = self.shards[shard]
+        return make_location(redact(os.fsdecode(entry)) if isinstance(entry, str | os.PathLike) else entry, row)
 
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]:
         raise ConfigError("a stream has no random access")

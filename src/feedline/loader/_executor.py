@@ -7,10 +7,11 @@ from typing import Any
 
 from feedline.delivery._base import Delivery
 from feedline.delivery._open import make_delivery
-from feedline.loader._job import LoadJob, LoadResult, LoadTask
+from feedline.loader._job import LoadJob
 from feedline.loader._lane_job import LaneJob
 from feedline.loader._options import LoaderOptions
 from feedline.loader._planner import BatchSlot
+from feedline.loader._task import LoadResult, LoadTask
 from feedline.topology._detect import on_one_machine
 from feedline.workers._open import open_pool
 
@@ -29,9 +30,11 @@ class _MoveJob:
 
 
 class Executor:
+    """Runs the tasks that a prefetcher submits. It lasts across epochs and jumps, until the loader is closed."""
+
     def __init__(self, options: LoaderOptions, *, lanes: bool) -> None:
         self.pid = os.getpid()
-        self.backend, self.timeout = options.backend, options.timeout
+        self.backend, self.timeout = options.chosen_backend, options.timeout
         self.workers = options.worker_count()
         spare = 2 * self.workers if self.backend == "ray" else max(2, self.workers // 2)
         self.prefetch = self.workers + spare if options.prefetch is None else options.prefetch
@@ -39,13 +42,15 @@ class Executor:
             self.prefetch = 0
         self._content = options.dataset._content
         self.reads_ahead = self.backend != "ray" and self._content.is_remote()
-        self.may_group = options.prefetch is None and not options.runs_user_code and not self._content.is_remote()
+        self.may_group = options.prefetch is None and not options.needs_seeds and not self._content.is_remote()
         self.delivery = make_delivery(options.output, options.device, by_field=isinstance(options.split_by, Mapping))
+        self.needs_info = options.with_info or options.map_batch is not None
         self.moves = self.delivery.moves
         job = LoadJob(
             self._content,
             options.collate,
-            seeded=options.seed_globals,
+            options.map_batch,
+            seeded=options.seeded,
             inline=self.backend == "inline",
             replace=options.on_error == "replace",
             revisits=self.backend != "ray" and on_one_machine(),

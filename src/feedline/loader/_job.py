@@ -1,57 +1,32 @@
-"""What a worker does with a task: fetch the rows, replace those that fail, and collate."""
+"""What a worker does with a task: fetch the rows, replace those that fail, collate, and map the batch."""
 
 import contextlib
 import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from feedline._retry import LOCAL_RETRIES, TransientError, retry
 from feedline.collation._by_field import collate_by_field, load_by_field
-from feedline.collation._default import StackError, place_arrays, stack, truncate_to_empty
+from feedline.collation._default import StackError, stack, truncate_to_empty
 from feedline.collation._pad import PadCollate
+from feedline.collation._stacker import Stacker
 from feedline.dataset._columns import Columns, materialize
 from feedline.dataset._content import Content
 from feedline.dataset._request import Projection, Request
 from feedline.dataset._runner import StageRunner
-from feedline.errors import FeedlineError, SampleError, SourceError
+from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
+from feedline.loader._info import make_info
+from feedline.loader._task import BatchSpec, LoadResult, LoadTask, Replacement
 from feedline.plan._keys import fold
 from feedline.plan._types import Ids
-from feedline.report._trace import COLLATE, Trace
-from feedline.schedule._base import Rows
+from feedline.report._trace import COLLATE, MAP_BATCH, STAGE_LABELS, Trace
 from feedline.topology._shard import FieldRows
 from feedline.workers._context import NO_SAMPLE, current
 from feedline.workers._generators import preserve_globals, seed_globals, torch_generator
-
-
-class BatchSpec(NamedTuple):
-    """The rows of a task that make one yield."""
-
-    start: int
-    stop: int
-    empty: bool  # the one row is only a model for a batch of none
-    fields: FieldRows | None
-
-
-class LoadTask(NamedTuple):
-    rows: Rows
-    parts: list[BatchSpec]
-
-
-class Replacement(NamedTuple):
-    row: int  # in the task
-    sample_id: int
-    message: str
-    stage: str | None
-
-
-class LoadResult(NamedTuple):
-    batches: list[Any]
-    replaced: list[Replacement]
-    trace: Trace
 
 
 def _format_ids(ids: Ids) -> str:
@@ -62,6 +37,7 @@ def _format_ids(ids: Ids) -> str:
 class LoadJob:
     content: Content
     collate: Callable[[list[Any]], Any] | None
+    map_batch: Callable[[Any, Any], Any] | None
     seeded: bool
     inline: bool
     replace: bool
@@ -91,7 +67,8 @@ class LoadJob:
     def blame(self, task: LoadTask, stage: int, sample: int) -> str:
         found = next((node for node in self.content.walk() if node.number == stage), None)
         who = _format_ids(task.rows.ids) if found is None or sample == NO_SAMPLE else found.describe(sample)
-        return f"{who} in {found.label}" if found else f"{who} in collation" if stage == COLLATE else who
+        label = found.label if found else STAGE_LABELS.get(stage)
+        return f"{who} in {label}" if label else who
 
 
 class _LoadAttempt:
@@ -101,28 +78,32 @@ class _LoadAttempt:
         self._job, self._rows = job, task.rows
         self._request = Request(task.rows.ids, task.rows.keys, task.rows.passes, task.rows.ids)
         self.runner = StageRunner(seeded=job.seeded, items=task.rows.items)
-        self.replaced: list[Replacement] = []
+        self.replaced = list(task.replaced)
+        self._stacker: Stacker | None = None
         self._by_row = task.parts[0].fields is None  # whether collation sees a part's rows as they are
         start = time.perf_counter()
         if len(task.parts) == 1 and task.parts[0].fields is not None and not task.parts[0].empty:
-            self.batches = [self._by_field(task.parts[0].fields)]
+            samples, self.batches = [], [self._by_field(task.parts[0].fields)]
         else:
-            samples = self._samples(place=len(task.parts) == 1 and job.collate is None)
+            samples = self._samples(stack_early=len(task.parts) == 1 and job.collate is None)
             self.batches = [self._collate_guarded(samples[part.start : part.stop], part) for part in task.parts]
+        if job.map_batch is not None:
+            pairs = zip(self.batches, task.parts, strict=True)
+            self.batches = [self._map_batch(job.map_batch, batch, part, samples) for batch, part in pairs]
         self.seconds = time.perf_counter() - start
 
     def _fetch(self, request: Request) -> Iterable[Any]:
         return self._job.content.fetch(request, self.runner)
 
-    def _samples(self, *, place: bool) -> Any:
+    def _samples(self, *, stack_early: bool) -> Any:
         count = len(self._request.ids)
         try:
             samples = self._fetch(self._request)
-            return (
-                place_arrays(samples, count)
-                if place and not isinstance(samples, Columns | np.ndarray)
-                else materialize(samples)
-            )
+            if not stack_early or isinstance(samples, Columns | np.ndarray):
+                return materialize(samples)
+            stacker = Stacker(self.runner.context.empty)
+            samples, self._stacker = stacker.collect(samples, count), stacker
+            return samples
         except SampleError:
             if not self._job.replace:
                 raise
@@ -153,7 +134,7 @@ class _LoadAttempt:
                 return materialize(self._fetch(self._request.take(rows)._replace(wanted=wanted)))
 
             return self._guard(functools.partial(load_by_field, split, count, load), slice(None))
-        samples = list(self._samples(place=False))
+        samples = list(self._samples(stack_early=False))
 
         def collate_rows(rows: Ids, chosen: list[Any]) -> Any:
             first = int(rows[0]) if chosen else 0
@@ -185,7 +166,7 @@ class _LoadAttempt:
     def _collate(self, samples: Any, part: BatchSpec) -> Any:
         fn = self._job.collate
         if fn is None:
-            batch = stack(samples)
+            batch = stack(samples, stacker=self._stacker)
         else:
             if self._job.seeded:
                 seed_globals(fold(int(self._rows.keys[part.start]), "collate"))
@@ -194,3 +175,31 @@ class _LoadAttempt:
                     return fn([])
             batch = fn(list(samples))
         return truncate_to_empty(batch) if part.empty else batch
+
+    def _map_batch(self, fn: Callable[[Any, Any], Any], batch: Any, part: BatchSpec, samples: Any) -> Any:
+        try:
+            return self._call_map_batch(fn, batch, part)
+        except SampleError:
+            if not part.empty:
+                raise
+        # As with `collate`, a function that cannot take zero rows gets one, and its result is cut to none.
+        part = part._replace(empty=False, fields=None)
+        batch = self._collate_guarded(samples[part.start : part.stop], part)
+        return truncate_to_empty(self._call_map_batch(fn, batch, part))
+
+    def _call_map_batch(self, fn: Callable[[Any, Any], Any], batch: Any, part: BatchSpec) -> Any:
+        info, start = make_info(self._rows, part, self.replaced, keyed=True), time.perf_counter()
+        ids = info.ids.copy()
+        self.runner.context.mark(MAP_BATCH, NO_SAMPLE)
+        if self._job.seeded:
+            seed_globals(fold(int(self._rows.keys[part.start]), "map_batch"))
+        try:
+            result = fn(batch, info)
+        except Exception as error:
+            failure = SampleError(f"{_format_ids(ids)} failed in map_batch: {type(error).__name__}: {error}")
+            failure.stage = STAGE_LABELS[MAP_BATCH]
+            raise failure from error
+        if result is None:
+            raise ConfigError("map_batch returned None; it must return the batch, even if it changes it in place")
+        self.runner.record(MAP_BATCH, time.perf_counter() - start, 0.0, NO_SAMPLE)
+        return result

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from feedline.dataset._content import Content
 from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
-from feedline.loader._job import BatchSpec, LoadJob, LoadResult, LoadTask
+from feedline.loader._job import LoadJob
+from feedline.loader._task import BatchSpec, LoadResult, LoadTask
 from feedline.report._trace import COLLATE
 
 
@@ -27,8 +28,8 @@ class _Join(NamedTuple):
 
 
 class _LoadedSamples(Content):
-    def __init__(self, samples: list[Any]) -> None:
-        super().__init__(len(samples))
+    def __init__(self, content: Content, samples: list[Any]) -> None:
+        super().__init__(content.size, content)
         self._samples = samples
 
     def fetch(self, request: Request, runner: StageRunner) -> list[Any]:
@@ -43,7 +44,7 @@ class LaneJob:
 
     def __call__(self, work: LoadTask | _Slice | _Join) -> LoadResult:
         if isinstance(work, _Slice):
-            return dataclasses.replace(self._job, collate=list)(work.task)
+            return dataclasses.replace(self._job, collate=list, map_batch=None)(work.task)
         return self._join(work) if isinstance(work, _Join) else self._job(work)
 
     def blame(self, work: LoadTask | _Slice | _Join, stage: int, sample: int) -> str:
@@ -67,9 +68,10 @@ class LaneJob:
         samples: list[Any] = []
         replaced = []
         for result in work.slices:
-            replaced += [sample_id._replace(row=len(samples) + sample_id.row) for sample_id in result.replaced]
+            replaced += [one._replace(row=len(samples) + one.row) for one in result.replaced]
             samples += result.batches[0]
-        batches, _, trace = dataclasses.replace(self._job, content=_LoadedSamples(samples))(work.task)
+        job = dataclasses.replace(self._job, content=_LoadedSamples(self._job.content, samples))
+        batches, _, trace = job(work.task._replace(replaced=replaced))
         stages: dict[int, float] = {}
         for earlier in (result.trace for result in work.slices):
             # The report takes the span of a trace for the time that workers spent on the task.
@@ -78,5 +80,5 @@ class LaneJob:
             trace.slowest += earlier.slowest
             for stage, seconds in earlier.stages.items():
                 stages[stage] = stages.get(stage, 0.0) + seconds
-        trace.stages = stages | {COLLATE: stages[COLLATE] + trace.stages[COLLATE]}
+        trace.stages = stages | trace.stages | {COLLATE: stages[COLLATE] + trace.stages[COLLATE]}
         return LoadResult(batches, replaced, trace)

@@ -1,21 +1,43 @@
 """The public face of the loader."""
 
+import dataclasses
+import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from feedline._checks import check_int
 from feedline.dataset._dataset import Dataset, UnsizedError
+from feedline.dataset._location import Location
+from feedline.dataset._stream import Stream
 from feedline.errors import ConfigError, SampleError
+from feedline.loader._info import BatchInfo
 from feedline.loader._iterator import LoaderIterator
 from feedline.loader._options import LoaderOptions
-from feedline.loader._session import BatchInfo, LoaderSession
+from feedline.loader._session import LoaderSession
 from feedline.report._report import Report
-from feedline.sources._sequence import from_sequence
+
+P = ParamSpec("P")
+L = TypeVar("L")
 
 
 class _Sampler(NamedTuple):
     set_epoch: Callable[[int], None]
+
+
+def _takes_arguments_of(
+    make: Callable[P, LoaderOptions],
+) -> Callable[[Callable[[L, LoaderOptions], None]], Callable[Concatenate[L, P], None]]:
+    """Gives a constructor that takes options the signature of their class, for callers, `help` and type checkers."""
+
+    def decorate(construct: Callable[[L, LoaderOptions], None]) -> Callable[Concatenate[L, P], None]:
+        def init(self: L, /, *args: P.args, **kwargs: P.kwargs) -> None:
+            construct(self, make(*args, **kwargs))
+
+        functools.update_wrapper(init, construct)
+        return functools.update_wrapper(init, vars(make)["__init__"], assigned=["__annotations__"])
+
+    return decorate
 
 
 class Loader:
@@ -23,42 +45,13 @@ class Loader:
 
     batch_sampler = None  # trainers that find a `sampler` look for this too
 
-    def __init__(
-        self,
-        data: Any,
-        batch_size: int | None = None,
-        *,
-        global_batch_size: int | None = None,
-        global_batch_tokens: int | None = None,
-        accumulate: int = 1,
-        seed: int = 0,
-        tail: str = "keep",
-        steps_per_epoch: int | None = None,
-        collate: Callable[[list[Any]], Any] | None = None,
-        with_info: bool = False,
-        rank: int | None = None,
-        world_size: int | None = None,
-        mesh: Any = None,
-        split_by: str | Sequence[str] | Mapping[Any, str | Sequence[str]] | None = None,
-        workers: int | None = None,
-        backend: str = "auto",
-        prefetch: int | None = None,
-        timeout: float | None = 600,
-        worker_init: Callable[[int], object] | None = None,
-        seed_globals: bool | None = None,
-        on_error: str = "raise",
-        max_errors: int = 100,
-        output: str = "numpy",
-        device: Any = None,
-    ) -> None:
-        arguments = {name: value for name, value in locals().items() if name not in ("self", "data")}
-        self._arguments: Any = arguments | {"dataset": from_sequence(data)}
-        self._reconfigure()
+    @_takes_arguments_of(LoaderOptions)
+    def __init__(self, options: LoaderOptions) -> None:
+        self._adopt(LoaderSession(options))
 
     def _reconfigure(self, **changes: Any) -> None:
         """Starts afresh with some arguments changed."""
-        self._arguments |= changes
-        self._adopt(LoaderSession(LoaderOptions(**self._arguments)))
+        self._adopt(LoaderSession(dataclasses.replace(self._session.options, **changes)))
 
     def _adopt(self, session: LoaderSession) -> None:
         self._session = session
@@ -69,14 +62,13 @@ class Loader:
         """A copy has the position and no workers. cloudpickle lets its lambdas reach spawned trainers."""
         import cloudpickle
 
-        return vars(self) | {"_session": cloudpickle.dumps((self._session, self._arguments)), "_arguments": None}
+        return vars(self) | {"_session": cloudpickle.dumps(self._session)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         import cloudpickle
 
         vars(self).update(state)
-        session, self._arguments = cloudpickle.loads(state["_session"])
-        self._adopt(session)
+        self._adopt(cloudpickle.loads(state["_session"]))
 
     def __iter__(self) -> LoaderIterator:
         self._session.warn()
@@ -164,11 +156,30 @@ class Loader:
         """Goes on from a state saved on any topology. A `StateError` leaves the loader as it was."""
         self._session.load(state)
 
+    def locate(self, info: BatchInfo) -> list[list[Location]]:
+        """Where each row of a batch is stored: a record for each sample that the row is made of.
+
+        A record has `source`, `file` and `row`, and in a packed row `start` and `stop`.
+        """
+        if not isinstance(info, BatchInfo):
+            raise ConfigError("locate takes the info that a loader with with_info=True yielded beside a batch")
+        ids, content, order = info.ids.tolist(), self.dataset._content, self.dataset._order
+        origins = getattr(info, "_origins", None)
+        if not isinstance(order, Stream):
+            known = all(0 <= sample < content.size for sample in ids)
+        else:
+            known = order.shards is None or all(sample in (origins or ()) for sample in ids)
+        if not known:
+            raise ConfigError("this info names samples that the dataset lacks; ask the loader that yielded it")
+        if isinstance(order, Stream) and origins:
+            return [[order.locate(*origins[sample])] for sample in ids]
+        return [list(content.locate(sample, None)) for sample in ids]
+
     def report(self) -> Report:
         """Where the time has gone so far, and what would help."""
         options = self._session.options
         stages = {node.number: node for node in self.dataset._content.walk()}
-        return self._session.recorder.report(stages, workers=options.worker_count(), backend=options.backend)
+        return self._session.recorder.report(stages, workers=options.worker_count(), backend=options.chosen_backend)
 
     def close(self) -> None:
         """Ends the workers. The position is kept, and later use starts new ones."""

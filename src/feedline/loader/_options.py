@@ -1,55 +1,68 @@
 """A loader's arguments, checked and with their defaults settled, and the schedule that they give on a topology."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from feedline._checks import check_amount, check_callable, check_choice, check_int, check_optional_int
-from feedline.collation._pad import PadCollate
-from feedline.dataset._dataset import Dataset
+from feedline.batching._policy import FixedSize, PoolPolicy
+from feedline.batching._token_budget import TokenBudget
+from feedline.dataset._protocols import declares
 from feedline.dataset._stream import Stream
 from feedline.delivery._open import make_delivery
 from feedline.errors import ConfigError
+from feedline.loader._info import KeyedBatchInfo
 from feedline.plan._mesh import Mesh
-from feedline.schedule._base import FixedSchedule, Schedule
-from feedline.schedule._stream import StreamSchedule
+from feedline.schedule._base import Schedule
+from feedline.schedule._open import make_schedule
+from feedline.sources._sequence import from_sequence
 from feedline.topology._detect import cpu_share
 from feedline.topology._shard import ShardSpec, find_shard_spec
 
 _SIZES = ("batch_size", "global_batch_size", "global_batch_tokens")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class LoaderOptions:
-    dataset: Dataset
-    batch_size: int | None
-    global_batch_size: int | None
-    global_batch_tokens: int | None
-    accumulate: int
-    seed: int
-    tail: str
-    steps_per_epoch: int | None
-    collate: Callable[[list[Any]], Any] | None
-    with_info: bool
-    rank: int | None
-    world_size: int | None
-    mesh: Any
-    split_by: Any
-    workers: int | None
-    backend: str
-    prefetch: int | None
-    timeout: float | None
-    worker_init: Callable[[int], object] | None
-    seed_globals: Any
-    on_error: str
-    max_errors: int
-    output: str
-    device: Any
+    """Its fields are the parameters of `Loader`, which are declared here alone."""
+
+    data: Any
+    batch_size: int | None = None
+    _: dataclasses.KW_ONLY
+    global_batch_size: int | None = None
+    global_batch_tokens: int | None = None
+    accumulate: int = 1
+    seed: int = 0
+    tail: str = "keep"
+    steps_per_epoch: int | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    map_batch: Callable[[Any, KeyedBatchInfo], Any] | None = None
+    with_info: bool = False
+    rank: int | None = None
+    world_size: int | None = None
+    mesh: Any = None
+    split_by: str | Sequence[str] | Mapping[Any, str | Sequence[str]] | None = None
+    workers: int | None = None
+    backend: str = "auto"
+    prefetch: int | None = None
+    timeout: float | None = 600
+    worker_init: Callable[[int], object] | None = None
+    seed_globals: bool | None = None
+    on_error: str = "raise"
+    max_errors: int = 100
+    output: str = "numpy"
+    device: Any = None
 
     def __post_init__(self) -> None:
+        self.dataset = self.data = from_sequence(self.data)
         self._check_values()
-        self._settle_backend()
+        content = self.dataset._content
+        plain_callbacks = any(
+            fn is not None and not declares(fn, "releases_gil") for fn in (self.collate, self.map_batch)
+        )
+        self.needs_seeds = content.needs_seeds or plain_callbacks
+        self.chosen_backend = self._choose_backend(holds_gil=content.holds_gil or plain_callbacks)
+        self.seeded = self.seed_globals in (None, True) and self.needs_seeds and self.chosen_backend != "thread"
         delivery = make_delivery(self.output, self.device)
         delivery.close()
         self._sharded_device = delivery.ranks is not None
@@ -86,26 +99,21 @@ class LoaderOptions:
             raise ConfigError(f"seed_globals={self.seed_globals!r} must be True, False or None; the seed is seed=")
         if self.tail == "pad" and not self.with_info:
             raise ConfigError('tail="pad" adds copies of rows; pass with_info=True, so that info.valid marks them')
-        for name in ("collate", "worker_init"):
+        for name in ("collate", "map_batch", "worker_init"):
             if getattr(self, name) is not None:
                 check_callable(name, getattr(self, name))
 
-    @property
-    def runs_user_code(self) -> bool:
-        return self.dataset._content.needs_seeds or not isinstance(self.collate, PadCollate | None)
-
-    def _settle_backend(self) -> None:
+    def _choose_backend(self, *, holds_gil: bool) -> str:
         if self.workers == 0:
-            self.backend = "inline"
-        elif self.backend == "auto":
-            heavy = self.dataset._content.holds_gil
-            self.backend = "process" if self.runs_user_code or heavy else "thread"
-        elif self.backend == "thread" and self.seed_globals:
+            return "inline"
+        if self.backend == "auto":
+            return "process" if holds_gil else "thread"
+        if self.backend == "thread" and self.seed_globals:
             raise ConfigError(
                 "seed_globals=True cannot work on threads, which share the global generators; "
                 'use backend="process", or draw from the rng that random_map passes'
             )
-        self.seed_globals = self.seed_globals in (None, True) and self.runs_user_code and self.backend != "thread"
+        return self.backend
 
     def worker_count(self) -> int:
         if self.workers is not None:
@@ -142,40 +150,18 @@ class LoaderOptions:
             )
         return self.global_batch_size
 
+    def _policy(self, shard_spec: ShardSpec) -> FixedSize | PoolPolicy:
+        if self.global_batch_tokens is None:
+            return FixedSize(self._global_batch(shard_spec), self.tail)
+        if isinstance(self.dataset._order, Stream):
+            raise ConfigError("global_batch_tokens needs random access, which a stream lacks; use global_batch_size")
+        return TokenBudget(self.dataset._content, self.global_batch_tokens, self.tail)
+
     def schedule(self, shard_spec: ShardSpec) -> Schedule:
-        data = self.dataset if self.steps_per_epoch is None else self.dataset.repeat()
-        common = (data._content.fingerprint(), self.seed, self.steps_per_epoch)
-        if self.global_batch_tokens is not None:
-            from feedline.schedule._pooled import TokenSchedule
-
-            return TokenSchedule(data, *common, self.global_batch_tokens, self.tail)
-        batch = self._global_batch(shard_spec)
-        if isinstance(data._order, Stream):
-            return StreamSchedule(data._order, *common, batch, self.tail, replacements=self.on_error == "replace")
-        return FixedSchedule(data._order, *common, batch, self.tail)
-
-
-def warn_of_surprises(schedule: Schedule, shard_spec: ShardSpec) -> None:
-    """Says up front what this topology does to the steps."""
-    shares, size, messages = shard_spec.ranks * shard_spec.accumulate, schedule.order.size, []
-    if schedule.is_empty():
-        messages.append(f"the dataset's {size} samples make no step, so the loader yields nothing")
-    elif isinstance(schedule, FixedSchedule):
-        if schedule.batch % shares:
-            messages.append(
-                f"global_batch_size={schedule.batch} does not divide into {shares} shares, so batches differ by a row; "
-                "scale the loss by info.global_rows"
-            )
-        left = 0 if size is None else (size - schedule.anchor.position) % schedule.batch or size % schedule.batch
-        if schedule.tail == "keep" and 0 < left < shares and shard_spec.addressed is None:
-            messages.append(
-                f"an epoch's last step has {left} rows for {shares} shares, so some batches will have zero rows; "
-                'use tail="pad" or tail="drop" if the training step cannot take them'
-            )
-    if 0 < schedule.order.lanes < shard_spec.ranks:
-        messages.append(
-            f"{shard_spec.ranks} data ranks share {schedule.order.lanes} lanes, so together they read the data about "
-            f"{shard_spec.ranks / schedule.order.lanes:.3g} times a pass; give shuffle() more lanes"
+        return make_schedule(
+            self.dataset,
+            self._policy(shard_spec),
+            seed=self.seed,
+            steps_per_epoch=self.steps_per_epoch,
+            replacements=self.on_error == "replace",
         )
-    for message in messages:
-        warnings.warn(message, stacklevel=5)

@@ -1,12 +1,13 @@
 """Turns a schedule's steps into tasks for workers, and notes what each yield will mean to the trainer."""
 
+import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from feedline.loader._job import BatchSpec, LoadTask
-from feedline.plan._types import Ids
+from feedline.loader._task import BatchLabel, BatchSpec, LoadTask
+from feedline.plan._types import Ids, as_ids
 from feedline.schedule._base import Cursor, Schedule, Step
-from feedline.topology._shard import RowSlice, ShardSpec, as_ids
+from feedline.topology._shard import RowSlice, ShardSpec
 
 
 class BatchSlot(NamedTuple):
@@ -23,8 +24,10 @@ class PlannedTask(NamedTuple):
 
 
 class Planner:
-    def __init__(self, schedule: Schedule, shard_spec: ShardSpec, cursor: Cursor, micro: int) -> None:
-        self._schedule = schedule
+    def __init__(
+        self, schedule: Schedule, shard_spec: ShardSpec, cursor: Cursor, micro: int, *, labelled: bool = False
+    ) -> None:
+        self._schedule, self._labelled = schedule, labelled
         self._slots = _slots(schedule, shard_spec, cursor, micro)
         self._last_micro = shard_spec.accumulate - 1
 
@@ -39,13 +42,19 @@ class Planner:
                 rows = range(1)  # loaded only to give the empty batch its fields, shapes and types
             elif step.size > step.rows:
                 rows = as_ids(rows) % step.rows
+            label = _label(slot) if self._labelled else None
             slots.append(slot)
             picks.append((step, rows))
-            parts.append(BatchSpec(start, start + len(rows), empty, slot.row_slice.fields))
+            parts.append(BatchSpec(start, start + len(rows), empty, slot.row_slice.fields, label))
             start += len(rows)
             if len(slots) == yields or (step.after.epoch != step.at.epoch and slot.micro == self._last_micro):
                 break
         return PlannedTask(LoadTask(self._schedule.rows(picks), parts), slots)
+
+
+def _label(slot: BatchSlot) -> BatchLabel:
+    step, micro, row_slice = slot
+    return BatchLabel(bisect.bisect_left(row_slice.rows, step.rows), step.rows, step.at.epoch, step.at.step, micro)
 
 
 def _slots(schedule: Schedule, shard_spec: ShardSpec, cursor: Cursor, first_micro: int) -> Iterator[BatchSlot]:

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from feedline.errors import NotReady, WorkerError
 from feedline.loader._executor import Executor
-from feedline.loader._job import BatchSpec, LoadResult, Replacement
 from feedline.loader._planner import BatchSlot, PlannedTask, Planner
-from feedline.plan._types import Ids
-from feedline.report._report import Recorder
-from feedline.schedule._base import Cursor, Schedule
+from feedline.loader._task import BatchSpec, LoadResult, Replacement
+from feedline.report._recorder import Recorder
+from feedline.schedule._base import Cursor, Rows, Schedule
 from feedline.topology._shard import ShardSpec
 from feedline.workers._future import new_future
 from feedline.workers._open import open_pool
@@ -28,7 +27,7 @@ class ReadyBatch(NamedTuple):
     batch: Any
     slot: BatchSlot
     part: BatchSpec
-    ids: Ids  # of the whole task, like the rows in `replaced`
+    rows: Rows  # of the whole task, like those in `replaced`
     replaced: list[Replacement]
 
 
@@ -92,6 +91,11 @@ class _StreamReadJob:
 
 
 class Prefetcher:
+    """A queue of tasks from one cursor on. Each is planned, then loaded by a worker, then moved if there is a device.
+
+    It is topped up whenever the trainer takes a batch, and has no thread of its own unless it must read a stream.
+    """
+
     def __init__(
         self,
         executor: Executor,
@@ -103,7 +107,7 @@ class Prefetcher:
     ) -> None:
         """Without a `recorder` it loads nothing ahead, for a look at one step."""
         self._executor, self._schedule, self._shard_spec, self._recorder = executor, schedule, shard_spec, recorder
-        self._planner = Planner(schedule, shard_spec, cursor, micro)
+        self._planner = Planner(schedule, shard_spec, cursor, micro, labelled=executor.needs_info)
         self._capacity = executor.prefetch if recorder else 0
         self._entries: deque[_InFlight] = deque()
         self.ready: deque[ReadyBatch] = deque()
@@ -158,13 +162,15 @@ class Prefetcher:
         """Plans again yield by yield, so that the error comes with the batch that it belongs to."""
         self._drop()
         self._may_group, self._yields = False, 1
-        self._planner = Planner(self._schedule, self._shard_spec, first.step.at, first.micro)
+        self._planner = Planner(
+            self._schedule, self._shard_spec, first.step.at, first.micro, labelled=self._executor.needs_info
+        )
 
     def _accept(self, planned: PlannedTask | None, result: LoadResult) -> None:
         assert planned is not None
-        ids = planned.task.rows.ids
+        rows = planned.task.rows
         for batch, slot, part in zip(result.batches, planned.slots, planned.task.parts, strict=True):
-            self.ready.append(ReadyBatch(batch, slot, part, ids, result.replaced))
+            self.ready.append(ReadyBatch(batch, slot, part, rows, result.replaced))
         if self._recorder is not None:
             self._recorder.task(result.trace)
         if self._may_group:

@@ -1,40 +1,36 @@
 """Where a loader stands, and the one owner of its epoch logic."""
 
-import dataclasses
 import os
 import warnings
 from concurrent.futures import Future
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from feedline.errors import NotReady, SampleError
 from feedline.loader._executor import Executor
-from feedline.loader._options import LoaderOptions, warn_of_surprises
+from feedline.loader._info import BatchInfo, make_info
+from feedline.loader._options import LoaderOptions
 from feedline.loader._planner import BatchSlot
 from feedline.loader._prefetcher import Prefetcher, ReadyBatch
-from feedline.plan._types import Ids
-from feedline.report._report import Recorder
+from feedline.loader._surprises import warn_of_surprises
+from feedline.report._recorder import Recorder
 from feedline.schedule import _state
 from feedline.schedule._base import Cursor, Schedule
-from feedline.topology._shard import ShardSpec, as_ids
+from feedline.topology._shard import ShardSpec
 
 _ERRORS_KEPT = 1000
 
 
-@dataclasses.dataclass
-class BatchInfo:
-    ids: Ids  # each row's index in the dataset as it was before shuffle, order or repeat
-    valid: NDArray[np.bool_]  # false for filler, and for the replacement of a sample that failed
-    global_rows: int  # the step's real rows on all ranks, for scaling a loss
-    epoch: int
-    step: int
-    micro: int
-
-
 class LoaderSession:
+    """Holds a loader's position, which moves only when the caller receives a batch. All else can be made again from it.
+
+    Schedule --steps--> Planner --tasks--> Prefetcher --> Executor --> workers
+                                               |
+    caller <--batch-- LoaderSession.take <-----+  results, in the order planned
+
+    A jump or an error drops the prefetcher, and the next request starts a new one at the cursor. The executor stays.
+    """
+
     schedule: Schedule
 
     def __init__(self, options: LoaderOptions) -> None:
@@ -205,7 +201,7 @@ class LoaderSession:
             place = row - ready.part.start
             if 0 <= place < len(ready.slot.row_slice.rows) and ready.slot.row_slice.rows[place] < ready.slot.step.rows:
                 failures.append(error := SampleError(message))
-                error.id, error.stage = int(ready.ids[row]), stage
+                error.id, error.stage = int(ready.rows.ids[row]), stage
         if failures and self._failures + len(failures) > self.options.max_errors:
             error = failures[self.options.max_errors - self._failures]
             error.args = (f"more than max_errors={self.options.max_errors} samples failed in this epoch; now {error}",)
@@ -218,16 +214,12 @@ class LoaderSession:
         return (batch, self._info(ready)) if self.options.with_info else batch
 
     def _info(self, ready: ReadyBatch) -> BatchInfo:
-        (step, micro, row_slice), start = ready.slot, ready.part.start
-        ids, valid = ready.ids[start : start + len(row_slice.rows)].copy(), as_ids(row_slice.rows) < step.rows
-        for row, sample_id, _, _ in ready.replaced:
-            if 0 <= row - start < len(ids):
-                ids[row - start], valid[row - start] = sample_id, False
-        if row_slice.fields is not None:
-            ids, valid = ids[row_slice.fields.others], valid[row_slice.fields.others]
-        info = BatchInfo(ids, valid, step.rows, step.at.epoch, step.at.step, micro)
-        # Not a field, so that frameworks which walk a dataclass's fields leave it alone.
+        step, micro, _ = ready.slot
+        info = make_info(ready.rows, ready.part, ready.replaced, keyed=self.options.map_batch is not None)
+        # Not fields, so that frameworks which walk a dataclass's fields leave them alone.
         vars(info)["_resumes_at"] = step.after if micro + 1 == self.options.accumulate else step.at
+        if ready.rows.origins is not None:
+            vars(info)["_origins"] = ready.rows.origins
         return info
 
     def step_at(self, epoch: int, step: int) -> list[Any]:

@@ -7,3 +7,7 @@ from numpy.typing import NDArray
 
 Ids: TypeAlias = NDArray[np.int64]
 Keys: TypeAlias = NDArray[np.uint64]
+
+
+def as_ids(rows: range | Ids) -> Ids:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows

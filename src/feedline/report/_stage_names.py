@@ -24,6 +24,9 @@ class StageName(NamedTuple):
         return f"{self.step} ({self.branch})" if self.branch else self.step
 
 
+OTHER = StageName("other")
+
+
 def stage_names(stages: Mapping[int, ReportedStage]) -> dict[int, StageName]:
     """By the stages' numbers. Those that get the same name are to be counted as one."""
     branches: dict[int, dict[str, None]] = defaultdict(dict)  # one stage may serve several

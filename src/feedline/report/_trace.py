@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 
-COLLATE = 1  # the stage number of collation; every other stage has a random one
+# Stage numbers. Those of a dataset's own stages are random, and never equal these.
+COLLATE = 1
+MAP_BATCH = 4
+STAGE_LABELS = {COLLATE: "collation", MAP_BATCH: "map_batch"}
 
 
 @dataclass(slots=True)

@@ -6,12 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
 from feedline.dataset._order import Order, Pass, pass_of
 from feedline.errors import ConfigError, StateError
 from feedline.plan._types import Ids, Keys
-from feedline.topology._shard import as_ids
 
 
 class Cursor(NamedTuple):
@@ -39,13 +36,17 @@ class Rows(NamedTuple):
     # For streams: the raw items by id, and for each key the ids that may replace its row.
     items: Mapping[int, Any] | None = None
     replacements: Mapping[int, list[int]] | None = None
+    origins: Mapping[int, tuple[int, int]] | None = None  # for a stream with shards: each id's shard, and its row there
 
     def cut(self, start: int, stop: int) -> "Rows":
         return self._replace(ids=self.ids[start:stop], keys=self.keys[start:stop], passes=self.passes[start:stop])
 
 
 class Schedule(ABC):
-    """It never changes, since a prefetcher walks it from another thread."""
+    """Numbers the steps that a batching policy forms from an order, and finds one again from a saved cursor.
+
+    It never changes, since a prefetcher walks it from another thread.
+    """
 
     groups_steps = True  # whether `rows` can be asked about a step after the walk has gone past it
     blocks = False  # whether walking it waits on I/O, and so needs a thread
@@ -128,66 +129,3 @@ class Schedule(ABC):
 
     def _index(self, epoch: int, step: int) -> int:
         return epoch * (self.steps_per_epoch or 0) + step
-
-
-class FixedSchedule(Schedule):
-    """Steps of `batch` rows."""
-
-    def __init__(
-        self, order: Order, fingerprint: str, seed: int, steps_per_epoch: int | None, batch: int, tail: str
-    ) -> None:
-        super().__init__(order, fingerprint, seed, steps_per_epoch)
-        self.batch, self.tail = batch, tail
-
-    def _steps_in(self, rows: int) -> int:
-        return rows // self.batch if self.tail == "drop" else -(-rows // self.batch)
-
-    def length(self, epoch: int) -> int | None:
-        return self.steps_per_epoch if self.order.size is None else self._steps_in(self.order.size)
-
-    def is_empty(self) -> bool:
-        return self.length(0) == 0
-
-    def advance(self, cursor: Cursor, steps: int) -> Cursor:
-        if self.order.size is None:
-            return self.next_on_endless(cursor, steps, cursor.position + steps * self.batch)
-        total = self._steps_in(self.order.size)
-        if cursor.step + steps < total:
-            return Cursor(cursor.epoch, cursor.step + steps, cursor.position + steps * self.batch)
-        if not total:
-            return cursor
-        epochs, step = divmod(cursor.step + steps, total)
-        return Cursor(cursor.epoch + epochs, step, step * self.batch)
-
-    def step_of(self, cursor: Cursor, after: Cursor, rows: int, extra: Any = None) -> Step:
-        return Step(cursor, after, rows, self.batch if self.tail == "pad" else rows, extra)
-
-    def walk(self, cursor: Cursor) -> Iterator[Step]:
-        size = self.order.size
-        while True:
-            after = self.advance(cursor, 1)
-            yield self.step_of(cursor, after, self.batch if size is None else min(self.batch, size - cursor.position))
-            cursor = after
-
-    def positions(self, step: Step, rows: range | Ids) -> Ids:
-        start = step.at.position
-        if self.order.lanes:
-            return self.order.by_lane(start, start + step.rows, as_ids(rows), self.pass_at(step.at))
-        return np.arange(start + rows.start, start + rows.stop) if isinstance(rows, range) else rows + start
-
-    def rows(self, picks: Sequence[tuple[Step, range | Ids]]) -> Rows:
-        positions = np.concatenate([self.positions(step, rows) for step, rows in picks])
-        return Rows(*self.order.draw(positions, self.pass_at(picks[0][0].at)))
-
-    def restore(self, cursor: Cursor, saved: list[Any]) -> Self:
-        if cursor.detail:
-            raise StateError(
-                "the state was saved inside a run of global_batch_tokens steps; resume it with a token budget"
-            )
-        twin = super().restore(cursor._replace(detail=None), saved)
-        if self.order.size is not None and not self.is_empty():
-            # With another batch size, the step is renumbered so that `len(loader)` less the step is what remains.
-            left = self._steps_in(self.order.size - cursor.position)
-            step = self._steps_in(self.order.size) - left
-            twin.anchor = Cursor(cursor.epoch, step, cursor.position) if left else Cursor(cursor.epoch + 1, 0, 0)
-        return twin

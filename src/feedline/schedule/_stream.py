@@ -13,7 +13,8 @@ from feedline.plan._keys import fold_each
 from feedline.plan._lanes import lane_of
 from feedline.plan._permutation import permute
 from feedline.plan._types import Ids
-from feedline.schedule._base import Cursor, FixedSchedule, Rows, Schedule, Step
+from feedline.schedule._base import Cursor, Rows, Schedule, Step
+from feedline.schedule._fixed import FixedSchedule
 from feedline.schedule._stream_reader import Item, Lane
 
 _REACH = REPLACEMENTS // 2  # an item's replacements are its neighbours in the lane
@@ -67,7 +68,7 @@ class StreamSchedule(FixedSchedule):
 
     def _look_ahead(self, lane: Lane, cursor: Cursor) -> tuple[int, Cursor]:
         """A step's rows and what follows it. Every rank reads the whole stream, so all see the same end."""
-        least = self.batch if self.tail == "drop" else 1
+        least = self.batch if self.policy.tail == "drop" else 1
         stop = cursor.position + self.batch
         if lane.get(stop + least - 1) is not None:
             return self.batch, Cursor(cursor.epoch, cursor.step + 1, stop)
@@ -83,15 +84,17 @@ class StreamSchedule(FixedSchedule):
         positions, at, lanes = self.positions(step, rows), self.pass_at(step.at), max(self.order.lanes, 1)
         keys, passes = fold_each(at.key, positions), np.full(len(positions), at.key, np.uint64)
         found: list[Item] = []
-        items, replacements = {}, {}
+        neighbours: list[Item] = []
+        replacements = {}
         places = zip(lane_of(positions, lanes).tolist(), (positions // lanes).tolist(), keys.tolist(), strict=True)
         for lane_index, index, key in places:
             lane = step.extra.lane(lane_index)
             found.append(lane.get(index))
             if self._replaces:
                 offsets = _NEIGHBOURS[permute(np.arange(REPLACEMENTS), REPLACEMENTS, key)].tolist()
-                near = dict(item for offset in offsets if (item := lane.get(index + offset)) is not None)
-                items.update(near)
-                replacements[key] = list(near)
-        items.update(found)
-        return Rows(np.array([item[0] for item in found], np.int64), keys, passes, at.number, items, replacements)
+                near = [item for offset in offsets if (item := lane.get(index + offset)) is not None]
+                neighbours += near
+                replacements[key] = list(dict.fromkeys(item[0] for item in near))
+        ids, needed = np.array([item[0] for item in found], np.int64), neighbours + found
+        origins = None if self.order.shards is None else {item[0]: item[2] for item in needed}
+        return Rows(ids, keys, passes, at.number, {item[0]: item[1] for item in needed}, replacements, origins)

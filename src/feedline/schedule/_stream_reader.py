@@ -15,7 +15,7 @@ from feedline.plan._keys import fold, fold_each
 from feedline.plan._permutation import permute
 from feedline.workers._context import current
 
-Item = tuple[int, Any]  # its id, and the raw value
+Item = tuple[int, Any, Any]  # its id, the raw value, and where there are shards, its own and its row there
 _DRAWS = 1024  # made at a time
 _END = object()
 
@@ -77,10 +77,14 @@ def _lane_items(stream: Stream, lane: int, at: Pass) -> Iterator[Item]:
         key = fold(at.stream, "stream", at.number * (stream.times or 0) + cycle, lane)
         items: Iterator[Item]
         if stream.shards is None:
-            items = enumerate(_read_shard(stream, None))
+            items = zip(itertools.count(), _read_shard(stream, None), itertools.repeat(None))
         else:
             shards = own[permute(np.arange(len(own)), len(own), fold(key, "shards"))] if stream.shuffled else own
-            items = ((next(ids), value) for shard in shards.tolist() for value in _read_shard(stream, shard))
+            items = (
+                (next(ids), value, (shard, row))
+                for shard in shards.tolist()
+                for row, value in enumerate(_read_shard(stream, shard))
+            )
         if (first := next(items, None)) is None:
             empty = "the stream is" if stream.shards is None else f"the stream's shards {own.tolist()} are"
             raise SourceError(f"{empty} empty; `make` must return a fresh iterator over the same items each time")

@@ -9,7 +9,7 @@ import numpy as np
 from feedline._checks import check_int
 from feedline.errors import ConfigError
 from feedline.plan._mesh import Mesh, coordinates, find_piece, slice_evenly
-from feedline.plan._types import Ids
+from feedline.plan._types import Ids, as_ids
 from feedline.topology._detect import detect
 
 DATA_AXES = ("dp", "dp_replicate", "dp_shard", "fsdp", "data")
@@ -26,10 +26,6 @@ class RowSlice(NamedTuple):
     rows: range | Ids  # of the step, ascending
     total: int  # rows in the array that they become, or are part of
     fields: FieldRows | None = None
-
-
-def as_ids(rows: range | Ids) -> Ids:
-    return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 from feedline.report._trace import COLLATE, Trace
 from feedline.torch._digest import digest
-from feedline.torch._stack import Stacker
+from feedline.torch._stack import TorchStacker
 from feedline.workers._context import NO_SAMPLE, Context
 
 READ = 2  # the stage number of the dataset's own code
@@ -51,7 +51,7 @@ class FetchResult(NamedTuple):
 class Fetcher:
     """Loads the batches of one pass, in one worker or in the trainer's own process."""
 
-    def __init__(self, spec: FetchSpec, context: Context, stacker: Stacker, *, watched: bool) -> None:
+    def __init__(self, spec: FetchSpec, context: Context, stacker: TorchStacker, *, watched: bool) -> None:
         self._spec = spec
         self._context = context
         self._stacker = stacker

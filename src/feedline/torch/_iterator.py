@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, graph_settings
-from torch.utils.data._utils.pin_memory import pin_memory
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from feedline.plan._keys import fold
-from feedline.report._report import Recorder
+from feedline.report._recorder import Recorder
 from feedline.torch import _state
 from feedline.torch._digest import digest
 from feedline.torch._fetch import Fetcher, FetchResult, FetchSpec
+from feedline.torch._internals import BaseDataLoaderIter, pin_memory, profiler_enabled
 from feedline.torch._progress import IndexProgress, PassProgress, SamplerBatch, StreamProgress
-from feedline.torch._randomness import Randomness, Snapshot, preserve_globals
-from feedline.torch._stack import Stacker
+from feedline.torch._randomness import Randomness, Snapshot
+from feedline.torch._stack import TorchStacker
+from feedline.workers._generators import preserve_globals
 from feedline.workers._inline import LocalContext
 
 
@@ -30,7 +30,7 @@ class PassHistory:
     loaded: dict[str, Any] | None = None  # a state that no pass has taken up yet
 
 
-class Batches(_BaseDataLoaderIter):  # type: ignore[misc]
+class Batches(BaseDataLoaderIter):  # type: ignore[misc]
     """torch's base draws the seeds. Calling it exactly as torch's own iterators do gives the same shuffles."""
 
     _indices: IndexProgress
@@ -166,7 +166,7 @@ class Batches(_BaseDataLoaderIter):  # type: ignore[misc]
         ready, queued = self._fill()
         if self._owed is not None:
             self._settle()  # a batch that failed counts only once the caller has chosen to go past it
-        if torch.autograd._profiler_enabled():
+        if profiler_enabled():
             with torch.autograd.profiler.record_function(self._profile_name):
                 loaded = self._receive()
         else:
@@ -199,7 +199,9 @@ class InlineBatches(Batches):
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
         self._context = LocalContext(0)
-        self._fetcher = Fetcher(self._spec, self._context, Stacker(self._context.empty, in_worker=False), watched=False)
+        self._fetcher = Fetcher(
+            self._spec, self._context, TorchStacker(self._context.empty, in_worker=False), watched=False
+        )
         self._peeked: list[FetchResult | Exception] = []
         if resumed and self._spec.stream:
             if self._stream.first_draw is not None:

@@ -4,9 +4,9 @@ from concurrent.futures import Future
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.torch._fetch import FetchResult
+from feedline.torch._internals import pin_memory
 from feedline.workers._future import new_future
 from feedline.workers._threads import ThreadPool
 

@@ -1,10 +1,7 @@
 """Everything outside a sampler's code that decides its order: epochs and random generators."""
 
 import base64
-import contextlib
 import copy
-import random
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +9,7 @@ import torch
 from torch.utils.data import BatchSampler
 
 from feedline.compat._resumable import ResumableSampler
+from feedline.workers._generators import GlobalState, capture_globals, restore_globals
 
 Snapshot = dict[str, Any]  # plain JSON values
 
@@ -24,40 +22,28 @@ def _decode(text: str, dtype: type) -> Any:
     return np.frombuffer(base64.b64decode(text, validate=True), dtype).copy()
 
 
-def _set_generator(generator: Any, text: str) -> None:
-    generator.set_state(torch.from_numpy(_decode(text, np.uint8)))
+def _decode_tensor(text: str) -> Any:
+    return torch.from_numpy(_decode(text, np.uint8))
 
 
-def _globals() -> Snapshot:
-    version, words, gauss = random.getstate()
-    legacy: Any = np.random.get_state(legacy=False)
-    numpy = None
+def _encode_globals(state: GlobalState) -> Snapshot:
+    (version, words, gauss), legacy, numpy = state.python, state.numpy, None
     if legacy["bit_generator"] == "MT19937":
         numpy = [_encode(legacy["state"]["key"]), legacy["state"]["pos"], legacy["has_gauss"], legacy["gauss"]]
     return {
         "python": [version, _encode(np.array(words, np.uint32)), gauss],
         "numpy": numpy,
-        "torch": _encode(torch.get_rng_state().numpy()),
+        "torch": _encode(state.torch.numpy()),
     }
 
 
-def _set_globals(snapshot: Snapshot) -> None:
+def _decode_globals(snapshot: Snapshot) -> GlobalState:
     version, words, gauss = snapshot["python"]
-    random.setstate((version, tuple(_decode(words, np.uint32).tolist()), gauss))
-    if snapshot["numpy"] is not None:
-        key, position, has_gauss, cached = snapshot["numpy"]
-        np.random.set_state(("MT19937", _decode(key, np.uint32), position, has_gauss, cached))
-    _set_generator(torch.default_generator, snapshot["torch"])
-
-
-@contextlib.contextmanager
-def preserve_globals() -> Iterator[None]:
-    """Leaves the generators of `random`, NumPy and torch as they were."""
-    before = _globals()
-    try:
-        yield
-    finally:
-        _set_globals(before)
+    if (numpy := snapshot["numpy"]) is not None:
+        key, position, has_gauss, cached = numpy
+        numpy = ("MT19937", _decode(key, np.uint32), position, has_gauss, cached)
+    python = version, tuple(_decode(words, np.uint32).tolist()), gauss
+    return GlobalState(python, numpy, _decode_tensor(snapshot["torch"]))
 
 
 class Randomness:
@@ -98,7 +84,7 @@ class Randomness:
 
     def capture(self) -> Snapshot:
         generators = [_encode(generator.get_state().numpy()) for generator in self._generators]
-        return {"epochs": self.epochs(), "generators": generators, "globals": _globals()}
+        return {"epochs": self.epochs(), "generators": generators, "globals": _encode_globals(capture_globals())}
 
     def fits(self, snapshot: Snapshot) -> bool:
         counts = len(snapshot["epochs"]), len(snapshot["generators"])
@@ -110,5 +96,5 @@ class Randomness:
             if part.epoch != epoch:
                 part.set_epoch(epoch)
         for generator, state in zip(self._generators, snapshot["generators"], strict=True):
-            _set_generator(generator, state)
-        _set_globals(snapshot["globals"])
+            generator.set_state(_decode_tensor(state))
+        restore_globals(_decode_globals(snapshot["globals"]))

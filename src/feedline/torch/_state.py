@@ -9,7 +9,8 @@ import torch
 from feedline.errors import StateError
 from feedline.topology._detect import detect
 from feedline.torch._progress import PassProgress
-from feedline.torch._randomness import Randomness, preserve_globals
+from feedline.torch._randomness import Randomness
+from feedline.workers._generators import preserve_globals
 
 _VERSION = 1
 _KEYS = ("settings", "started", "between", "sampler", "pass")

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.utils.data import IterDataPipe, graph_settings
-from torch.utils.data._utils import worker as torch_worker
 
 from feedline.plan._keys import fold
 from feedline.report._trace import COLLATE
 from feedline.torch._fetch import Fetcher, FetchSpec
-from feedline.torch._stack import Stacker
+from feedline.torch._internals import numpy_worker_seed, set_worker_info
+from feedline.torch._stack import TorchStacker
 from feedline.workers._context import NO_SAMPLE, current
 
 _START = 3  # the stage number of `worker_init_fn`
@@ -36,7 +36,7 @@ class WorkerJob:
         self._base_seed = base_seed
         self._init = init
         self._watched = watched
-        self._stacker: Stacker | None = None
+        self._stacker: TorchStacker | None = None
         self._fetcher: Fetcher | None = None
         self._start_error: Exception | None = None
         self._open_error: Exception | None = None
@@ -66,7 +66,7 @@ class WorkerJob:
         if isinstance(dataset, IterDataPipe):
             graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(shared_seed))
         if self._stacker is None:
-            self._stacker = Stacker(context.empty, in_worker=True)
+            self._stacker = TorchStacker(context.empty, in_worker=True)
             context.mark(_START, NO_SAMPLE)
             try:
                 self._start(context.worker, turn)
@@ -87,9 +87,7 @@ class WorkerJob:
         torch.set_num_threads(1)
         random.seed(seed)
         torch.manual_seed(seed)
-        np.random.seed(torch_worker._generate_state(base_seed, worker))
-        torch_worker._worker_info = torch_worker.WorkerInfo(
-            id=worker, num_workers=self._workers, seed=seed, dataset=self._spec.dataset
-        )
+        np.random.seed(numpy_worker_seed(base_seed, worker))
+        set_worker_info(id=worker, num_workers=self._workers, seed=seed, dataset=self._spec.dataset)
         if self._init is not None:
             self._init(worker)

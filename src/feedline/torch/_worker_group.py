@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe
-from torch.utils.data.dataloader import _get_distributed_settings, _sharding_worker_init_fn
 
 from feedline.errors import WorkerError
 from feedline.torch._fetch import FetchSpec
+from feedline.torch._internals import get_distributed_settings, sharding_worker_init_fn
 from feedline.torch._pinning import Pinner
 from feedline.torch._worker import WorkerJob
 from feedline.workers.process._pool import ProcessPool
@@ -41,7 +41,7 @@ class WorkerGroup:
     def __init__(self, loader: Any, spec: FetchSpec, base_seed: int, *, pin: bool, pin_device: str | None) -> None:
         init = loader.worker_init_fn
         if isinstance(spec.dataset, IterDataPipe | MapDataPipe):
-            init = functools.partial(_sharding_worker_init_fn, init, *_get_distributed_settings())
+            init = functools.partial(sharding_worker_init_fn, init, *get_distributed_settings())
         self._timeout = loader.timeout or None
         self._turns = [0] * loader.num_workers
         # A stream's position dies with its worker, so it cannot be run again.

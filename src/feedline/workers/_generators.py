@@ -1,10 +1,10 @@
-"""Seeds the global generators that existing transforms draw from."""
+"""Seeds, saves and restores the global generators of `random`, NumPy and torch, which users' code draws from."""
 
 import contextlib
 import random
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,17 +21,35 @@ def seed_globals(key: int) -> None:
         generator.manual_seed(key & 0xFFFFFFFF)
 
 
+class GlobalState(NamedTuple):
+    python: tuple[Any, ...]
+    numpy: Any  # `None` leaves that generator alone
+    torch: Any  # `None` while torch is not imported
+
+
+def capture_globals() -> GlobalState:
+    generator = torch_generator()
+    return GlobalState(
+        random.getstate(), np.random.get_state(legacy=False), None if generator is None else generator.get_state()
+    )
+
+
+def restore_globals(state: GlobalState) -> None:
+    random.setstate(state.python)
+    if state.numpy is not None:
+        np.random.set_state(state.numpy)
+    if (generator := torch_generator()) is not None:
+        if state.torch is None:
+            generator.seed()  # user code has imported torch since, and its generator starts unpredictable
+        else:
+            generator.set_state(state.torch)
+
+
 @contextlib.contextmanager
 def preserve_globals() -> Iterator[None]:
     """Leaves the generators as they were."""
-    generator = torch_generator()
-    saved = random.getstate(), np.random.get_state(legacy=False), None if generator is None else generator.get_state()
+    state = capture_globals()
     try:
         yield
     finally:
-        random.setstate(saved[0])
-        np.random.set_state(saved[1])
-        if generator is not None:
-            generator.set_state(saved[2])
-        elif (generator := torch_generator()) is not None:
-            generator.seed()  # user code imported torch, whose generator starts unpredictable
+        restore_globals(state)

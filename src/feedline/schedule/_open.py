@@ -1,0 +1,22 @@
+"""Chooses the schedule for a dataset and a batching policy."""
+
+from feedline.batching._policy import FixedSize, PoolPolicy
+from feedline.dataset._dataset import Dataset
+from feedline.dataset._stream import Stream
+from feedline.schedule._base import Schedule
+from feedline.schedule._fixed import FixedSchedule
+from feedline.schedule._pooled import PooledSchedule
+from feedline.schedule._stream import StreamSchedule
+
+
+def make_schedule(
+    dataset: Dataset, policy: FixedSize | PoolPolicy, *, seed: int, steps_per_epoch: int | None, replacements: bool
+) -> Schedule:
+    """A stream takes only a `FixedSize`. With `replacements`, its rows come with the items that may replace them."""
+    order = (dataset if steps_per_epoch is None else dataset.repeat())._order
+    common = (dataset._content.fingerprint(), seed, steps_per_epoch)
+    if isinstance(policy, PoolPolicy):
+        return PooledSchedule(order, *common, policy)
+    if isinstance(order, Stream):
+        return StreamSchedule(order, *common, policy, replacements=replacements)
+    return FixedSchedule(order, *common, policy)
