@@ -20,10 +20,31 @@ def _epochs(loader):
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
+class OwnSource(fl.Source):
+    """What a user writes, with public names only."""
+
+    def __init__(self, x, y, releases_gil):
+        self.x, self.y, self.releases_gil = x, y, releases_gil
+
+    def __len__(self):
+        return len(self.y)
+
+    def read(self, ids):
+        return fl.Columns({"x": self.x[ids], "y": self.y[ids]})
+
+
+def _rows(data, options, workers):
+    with fl.Loader(data.shuffle(), BATCH, workers=workers, output="torch") as loader:
+        return throughput((len(batch["y"]) for batch in _epochs(loader)), options.seconds)
+
+
 def rows_ours(options: Options, workers):
     x, y = _arrays()
-    with fl.Loader(fl.from_arrays(x=x, y=y).shuffle(), BATCH, workers=workers, output="torch") as loader:
-        return throughput((len(batch["y"]) for batch in _epochs(loader)), options.seconds)
+    return _rows(fl.from_arrays(x=x, y=y), options, workers)
+
+
+def rows_own_source(options: Options, workers, releases_gil=True):
+    return _rows(fl.Dataset(OwnSource(*_arrays(), releases_gil)), options, workers)
 
 
 def rows_torch(options: Options, workers):
@@ -72,6 +93,14 @@ def run(options: Options) -> None:
         "torch DataLoader, 2 workers": (rows_torch, {"workers": 2}),
     }
     compare("shuffled in-memory rows, 32 floats and a label, batch 256", options, sides, unit="rows/s")
+    sides = {
+        "a Source that returns Columns": (rows_own_source, {"workers": None}),
+        "from_arrays": (rows_ours, {"workers": None}),
+        "the Source, workers=0": (rows_own_source, {"workers": 0}),
+        "from_arrays, workers=0": (rows_ours, {"workers": 0}),
+        "the Source without releases_gil": (rows_own_source, {"workers": None, "releases_gil": False}),
+    }
+    compare("the same rows from a user's source", options, sides, unit="rows/s")
     sides = {
         "feedline, 10^8 samples": (start_ours, {"size": 10**8}),
         "feedline, 10^12 samples": (start_ours, {"size": 10**12}),

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.cli._formats import Target, add_dataset_arguments
 from feedline.cli._media_fields import MediaFields
 from feedline.cli._sweep import add_worker_arguments, sweep, use_indexing_backend
+from feedline.cli._target import Target, add_dataset_arguments
 from feedline.cli._text import format_count, say
 from feedline.dataset._dataset import Dataset
 from feedline.errors import SampleError, SourceError

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.cli._formats import Target, add_dataset_arguments
 from feedline.cli._media_fields import MediaFields, bytes_of
 from feedline.cli._sweep import Problem, add_worker_arguments, sweep, use_indexing_backend
+from feedline.cli._target import Target, add_dataset_arguments
 from feedline.cli._text import format_count, format_size, say
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedline.cli._formats import Target, add_dataset_arguments, first_samples
 from feedline.cli._media_fields import MediaFields, bytes_of
 from feedline.cli._sheet import check_sheet_path, write_sheet
 from feedline.cli._sweep import non_negative
+from feedline.cli._target import Target, add_dataset_arguments, first_samples
 from feedline.cli._text import format_count, format_size, say
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError, SampleError

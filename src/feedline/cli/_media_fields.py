@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from feedline.cli._formats import Target, first_samples, guess_media_kind
+from feedline.cli._target import Target, first_samples, guess_media_kind
 from feedline.dataset._dataset import Dataset
 from feedline.storage._urls import is_url
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from feedline.dataset._dataset import Dataset
 from feedline.errors import SourceError
+from feedline.sources._format import Format
 from feedline.sources._tables._column_buffers import depends_on_values, observed_type
 from feedline.sources._tables._columnar import ColumnarSource, blame_file, schema_notes, schema_types
 from feedline.sources._tables._ranges import arrow_file, merge_ranges
@@ -19,10 +20,7 @@ from feedline.sources._tables._sniff import read_head
 from feedline.sources._tables._source import block_bounds
 from feedline.storage._compression import decompress
 from feedline.storage._file import File
-from feedline.storage._paths import resolve
 from feedline.storage._read import read_through
-
-SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream")
 
 _FILE_MAGIC = b"ARROW1"
 # The native gather checks the offsets of these; pyarrow trusts those of the rest.
@@ -34,7 +32,7 @@ def read_arrow(
     paths: Any, *, columns: Sequence[str] | None = None, storage_options: Mapping[str, Any] | None = None
 ) -> Dataset:
     """The rows of Arrow files or streams, each a dict of `columns` (default: all)."""
-    return Dataset(ArrowSource(resolve(paths, SUFFIXES, storage_options, compressed=True), columns))
+    return Dataset(ArrowSource(FORMAT.find_files(paths, storage_options), columns))
 
 
 class ArrowSource(ColumnarSource):
@@ -188,3 +186,13 @@ def _stored_bytes(arrays: Any) -> int:
 def _was_compressed(batch: Any) -> bool:
     """A buffer that pyarrow had to allocate is mutable; one that is a slice of our read-only mapping is not."""
     return any(buffer and buffer.is_mutable for array in batch.columns for buffer in array.buffers())
+
+
+FORMAT = Format(
+    "arrow",
+    "Arrow",
+    read_arrow,
+    (".arrow", ".arrows", ".feather", ".ipc", ".arrow_file", ".stream"),
+    hf_builder="arrow",
+    table_source=ArrowSource,
+)

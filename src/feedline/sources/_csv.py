@@ -8,15 +8,13 @@ from typing import Any
 
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError
+from feedline.sources._format import Format, ReaderOption
 from feedline.sources._tables._cells import TEXT, CellTypeInference, convert, merge_cells
 from feedline.sources._tables._dialect import BadQuote, CsvHeader, Dialect, find_header, records, split
 from feedline.sources._tables._source import column_names
 from feedline.sources._tables._text import BadRow, RowIndex, Text, TextSource, at_end, check_text
 from feedline.sources._tables._types import Type
 from feedline.storage._file import File
-from feedline.storage._paths import resolve
-
-SUFFIXES = (".csv", ".tsv")
 
 _TOTALS = ("total", "totals", "grand total", "sum")
 
@@ -33,7 +31,7 @@ def read_csv(
 
     The `delimiter` is found in each file unless it is given. `names` names the columns of files without a header.
     """
-    files = resolve(paths, SUFFIXES, storage_options, compressed=True)
+    files = FORMAT.find_files(paths, storage_options)
     return Dataset(CsvSource(files, columns, delimiter=delimiter, names=names))
 
 
@@ -149,3 +147,19 @@ def _repeats_header(cells: list[str] | BadQuote, header: CsvHeader) -> bool:
     if not isinstance(cells, list) or cells[1:] != header.cells[1:]:
         return False
     return cells[0].lstrip("\ufeff").strip('"') == header.cells[0]
+
+
+FORMAT = Format(
+    "csv",
+    "CSV",
+    read_csv,
+    (".csv", ".tsv"),
+    options=(
+        ReaderOption("delimiter", "the character between cells", card="sep", card_default=","),
+        ReaderOption(
+            "names", "the columns of files without a header, as a,b,c", lambda text: text.split(","), card="names"
+        ),
+    ),
+    hf_builder="csv",
+    table_source=CsvSource,
+)

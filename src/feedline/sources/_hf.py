@@ -13,10 +13,8 @@ from feedline.dataset._dataset import Dataset
 from feedline.dataset._protocols import Layout, Source
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._types import Ids
-from feedline.sources._arrow import ArrowSource
-from feedline.sources._csv import CsvSource
-from feedline.sources._jsonl import JsonlSource
-from feedline.sources._parquet import ParquetSource
+from feedline.sources._format import Format, ReaderOption
+from feedline.sources._registry import BY_HF_BUILDER, format_of
 from feedline.sources._tables._columnar import ColumnarSource
 from feedline.sources._tables._hf_images import HfImageSource
 from feedline.sources._tables._hub import Split, find_split
@@ -145,30 +143,29 @@ def _needs_numbering(column: Type) -> bool:
 
 def _open(split: Split, columns: list[str] | None) -> tuple[TableSource | TarSource | HfImageSource, list[str]]:
     """The reader of the split's format, and its columns."""
-    if split.format == "imagefolder":
-        images = HfImageSource(split, lambda paths: _table(paths[0].rpartition(".")[2], paths, None, split))
+    if (found := BY_HF_BUILDER.get(split.format)) is None:
+        readable = ", ".join(known.title for known in BY_HF_BUILDER.values())
+        raise SourceError(f"the dataset's format is {split.format!r}, and read_hf reads {readable}; {_STREAM}")
+    if found.table_source is not None:
+        table = _open_table(found, split.paths, columns, split)
+        return table, list(table.types)
+    if found.file_per_sample:
+        images = HfImageSource(split, lambda paths: _open_table(format_of(paths[0]), paths, None, split))
         return images, images.names
-    if split.format == "webdataset":
-        tars = TarSource(resolve(split.paths, (), split.storage_options))
-        first = tars.read(np.arange(min(len(tars), 8)))
-        return tars, list(dict.fromkeys(name for sample in first for name in sample))
-    table = _table(split.format, split.paths, columns, split)
-    return table, list(table.types)
+    tars = TarSource(resolve(split.paths, (), split.storage_options))
+    first = tars.read(np.arange(min(len(tars), 8)))
+    return tars, list(dict.fromkeys(name for sample in first for name in sample))
 
 
-def _table(kind: str, paths: list[str], columns: list[str] | None, split: Split) -> TableSource:
-    if kind not in ("parquet", "arrow", "json", "jsonl", "csv"):
-        raise SourceError(
-            f"the dataset's format is {kind!r}, and read_hf reads Parquet, Arrow, WebDataset, JSON Lines, CSV and "
-            f"image folders; {_STREAM}"
-        )
-    files = resolve(paths, (), split.storage_options)
-    if kind != "csv":
-        return {"parquet": ParquetSource, "arrow": ArrowSource}.get(kind, JsonlSource)(files, columns)
-    delimiter = split.settings.get("sep")
-    return CsvSource(
-        files, columns, delimiter=None if delimiter == "," else delimiter, names=split.settings.get("names")
-    )
+def _open_table(found: Format | None, paths: list[str], columns: list[str] | None, split: Split) -> TableSource:
+    assert found is not None and found.table_source is not None
+    options = {
+        option.name: value
+        for option in found.options
+        if option.card and (value := split.settings.get(option.card, option.card_default)) != option.card_default
+    }
+    table: TableSource = found.table_source(resolve(paths, (), split.storage_options), columns, **options)
+    return table
 
 
 def _stored_features(source: Source) -> dict[str, Any]:
@@ -178,3 +175,11 @@ def _stored_features(source: Source) -> dict[str, Any]:
         return dict(json.loads(notes or "")["info"]["features"])
     except (ValueError, LookupError, TypeError):
         return {}
+
+
+FORMAT = Format(
+    "hf",
+    "Hugging Face datasets",
+    read_hf,
+    options=tuple(ReaderOption(name, f"the {name}") for name in ("split", "config", "revision")),
+)

@@ -11,11 +11,12 @@ from feedline.dataset._dataset import Dataset
 from feedline.dataset._protocols import Source
 from feedline.plan._types import Ids
 from feedline.sources._folders import Listing
+from feedline.sources._format import Format
 from feedline.sources._read_file import MAX_FILE_BYTES, read_local, refuse_pointers
 from feedline.storage._file import File, Missing
 from feedline.storage._read import read_ahead, read_spans
 
-SUFFIXES = (
+_SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm",
     ".pnm", ".jp2",
 )  # fmt: skip
@@ -32,7 +33,7 @@ def read_images(
     Each top-level folder is a class, numbered in sorted order (`ds.classes`) or by `class_map`: a dict from name to
     label, or a text file with one name a line. A flat folder has no `"label"`. `"path"` is relative to `root`.
     """
-    return Dataset(ImageSource(Listing(root, SUFFIXES, class_map, storage_options)))
+    return Dataset(ImageSource(Listing(root, _SUFFIXES, class_map, storage_options)))
 
 
 class ImageSource(Source):
@@ -87,3 +88,6 @@ def _fetch(files: list[File]) -> list[bytes]:
         raise FileNotFoundError(str(error)) from None
     refuse_pointers([file.url for file in files], contents)
     return contents
+
+
+FORMAT = Format("images", "image folders", read_images, _SUFFIXES, file_per_sample=True, hf_builder="imagefolder")

@@ -10,15 +10,13 @@ import numpy as np
 from feedline.dataset._dataset import Dataset
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
+from feedline.sources._format import Format
 from feedline.sources._tables._json import JSON_NAMES, infer, parse, parse_checked, row_texts
 from feedline.sources._tables._source import format_names
 from feedline.sources._tables._text import MAX_COLUMNS, BadRow, RowIndex, Text, TextSource, at_end
 from feedline.sources._tables._types import NOTHING, Type, as_column, merge
 from feedline.storage._file import File
-from feedline.storage._paths import resolve
 from feedline.storage._progress import Progress
-
-SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 _ABSENT = NOTHING.with_gaps()
 _MEASURED_ROWS = 1024
@@ -28,7 +26,7 @@ def read_jsonl(
     paths: Any, *, columns: Sequence[str] | None = None, storage_options: Mapping[str, Any] | None = None
 ) -> Dataset:
     """The objects of JSON Lines files, each a dict of `columns` (default: every key that any row has)."""
-    return Dataset(JsonlSource(resolve(paths, SUFFIXES, storage_options, compressed=True), columns))
+    return Dataset(JsonlSource(FORMAT.find_files(paths, storage_options), columns))
 
 
 class JsonlSource(TextSource):
@@ -128,3 +126,8 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
             raise SourceError(f"{stored} holds only empty objects; export it again")
     types = {name: column.dump() for name, column in (inference.types or {}).items()}
     return index | {"names": list(inference.names), "types": types, "firsts": inference.firsts}
+
+
+FORMAT = Format(
+    "jsonl", "JSON Lines", read_jsonl, (".jsonl", ".ndjson", ".json"), hf_builder="json", table_source=JsonlSource
+)

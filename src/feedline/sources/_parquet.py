@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from feedline.dataset._dataset import Dataset
 from feedline.errors import SourceError
+from feedline.sources._format import Format
 from feedline.sources._tables._column_buffers import (
     depends_on_values,
     expanded_bytes,
@@ -27,11 +28,9 @@ from feedline.sources._tables._source import block_bounds
 from feedline.sources._tables._types import Type
 from feedline.storage._compression import decompress
 from feedline.storage._file import File
-from feedline.storage._paths import resolve
 from feedline.storage._read import read_once, read_through
 from feedline.storage._store import size_text
 
-SUFFIXES = (".parquet", ".parq", ".pq")
 MAX_ROW_GROUP_BYTES = 16 << 30
 
 _MAGIC = b"PAR1"
@@ -45,7 +44,7 @@ def read_parquet(
     paths: Any, *, columns: Sequence[str] | None = None, storage_options: Mapping[str, Any] | None = None
 ) -> Dataset:
     """The rows of Parquet files, each a dict of `columns` (default: all). No other column is read."""
-    return Dataset(ParquetSource(resolve(paths, SUFFIXES, storage_options, compressed=True), columns))
+    return Dataset(ParquetSource(FORMAT.find_files(paths, storage_options), columns))
 
 
 class ParquetSource(ColumnarSource):
@@ -219,3 +218,8 @@ def _from_values(column: Type, file: File, metadata: Any, group: int, name: str,
     for array in _read_groups(file, metadata, [group], [name], _chunk_ranges(metadata, [group], chunks))[0].chunks:
         column = observed_type(array, column)
     return column
+
+
+FORMAT = Format(
+    "parquet", "Parquet", read_parquet, (".parquet", ".parq", ".pq"), hf_builder="parquet", table_source=ParquetSource
+)

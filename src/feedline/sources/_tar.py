@@ -13,15 +13,14 @@ from feedline.dataset._dataset import Dataset
 from feedline.dataset._protocols import Layout, Source
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
+from feedline.sources._format import Format
 from feedline.sources._tar_fields import MAX_MEMBER_BYTES, decoder
 from feedline.sources._tar_index import index_shards, is_downloaded
 from feedline.storage._compression import decompress
 from feedline.storage._file import File
 from feedline.storage._index import CachedIndex
-from feedline.storage._paths import fingerprint, resolve
+from feedline.storage._paths import fingerprint
 from feedline.storage._read import read_ahead, read_spans
-
-SUFFIXES = (".tar", ".tgz")
 
 # From this mean size on, a request or a seek for each sample costs little beside its bytes.
 _LARGE_SAMPLE_BYTES = 64 << 10
@@ -34,7 +33,7 @@ def read_tar(paths: Any, *, storage_options: Mapping[str, Any] | None = None) ->
     Members of one shard whose paths agree up to the first dot of the base name make a sample, and the rest of each name
     is its field. `cls`, `json`, `txt` and `npy` are decoded; other fields stay bytes.
     """
-    return Dataset(TarSource(resolve(paths, SUFFIXES, storage_options, compressed=True)))
+    return Dataset(TarSource(FORMAT.find_files(paths, storage_options)))
 
 
 @dataclasses.dataclass
@@ -196,3 +195,6 @@ def _decode(field: str, contents: list[bytes]) -> list[Any]:
         raise
     except Exception as error:
         raise ValueError(f"its `{field}` member cannot be decoded: {error}") from None
+
+
+FORMAT = Format("tar", "WebDataset", read_tar, (".tar", ".tgz"), hf_builder="webdataset")

@@ -17,6 +17,7 @@ from feedline.dataset._protocols import Layout, Source
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._packing import place_tokens
 from feedline.plan._types import Ids
+from feedline.sources._format import Format, ReaderOption
 from feedline.sources._indexing import index_files, map_files
 from feedline.sources._token_formats import check_declared, index_flat, index_megatron
 from feedline.storage import _read
@@ -225,3 +226,16 @@ class TokenSource(Source):
     def _layout_(self) -> Layout:
         sizes = np.diff(self._index["block_starts"], append=len(self))
         return Layout(sizes, sum(file.size for file in self._files), wants_lanes=len(self._files) > 1)
+
+
+FORMAT = Format(
+    "tokens",
+    "token files",
+    read_tokens,
+    _SUFFIXES,
+    options=(
+        ReaderOption("dtype", "the type of a flat .bin, such as uint16"),
+        ReaderOption("eos", "the token that ends a document", int),
+    ),
+    finder=_data_files,
+)

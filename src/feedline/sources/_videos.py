@@ -11,10 +11,11 @@ from feedline.dataset._dataset import Dataset
 from feedline.dataset._protocols import Source
 from feedline.plan._types import Ids
 from feedline.sources._folders import Listing
+from feedline.sources._format import Format
 from feedline.storage._read import read_ahead
 from feedline.video._media import ListedUrl
 
-SUFFIXES = (
+_SUFFIXES = (
     ".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".flv", ".wmv",
     ".asf", ".ogv", ".mxf", ".y4m", ".gif",
 )  # fmt: skip
@@ -68,4 +69,7 @@ def read_videos(
 
     Nothing is opened until `fl.video.Clip` or `fl.video.Reader` is given a sample's `"video"`.
     """
-    return Dataset(VideoSource(Listing(root, SUFFIXES, class_map, storage_options, what="videos")))
+    return Dataset(VideoSource(Listing(root, _SUFFIXES, class_map, storage_options, what="videos")))
+
+
+FORMAT = Format("videos", "video folders", read_videos, _SUFFIXES, file_per_sample=True)

@@ -13,41 +13,32 @@ from typing import Any
 import feedline as fl
 from feedline.cli._text import format_count
 from feedline.errors import ConfigError, SampleError, SourceError
-from feedline.sources import _arrow, _csv, _images, _jsonl, _parquet, _tar, _tokens, _videos
+from feedline.sources import _hf
+from feedline.sources._registry import BY_SUFFIX, FORMATS, format_of
 from feedline.storage._file import File
-from feedline.storage._paths import COMPRESSED_SUFFIXES, resolve
+from feedline.storage._paths import resolve
 from feedline.storage._urls import child, is_url, plain_path, redact
 from feedline.storage._walk import walk
 from feedline.video._media import ListedUrl, locate_video
 
-SUFFIXES: dict[str, tuple[str, ...]] = {
-    "images": _images.SUFFIXES,
-    "videos": _videos.SUFFIXES,
-    "tar": _tar.SUFFIXES,
-    "parquet": _parquet.SUFFIXES,
-    "arrow": _arrow.SUFFIXES,
-    "jsonl": _jsonl.SUFFIXES,
-    "csv": _csv.SUFFIXES,
-    "tokens": _tokens._SUFFIXES,
-}
-_FORMAT_OF = {suffix: name for name, suffixes in reversed(SUFFIXES.items()) for suffix in suffixes}
+_FORMATS = FORMATS | {_hf.FORMAT.name: _hf.FORMAT}
+_OPTIONS = {option.name: option for found in _FORMATS.values() for option in found.options}
 _FIRST_SAMPLES = 16
-_READER_OPTIONS = {"csv": ("delimiter", "names"), "tokens": ("dtype", "eos"), "hf": ("split", "config", "revision")}
+
+
+def _formats_with(option: str) -> list[str]:
+    return [found.name for found in _FORMATS.values() if any(own.name == option for own in found.options)]
 
 
 def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder, glob, brace pattern or URL")
     group = parser.add_argument_group("reading")
-    group.add_argument("--format", choices=[*SUFFIXES, "hf"], help="default: from the names of the files")
+    group.add_argument("--format", choices=list(_FORMATS), help="default: from the names of the files")
     group.add_argument("--storage-options", type=_json_object, metavar="JSON", help="options for fsspec")
     group.add_argument("--path-field", metavar="NAME", help="the field of a manifest that names images or videos")
     group.add_argument("--root", metavar="DIR", help="where the relative paths of --path-field start")
-    group.add_argument("--delimiter", help="csv: the character between cells")
-    group.add_argument("--names", type=lambda text: text.split(","), help="csv without a header: a,b,c")
-    group.add_argument("--dtype", help="tokens: the type of a flat .bin, such as uint16")
-    group.add_argument("--eos", type=int, help="tokens: the token that ends a document")
-    for name in _READER_OPTIONS["hf"]:
-        group.add_argument(f"--{name}", help=f"hf: the {name}")
+    for name, option in _OPTIONS.items():
+        group.add_argument(f"--{name}", type=option.parse, help=f"{', '.join(_formats_with(name))}: {option.help}")
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -60,18 +51,10 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def format_of(name: str) -> str | None:
-    stem, suffix = os.path.splitext(name.lower())
-    if suffix not in COMPRESSED_SUFFIXES:
-        return _FORMAT_OF.get(suffix)
-    inner = _FORMAT_OF.get(os.path.splitext(stem)[1])
-    return None if inner in ("images", "videos") else inner
-
-
 def guess_media_kind(path: str) -> str | None:
     """`"images"` or `"videos"`, if the suffix of a path or URL says so."""
-    kind = format_of(path.partition("?")[0] if is_url(path) else path)
-    return kind if kind in ("images", "videos") else None
+    found = format_of(path.partition("?")[0] if is_url(path) else path)
+    return found.name if found and found.file_per_sample else None
 
 
 def first_samples(dataset: "fl.Dataset") -> list[Any]:
@@ -101,10 +84,12 @@ class Target:
         self.format: str = args.format or ("hf" if self._saved_by_hugging_face() else self._guess())
         # The fields that are known to hold media, with their kinds. For a manifest, `open` finds out.
         self.media = {self.format.removesuffix("s"): self.format} if self.is_media else {}
-        for owner, names in _READER_OPTIONS.items():
-            for name in names:
-                if owner != self.format and getattr(args, name) is not None:
-                    raise ConfigError(f"--{name} is for --format {owner}, and these files are read as {self.format}")
+        self._settings = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+        for name in self._settings:
+            if self.format not in (owners := _formats_with(name)):
+                raise ConfigError(
+                    f"--{name} is for --format {' or '.join(owners)}, and these files are read as {self.format}"
+                )
         if args.root and not args.path_field:
             raise ConfigError("--root needs --path-field, the field whose paths start there")
         if args.format and args.format != "hf":
@@ -118,7 +103,7 @@ class Target:
 
     def _listing(self) -> Iterator[tuple[str, int]]:
         if self._folder is None:
-            files = resolve(self._paths, tuple(_FORMAT_OF), self._options, compressed=True)
+            files = resolve(self._paths, tuple(BY_SUFFIX), self._options, compressed=True)
             yield from ((file.name, file.size) for file in files)
             return
         for folder in walk(self._folder, self._options or {}, lambda name: format_of(name) is not None):
@@ -127,9 +112,9 @@ class Target:
     def _count(self) -> None:
         for name, size in self._listing():
             # A pattern that names a file means it, whatever it is called.
-            if found := (self._args.format if self._folder is None else None) or format_of(name):
-                self.tallies[found].files += 1
-                self.tallies[found].size += size
+            if found := _FORMATS[self._args.format] if self._args.format and self._folder is None else format_of(name):
+                self.tallies[found.name].files += 1
+                self.tallies[found.name].size += size
 
     def _guess(self) -> str:
         """The format with the most bytes, since a dataset often lies beside its labels or metadata."""
@@ -140,25 +125,22 @@ class Target:
         return max(self.tallies, key=lambda name: self.tallies[name].size)
 
     def files(self) -> list[File]:
-        if self.format == "tokens":  # where two files may make one shard
-            return _tokens._data_files(self._paths, self._options)
-        files = resolve(self._paths, SUFFIXES[self.format], self._options, compressed=not self.is_media)
-        return files if self._args.format else [file for file in files if format_of(file.name) == self.format]
+        reader = _FORMATS[self.format]
+        files = reader.find_files(self._paths, self._options)
+        return files if self._args.format or reader.finder else [f for f in files if format_of(f.name) is reader]
 
     @property
     def is_media(self) -> bool:
         """Whether each file is a sample."""
-        return self.format in ("images", "videos")
+        return _FORMATS[self.format].file_per_sample
 
     def open(self, files: list[File] | None = None) -> "fl.Dataset":
         """The whole dataset, as a program would open it, or the part of it in `files`."""
-        settings = {name: getattr(self._args, name) for name in _READER_OPTIONS.get(self.format, ())}
-        settings = {name: value for name, value in settings.items() if value is not None}
-        read = getattr(fl, f"read_{self.format}")
+        read, settings = _FORMATS[self.format].read, self._settings
         if self.format == "hf":
             if len(self._paths) > 1:
                 raise ConfigError(f"a Hugging Face dataset has one name, not {len(self._paths)}")
-            dataset: fl.Dataset = read(self._paths[0], storage_options=self._options, **settings)
+            dataset = read(self._paths[0], storage_options=self._options, **settings)
         elif not self.is_media:
             dataset = read(files or self.files(), storage_options=self._options, **settings)
         elif self._folder is not None:
