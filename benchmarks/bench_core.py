@@ -23,14 +23,14 @@ def _epochs(loader):
 class OwnSource(fl.Source):
     """What a user writes, with public names only."""
 
-    def __init__(self, x, y, releases_gil):
-        self.x, self.y, self.releases_gil = x, y, releases_gil
+    def __init__(self, x, y, releases_gil, take):
+        self.x, self.y, self.releases_gil, self.take = x, y, releases_gil, take
 
     def __len__(self):
         return len(self.y)
 
     def read(self, ids):
-        return fl.Columns({"x": self.x[ids], "y": self.y[ids]})
+        return fl.Columns({"x": self.x.take(ids, axis=0) if self.take else self.x[ids], "y": self.y[ids]})
 
 
 def _rows(data, options, workers):
@@ -43,8 +43,8 @@ def rows_ours(options: Options, workers):
     return _rows(fl.from_arrays(x=x, y=y), options, workers)
 
 
-def rows_own_source(options: Options, workers, releases_gil=True):
-    return _rows(fl.Dataset(OwnSource(*_arrays(), releases_gil)), options, workers)
+def rows_own_source(options: Options, workers, releases_gil=True, take=True):
+    return _rows(fl.Dataset(OwnSource(*_arrays(), releases_gil, take)), options, workers)
 
 
 def rows_torch(options: Options, workers):
@@ -94,11 +94,10 @@ def run(options: Options) -> None:
     }
     compare("shuffled in-memory rows, 32 floats and a label, batch 256", options, sides, unit="rows/s")
     sides = {
-        "a Source that returns Columns": (rows_own_source, {"workers": None}),
         "from_arrays": (rows_ours, {"workers": None}),
-        "the Source, workers=0": (rows_own_source, {"workers": 0}),
-        "from_arrays, workers=0": (rows_ours, {"workers": 0}),
-        "the Source without releases_gil": (rows_own_source, {"workers": None, "releases_gil": False}),
+        "a Source with x.take(ids, axis=0)": (rows_own_source, {"workers": None}),
+        "the same with x[ids]": (rows_own_source, {"workers": None, "take": False}),
+        "the same without releases_gil": (rows_own_source, {"workers": None, "releases_gil": False}),
     }
     compare("the same rows from a user's source", options, sides, unit="rows/s")
     sides = {

@@ -79,3 +79,9 @@ def test_importing_and_loading_import_no_framework():
 def test_a_missing_extra_gets_its_install_line(missing, use, extra):
     code = f"import sys; sys.modules[{missing!r}] = None\nimport feedline as fl\n"
     assert f'pip install ".[{extra}]"' in run(f"{code}try: {use}\nexcept fl.ConfigError as error: print(error)")
+
+
+def test_no_two_classes_share_a_name():
+    sources = (REFERENCE.parent.parent / "src").rglob("*.py")
+    names = [name for path in sources for name in re.findall(r"^class _?(\w+)", path.read_text(), re.MULTILINE)]
+    assert sorted({name for name in names if names.count(name) > 1}) == []

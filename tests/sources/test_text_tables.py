@@ -407,3 +407,15 @@ def test_one_column_an_index_column_and_a_header_of_years_are_read(read_csv):
 def test_quotes_are_plain_characters_in_a_tsv_file_that_does_not_quote(read_csv):
     texts = ['"Hello," he said', '"unclosed', 'a 5" nail', '"whole"']
     assert read_csv("text\tn\n" + "".join(f"{text}\t1\n" for text in texts)).column("text") == texts
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("name", ["名", "名前", "имя"])
+def test_unmarked_utf_16_need_not_start_with_ascii(write, encoding, name):
+    assert rows_of(fl.read_csv(write(f"{name},n\nä,1\n".encode(encoding), "a.csv"))) == [{name: "ä", "n": 1}]
+
+
+def test_stray_zero_bytes_do_not_make_a_file_utf_16(write):
+    assert rows_of(fl.read_csv(write(b"a\0b,n\nx,1\n", "a.csv"))) == [{"a\0b": "x", "n": 1}]
+    with pytest.warns(UserWarning, match="line 1 is not valid JSON"):
+        assert fl.read_jsonl(write(bytes(40) + b'\n{"n": 1}\n', "a.jsonl"))[1] == {"n": 1}

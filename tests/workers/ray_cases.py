@@ -243,3 +243,19 @@ def test_a_killed_trainer_leaves_nothing_on_the_cluster(cluster, tmp_path):
     with script(tmp_path, code, env=os.environ | {"RAY_ADDRESS": cluster.address}) as trainer:
         assert "running\n" in trainer.stdout
         assert loader_processes()
+
+
+def test_map_batch_sees_a_whole_yield_whose_lanes_were_loaded_apart(cluster):
+    def noted(batch, info):
+        return batch | {"seen": [info.ids.tolist(), info.valid.tolist(), info.keys.tolist()]}
+
+    options = {"batch_size": 16, "on_error": "replace", "with_info": True, "map_batch": noted}
+    local = fl.Loader(blocks(), workers=0, **options)
+    with fl.Loader(blocks(), workers=2, backend="ray", **options) as loader:
+        until_both_nodes_work(loader)
+        list(loader)  # planned ahead, perhaps for one node
+        local.set_epoch(loader.epoch)
+        got = list(loader)
+        assert "map_batch" in [stage.name for stage in loader.report().stages]
+    assert all(len(set(batch["node"])) == 2 for batch, _ in got)
+    assert [batch["seen"] for batch, _ in got] == [batch["seen"] for batch, _ in local]

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from tests.loader.outputs import EveryOutput, delivered, load, rows
+from tests.delivery.outputs import EveryOutput, delivered, load, rows
 
 
 class TestJax(EveryOutput):

@@ -122,3 +122,11 @@ def test_pad_collate_never_truncates():
 def test_a_filler_for_a_misspelt_field_is_refused():
     with pytest.raises(fl.ConfigError, match=r"'input_id', but the fields are \['input_ids'\]"):
         collated([{"input_ids": [1]}, {"input_ids": []}], collate=fl.pad_collate(values={"input_id": 9}))
+
+
+def test_large_arrays_and_tensors_stack_together_whatever_their_place():
+    torch = pytest.importorskip("torch")
+    large = np.ones((100, 100), np.float32)
+    rows = [{"a": large, "b": large * 2}, {"b": torch.from_numpy(large * 3), "a": large * 4}]
+    [batch] = loader(fl.from_sequence(rows), 2)
+    assert {name: field[:, 0, 0].tolist() for name, field in batch.items()} == {"a": [1, 4], "b": [2, 3]}
