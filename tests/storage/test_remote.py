@@ -267,6 +267,20 @@ def test_s3_works_from_process_workers_and_a_replaced_object_is_noticed(tmp_path
         data[3]
 
 
+@pytest.mark.parametrize("store", ["http", "s3"])
+def test_torchs_forked_workers_read_remote_data_that_their_parent_opened(server, request, store):
+    """A fork copies fsspec's event loop without the thread that runs it, so the child needs a new one."""
+    pytest.importorskip("torch")
+    path = write_tar(server.folder / "a.tar", numbered(4, size=LARGE))
+    url, options = server.url, None
+    if store == "s3":
+        s3 = request.getfixturevalue("s3")
+        url, options = s3.upload(server.folder), s3.options
+    data = indexed_elsewhere(f"{url}/a.tar", storage_options=options)
+    loader = fl.torch.DataLoader(data, 2, num_workers=2, collate_fn=list, multiprocessing_context="fork", timeout=30)
+    assert [sample for batch in loader for sample in batch] == rows(fl.read_tar(path))
+
+
 def test_s3_reads_go_on_from_the_byte_reached(server):
     pytest.importorskip("s3fs")
     (server.folder / "bucket").mkdir()
