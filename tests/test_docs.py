@@ -1,3 +1,4 @@
+import importlib.util
 import re
 import subprocess
 import sys
@@ -18,7 +19,11 @@ def script(page):
 
 def cases():
     for page in filter(script, PAGES):
-        yield pytest.param(page, id=page.name, marks=[pytest.mark.heavy] if HEAVY.search(script(page)) else [])
+        frameworks = {match[2] for match in HEAVY.finditer(script(page))}
+        marks = [pytest.mark.heavy] if frameworks else []
+        if missing := sorted(name for name in frameworks if not importlib.util.find_spec(name)):
+            marks.append(pytest.mark.skip(reason=f"needs {', '.join(missing)}"))
+        yield pytest.param(page, id=page.name, marks=marks)
 
 
 @pytest.mark.parametrize("page", list(cases()))

@@ -177,6 +177,7 @@ def test_with_our_sampler_the_ranks_and_the_batch_size_may_change():
     assert sorted(seen + [index for loader in after for batch in loader for index in batch]) == list(range(96))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch's in_order")
 def test_batches_that_came_out_of_order_are_not_given_again(tmp_path):
     def read(index):
         while index == 0 and not (tmp_path / "go").exists():

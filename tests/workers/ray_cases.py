@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import inspect
 import json
 import os
 import random
@@ -49,14 +50,20 @@ def cluster():
     with socket.socket() as handle:
         fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
     import ray
+    from ray._private import services
     from ray._private.node import Node
     from ray.cluster_utils import Cluster
 
     with pytest.MonkeyPatch.context() as patch:
         # The API server probes metadata addresses and sends a report, even with statistics and the dashboard off.
         patch.setattr(Node, "start_api_server", lambda *args, **kwargs: None)
-        cluster = Cluster(enable_token_auth=False)
-        add_node(cluster, "trainer", 0)
+        has_tokens = "enable_token_auth" in inspect.signature(Cluster).parameters
+        cluster = Cluster(enable_token_auth=False) if has_tokens else Cluster()
+        trainer = add_node(cluster, "trainer", 0)
+        if not has_tokens:
+            # An old Ray also attaches a driver to any node that has its address, and here all of them have.
+            own = services.get_node(cluster.address, trainer.node_id)
+            patch.setattr(services, "get_node_to_connect_for_driver", lambda *args, **kwargs: own)
         cluster.named = {name: add_node(cluster, name) for name in "ab"}
         yield cluster
     ray.shutdown()
