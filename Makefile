@@ -2,10 +2,11 @@
 export PIP_DISABLE_PIP_VERSION_CHECK = 1
 unexport PYTHONDONTWRITEBYTECODE
 PYTHON ?= python3
+MINIMUM_PYTHON ?= python3.11
 CXX ?= c++
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find native -type f)
 
-.PHONY: demo test test-all lint bench fuzz tools clean
+.PHONY: demo test test-heavy test-minimum test-all lint lock bench fuzz tools clean
 
 demo: .venv-demo/built
 	.venv-demo/bin/feedline demo $(FOLDER)
@@ -13,14 +14,30 @@ demo: .venv-demo/built
 test: lint
 	.venv-test/bin/pytest -n 2 -m "not heavy" $(ARGS)
 
-test-all: lint .venv-test/frameworks
-	.venv-test/bin/pytest -n 2 $(ARGS)
+test-heavy: .venv-test/built .venv-test/frameworks
+	.venv-test/bin/pytest -n 2 -m heavy $(ARGS)
 
-lint: .venv-test/built .venv-test/requirements
+test-minimum: .venv-minimum/built
+	.venv-minimum/bin/pytest -n 2 $(ARGS)
+
+test-all: lint .venv-test/frameworks .venv-minimum/built
+	.venv-test/bin/pytest -n 2 $(ARGS)
+	$(MAKE) test-minimum
+
+lint: .venv-test/built
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
+
+# Keeps each pin that still fits. ARGS=--upgrade renews them all, and ARGS="--upgrade-package NAME" one.
+COMPILE = .venv-lock/bin/uv pip compile --quiet --universal --python $(PYTHON) --python-version 3.11 \
+	--no-annotate --custom-compile-command "make lock" $(ARGS)
+lock: .venv-lock/requirements
+	$(PYTHON) requirements/direct.py frameworks > .venv-lock/frameworks.in
+	$(PYTHON) requirements/direct.py minimum > .venv-lock/minimum.in
+	$(COMPILE) .venv-lock/frameworks.in --output-file requirements/constraints.txt
+	$(COMPILE) .venv-lock/minimum.in --output-file requirements/constraints-minimum.txt
 
 bench: .venv-bench/built .venv-bench/requirements
 	.venv-bench/bin/python -m benchmarks $(if $(IMAGES),--images "$(IMAGES)") $(ARGS)
@@ -44,8 +61,31 @@ tools:
 	.venv-$*/bin/pip install --quiet --requirement $<
 	touch $@
 
-.venv-test/frameworks: requirements/frameworks.txt .venv-test/requirements
-	.venv-test/bin/pip install --quiet --requirement $<
+# The oldest releases have no wheels for the newest Pythons.
+.venv-minimum/pyvenv.cfg: | tools
+	@$(MINIMUM_PYTHON) -c '' || { echo "The minimum versions are tested on Python 3.11: run 'make MINIMUM_PYTHON=path/to/python3.11 ...'." >&2; exit 1; }
+	$(MINIMUM_PYTHON) -m venv $(@D) || { rm -rf $(@D); exit 1; }
+
+# Installs the list that direct.py calls $(1), at the versions in the rule's first prerequisite.
+LISTS := pyproject.toml requirements/test.txt requirements/direct.py
+define install_locked
+$(@D)/bin/python requirements/direct.py $(1) --check $< > $@.in
+$(@D)/bin/pip install --quiet --constraint $< --requirement $@.in
+touch $@
+endef
+
+.venv-test/requirements: requirements/constraints.txt $(LISTS) | .venv-test/pyvenv.cfg
+	$(call install_locked,test)
+
+.venv-test/frameworks: requirements/constraints.txt requirements/frameworks.txt .venv-test/requirements
+	$(call install_locked,frameworks)
+
+.venv-minimum/requirements: requirements/constraints-minimum.txt $(LISTS) | .venv-minimum/pyvenv.cfg
+	$(call install_locked,minimum)
+
+# pip does not apply --constraint to an isolated build, so these build with the pinned tools that they hold.
+.venv-test/built .venv-minimum/built: %/built: $(BUILD_INPUTS) %/requirements | tools
+	$*/bin/pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
 clean:
