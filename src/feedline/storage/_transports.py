@@ -6,6 +6,7 @@ import contextlib
 import html
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -254,6 +255,15 @@ def _has_proxy() -> bool:
 
 # A forked child keeps its parent's transports, unused: closing them would tear down the parent's connections.
 _transports: dict[tuple[int, str, str], Transport] = {}
+
+
+def _forget_event_loop() -> None:
+    """A fork copies fsspec's loop without its thread. fsspec drops the copy itself only from 2025.3.2 on."""
+    if asyn := sys.modules.get("fsspec.asyn"):
+        asyn.reset_lock()
+
+
+os.register_at_fork(after_in_child=_forget_event_loop)
 
 
 def transport(url: str, options: Mapping[str, Any]) -> Transport:
