@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import feedline as fl
+
 REFERENCE = Path(__file__).parent.parent / "docs" / "api.md"
 MODULES = ["feedline", "feedline.image", "feedline.video", "feedline.testing", "feedline.torch", "feedline.compat"]
 
@@ -85,3 +87,9 @@ def test_no_two_classes_share_a_name():
     sources = (REFERENCE.parent.parent / "src").rglob("*.py")
     names = [name for path in sources for name in re.findall(r"^class _?(\w+)", path.read_text(), re.MULTILINE)]
     assert sorted({name for name in names if names.count(name) > 1}) == []
+
+
+def test_a_wrong_argument_is_put_down_to_the_loader():
+    with pytest.raises(TypeError, match=r"^Loader.__init__.* 'num_workers'"):
+        fl.Loader(range(4), 2, num_workers=2)
+    assert inspect.getfullargspec(fl.Loader.__init__).args == ["self", "data", "batch_size"]

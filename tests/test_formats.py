@@ -1,6 +1,9 @@
 """Format version 1, as released. The fixture is never regenerated: a change to these values needs a new version."""
 
+import base64
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -57,3 +60,12 @@ def test_the_order_is_as_released(name, released):
 def test_a_released_state_resumes(name, released):
     state = released[name]["state after 3 steps"]
     assert job(RECIPES[name](), 6, 3, 3, state, seed=11)[0] == released[name]["steps"][3:]
+
+
+def test_a_checkpoint_that_holds_an_info_a_collate_function_and_a_report_opens():
+    code = (
+        "import pickle, sys; info, pad, report = pickle.load(sys.stdin.buffer)\n"
+        "print(info.global_rows, pad([[1], [2, 3]]).shape, report.batches)"
+    )
+    pickled = base64.b64decode(FIXTURE.with_name("format-1-checkpoint.b64").read_text())
+    assert subprocess.check_output([sys.executable, "-c", code], input=pickled).strip() == b"2 (2, 3) 1"

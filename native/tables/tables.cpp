@@ -24,12 +24,12 @@ using Ids = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cp
 using Cell = std::span<const uint8_t>;
 
 // Data, bytes an item, offsets, bytes an offset, and a flag for each missing row. Without offsets a row is one item.
-using Leaf = std::tuple<Buffer, size_t, std::optional<Buffer>, size_t, std::optional<Buffer>>;
+using ColumnBuffers = std::tuple<Buffer, size_t, std::optional<Buffer>, size_t, std::optional<Buffer>>;
 
 // Piece p holds the ids from starts[p] to starts[p + 1].
 struct Block {
   std::vector<int64_t> starts;
-  std::vector<std::vector<Leaf>> pieces;
+  std::vector<std::vector<ColumnBuffers>> pieces;
 };
 
 enum Mode { kNumbers, kVectors, kText, kBytes };
@@ -48,14 +48,14 @@ size_t offset_at(const Buffer& offsets, size_t row) {
 }
 
 // Asks for what `cell_at` reads first.
-void prefetch_place(const Leaf& leaf, size_t row) {
-  const auto& [data, width, offsets, offset_width, missing] = leaf;
+void prefetch_place(const ColumnBuffers& buffers, size_t row) {
+  const auto& [data, width, offsets, offset_width, missing] = buffers;
   const Buffer& first = offsets ? *offsets : data;
   if (const size_t at = row * (offsets ? offset_width : width); at < first.size()) __builtin_prefetch(first.data() + at);
 }
 
-std::optional<Cell> cell_at(const Leaf& leaf, size_t row) {
-  const auto& [data, width, offsets, offset_width, missing] = leaf;
+std::optional<Cell> cell_at(const ColumnBuffers& buffers, size_t row) {
+  const auto& [data, width, offsets, offset_width, missing] = buffers;
   if (missing) {
     if (row >= missing->size()) damaged();
     if (missing->data()[row]) return std::nullopt;
@@ -92,8 +92,8 @@ struct Decoded {
   const uint8_t* characters = nullptr;
 };
 
-// One leaf of one batch.
-struct Gathered {
+// One column of one batch.
+struct BatchColumn {
   std::vector<std::optional<Cell>> cells;
   std::vector<Decoded> decoded;
   std::unique_ptr<uint8_t[]> joined;
@@ -183,7 +183,7 @@ nb::dict count_by_run(Ids starts, Ids ids) {
   return counts;
 }
 
-nb::capsule make_block(std::vector<int64_t> starts, std::vector<std::vector<Leaf>> pieces) {
+nb::capsule make_block(std::vector<int64_t> starts, std::vector<std::vector<ColumnBuffers>> pieces) {
   if (starts.size() != pieces.size() + 1 || !std::ranges::is_sorted(starts) || starts.front() < 0) {
     throw std::invalid_argument("starts must rise, and number one more than the pieces");
   }
@@ -201,11 +201,11 @@ nb::list gather(const std::vector<nb::capsule>& blocks, Ids ids, const std::vect
     homes.emplace_back(home->starts.back(), home);
   }
 
-  std::vector<Gathered> leaves(modes.size());
+  std::vector<BatchColumn> columns(modes.size());
   {
     nb::gil_scoped_release released;
     std::ranges::sort(homes);
-    std::vector<std::pair<const std::vector<Leaf>*, size_t>> places;  // each row's piece, and its number there
+    std::vector<std::pair<const std::vector<ColumnBuffers>*, size_t>> places;  // each row's piece, and its place there
     places.reserve(ids.size());
     for (const int64_t id : std::span(ids.data(), ids.size())) {
       const auto home = std::ranges::upper_bound(homes, id, {}, [](const auto& entry) { return entry.first; });
@@ -214,29 +214,29 @@ nb::list gather(const std::vector<nb::capsule>& blocks, Ids ids, const std::vect
       const size_t piece = std::ranges::upper_bound(starts, id) - starts.begin() - 1;
       places.emplace_back(&pieces[piece], id - starts[piece]);
     }
-    for (size_t k = 0; k < leaves.size(); ++k) {
+    for (size_t k = 0; k < columns.size(); ++k) {
       // A loop for each step, so that the rows' cache misses overlap.
       for (const auto& [piece, row] : places) prefetch_place(piece->at(k), row);
-      leaves[k].cells.reserve(places.size());
-      for (const auto& [piece, row] : places) leaves[k].cells.push_back(cell_at((*piece)[k], row));
+      columns[k].cells.reserve(places.size());
+      for (const auto& [piece, row] : places) columns[k].cells.push_back(cell_at((*piece)[k], row));
       if (modes[k] == kNumbers || modes[k] == kVectors) {
-        leaves[k].join();
+        columns[k].join();
       } else if (modes[k] == kText) {
-        leaves[k].decode();
+        columns[k].decode();
       } else {
-        for (const auto& cell : leaves[k].cells) touch(cell.value_or(Cell()));
+        for (const auto& cell : columns[k].cells) touch(cell.value_or(Cell()));
       }
     }
   }
 
   nb::list result;
-  for (size_t k = 0; k < leaves.size(); ++k) {
+  for (size_t k = 0; k < columns.size(); ++k) {
     if (modes[k] == kNumbers) {
-      result.append(leaves[k].array());
+      result.append(columns[k].array());
     } else if (modes[k] == kVectors) {
-      result.append(nb::make_tuple(leaves[k].array(), leaves[k].sizes()));
+      result.append(nb::make_tuple(columns[k].array(), columns[k].sizes()));
     } else {
-      result.append(leaves[k].strings(modes[k] == kText));
+      result.append(columns[k].strings(modes[k] == kText));
     }
   }
   return result;

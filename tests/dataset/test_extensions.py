@@ -11,6 +11,7 @@ from typing import Protocol
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import feedline as fl
 from tests.support import check, loader, numbers
@@ -135,6 +136,37 @@ def test_an_array_that_nothing_else_holds_is_not_copied(make):
 
     [batch] = loader(fl.Dataset(Fresh()).map(Fill(), field="n"), 12)
     assert [batch["x"].ctypes.data, batch["n"].ctypes.data] == addresses
+
+
+@pytest.mark.parametrize("cut", [np.s_[:, ::-1], np.s_[:, 1:3], np.s_[:4]], ids=["flipped", "cropped", "few rows"])
+def test_a_view_becomes_a_dense_array_that_pins_nothing(cut):
+    class View(fl.Transform):
+        def apply(self, samples, keys):
+            return np.ones((4 if isinstance(cut, tuple) else 400, 6))[cut]
+
+    [batch] = loader(numbers(4).map(View()), 4)
+    assert batch.flags.c_contiguous and (batch.base is None or batch.base.nbytes == batch.nbytes)
+
+
+@pytest.mark.parametrize("as_objects", [False, True])
+def test_rows_of_a_ragged_column_can_be_changed_in_place(as_objects):
+    rows = np.array([np.zeros(1), np.zeros(2)], object)
+
+    class Ragged(Table):
+        def read(self, ids):
+            return fl.Columns({"x": rows[ids] if as_objects else [rows[i] for i in ids]})
+
+    data = fl.Dataset(Ragged(2)).map(lambda x: x.__iadd__(1), field="x")
+    assert [data[1]["x"].tolist() for _ in range(2)] == [[1, 1]] * 2
+
+
+def test_a_dict_of_arrays_is_pointed_to_columns():
+    class Plain(Table):
+        def read(self, ids):
+            return {"x": self.x[ids]}
+
+    with pytest.raises(fl.SampleError, match=r"wrap a dict of columns in fl\.Columns"):
+        list(loader(fl.Dataset(Plain()), 4))
 
 
 def test_one_array_in_two_fields_becomes_two():
@@ -275,6 +307,13 @@ class CropWithDefault(Same):
     random: bool = False
 
 
+class Uninherited:
+    random = False
+
+    def apply(self, samples, keys):
+        return samples
+
+
 class Forwards:
     def __init__(self, inner):
         self.inner = inner
@@ -287,12 +326,47 @@ class Forwards:
 
 
 @pytest.mark.parametrize(
-    "transform", [Crop(False, 8), Crop(True, 8), Crop(random.Random(), 8), CropWithDefault(), Forwards(fl.ReadFile())]
+    "transform",
+    [
+        Crop(False, 8),
+        Crop(True, 8),
+        Crop(random.Random(), 8),
+        CropWithDefault(),
+        Uninherited(),
+        Forwards(fl.ReadFile()),
+    ],
 )
 def test_an_objects_own_random_declares_nothing(transform):
     data = numbers(5).map(transform)
     assert list(data.map(Keys())) == list(numbers(5).map(Same()).map(Keys()))
     assert len(data.filter(bool)) == 4
+
+
+@pytest.mark.parametrize("own", [False, True, random.Random()])
+@pytest.mark.parametrize("options", [{"crop": "center"}, {"crop": "random_resized"}, None], ids=str)
+def test_a_subclass_of_a_built_in_may_have_its_own_random(options, own, tmp_path):
+    Image.effect_noise((64, 48), 50).save(path := tmp_path / "a.jpg")
+    base, arguments = (fl.image.Decode, {"size": 8, **options}) if options else (fl.ReadFile, {})
+    data, mine = fl.from_sequence([path.read_bytes() if options else path]), type("Mine", (base,), {})(**arguments)
+    mine.random = own
+    ours, theirs = (data.map(transform) for transform in (mine, base(**arguments)))
+    assert np.array_equal(ours[0], theirs[0]) and ours.map(Keys())[0] == theirs.map(Keys())[0]
+
+
+def test_a_class_that_does_not_inherit_keeps_its_own_methods_to_itself():
+    class Own:
+        start = 0
+
+        def __len__(self):
+            return 4
+
+        def read(self, ids, wanted=("a",)):
+            return [dict.fromkeys(wanted, self.start + i) for i in ids]
+
+        def read_ahead(self, count):
+            self.start += len(count)
+
+    assert [batch["a"].tolist() for batch in loader(fl.Dataset(Own()), 2)] == [[0, 1], [2, 3]]
 
 
 @pytest.mark.parametrize("base", [object, fl.Source])

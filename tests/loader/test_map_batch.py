@@ -118,6 +118,20 @@ def test_a_function_that_cannot_work_is_refused(fn, message):
         list(loader(numbers(2), 2, map_batch=fn))
 
 
+def test_a_buffer_that_it_fills_again_is_copied_and_the_batch_is_not():
+    buffer, addresses = np.empty(2), []
+
+    def fill(batch, info):
+        buffer[:] = batch["n"]
+        fresh = batch["x"] * 2
+        addresses.append([batch["x"].ctypes.data, fresh.ctypes.data])
+        return {"n": buffer, "x": (batch["x"][:, :5], fresh)}
+
+    kept = list(loader(fl.from_arrays(n=np.arange(6), x=np.ones((6, 9))), 2, map_batch=fill))
+    assert [batch["n"].tolist() for batch in kept] == [[0, 1], [2, 3], [4, 5]]
+    assert [[array.ctypes.data for array in batch["x"]] for batch in kept] == addresses
+
+
 def test_the_report_times_it():
     batches = loader(numbers(4), 2, map_batch=lambda batch, info: time.sleep(0.01) or batch)
     list(batches)

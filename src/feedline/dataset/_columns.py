@@ -5,6 +5,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from feedline.dataset._tree import copy_sample, is_tensor
 from feedline.errors import ConfigError
 
 _EXACT_IN_FLOATS = 2**53
@@ -44,6 +45,8 @@ class Columns(Sequence[dict[Any, Any]]):
     @overload
     def __getitem__(self, index: slice) -> "Columns": ...
     def __getitem__(self, index: int | slice) -> "dict[Any, Any] | Columns":
+        if isinstance(index, str):
+            raise TypeError(f"Columns is a sequence of samples, so {index!r} is no index; use columns[row][{index!r}]")
         picked = range(self._count)[index]
         part = {name: column[index] for name, column in self._by_name.items()}
         return Columns._of(part, len(picked)) if isinstance(picked, range) else part
@@ -59,13 +62,25 @@ class Columns(Sequence[dict[Any, Any]]):
 
 
 def _check_column(name: Any, values: Any) -> Any:
-    if isinstance(values, list | Columns):
+    if isinstance(values, Columns):
         return values
-    if isinstance(values, tuple | range):
-        return list(values)
-    if hasattr(values, "__array__") and (array := np.asanyarray(values)).ndim:
-        return array
-    raise ConfigError(f"the field {name!r} of Columns is {values!r:.60}; give an array or a list, one entry a row")
+    if is_tensor(values) and values.ndim:
+        values = tensor_rows(values)
+    if not isinstance(values, list | tuple | range):
+        if not hasattr(values, "__array__") or not (array := np.asanyarray(values)).ndim:
+            raise ConfigError(f"the field {name!r} of Columns is {values!r:.60}; give an array or a list of its rows")
+        if array.dtype.kind != "O":
+            return array
+        values = array
+    return list(map(copy_sample, values))  # a later stage may change a row in place
+
+
+def tensor_rows(tensor: Any) -> Any:
+    """An array on the tensor's memory, or a list of its rows if NumPy lacks the dtype."""
+    try:
+        return tensor.detach().cpu().numpy()
+    except TypeError:
+        return list(tensor)
 
 
 def materialize(rows: Iterable[Any]) -> Any:

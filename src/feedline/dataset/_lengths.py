@@ -24,7 +24,7 @@ def find_holders(content: Content) -> list[Content]:
 
 
 def resolve_ids(content: Content, ids: Ids, rows: Ids) -> Iterator[tuple[Content, Ids, Ids]]:
-    """Each of the `find_holders` that `ids` fall in, with its own ids for them and their entries of `rows`."""
+    """Each node from `find_holders` that `ids` fall in, with its own ids for them and their entries of `rows`."""
     if isinstance(content, Subset):
         yield from resolve_ids(content.children[0], content._inner(ids), rows)
     elif isinstance(content, Concatenated):

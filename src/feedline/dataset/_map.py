@@ -9,7 +9,7 @@ import numpy as np
 from feedline.dataset._columns import Columns, materialize, to_columns
 from feedline.dataset._content import Content
 from feedline.dataset._ownership import own_result
-from feedline.dataset._protocols import Transform, declared_random, declares
+from feedline.dataset._protocols import Transform, declared_random, declares, inherits
 from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
 from feedline.dataset._tree import copy_sample, field_of, with_field
@@ -125,7 +125,7 @@ def make_map(child: Content, fn: Any, field: Any, out: Any, *, random: bool) -> 
     if isinstance(fn, type) and issubclass(fn, Transform):  # type: ignore[misc]
         raise ConfigError(f"{fn.__name__} is a class; pass an instance: {fn.__name__}(...)")
     # torch modules have an unrelated `apply`, so a callable is a Transform only if it says so by inheritance.
-    if Transform in type(fn).__mro__ or (isinstance(fn, Transform) and not callable(fn)):
+    if inherits(fn, Transform) or (isinstance(fn, Transform) and not callable(fn)):
         return MapMany(child, fn, field, out)
     if not callable(fn):
         raise ConfigError(f"{fn!r:.80} is neither a function nor a Transform, which has `apply(samples, keys)`")

@@ -1,4 +1,4 @@
-"""Makes sure that the arrays which a source or transform returns belong to one batch alone.
+"""Makes sure that the arrays which a source, a transform or `map_batch` returns belong to one batch alone.
 
 Such an array becomes a field of the batch, which the trainer may keep or change. If it is the source's own data, or a
 buffer that the next call fills again, it must be copied; a fresh one need not be. The reference count tells them apart,
@@ -12,12 +12,37 @@ from typing import Any
 import numpy as np
 
 from feedline.dataset._columns import Columns
+from feedline.dataset._tree import map_leaves
 from feedline.workers._buffers import Lease
+
+_BOXED = object()
 
 
 def own_result(call: Callable[[], Any]) -> Any:
     """What `call` returns, with a copy in place of each stacked array that anything else can still reach."""
     return _own([call()])
+
+
+def own_mapped_batch(call: Callable[[], Any], batch: Any) -> Any:
+    """The same for a tree of arrays that `call` makes from `batch`, whose own memory it may use again."""
+    given: list[Any] = []
+    map_leaves(lambda leaf: given.append(_owner(leaf)), batch)
+    boxes: list[list[Any]] = []
+
+    def put_in_box(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray) or any(_owner(leaf) is owner for owner in given):
+            return leaf
+        boxes.append([leaf])
+        return _BOXED
+
+    result = map_leaves(put_in_box, call())
+    return map_leaves(lambda leaf: _own(boxes.pop(0)) if leaf is _BOXED else leaf, result) if boxes else result
+
+
+def _owner(value: Any) -> Any:
+    while isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray):
+        value = value.base
+    return value
 
 
 def _own(box: list[Any]) -> Any:
@@ -40,10 +65,14 @@ _ONLY_THE_BOX = _count_references([np.empty(0)])
 def _is_exclusive(box: list[Any]) -> bool:
     if type(box[0]) is not np.ndarray or not box[0].flags.writeable or _count_references(box) > _ONLY_THE_BOX:
         return False
+    # A view serves only if it is as good as a copy: dense, and not a small part that keeps much memory alive.
+    dense, most_bytes = box[0].flags.c_contiguous, 2 * box[0].nbytes
     while not box[0].flags.owndata:
         box = [box[0].base]
         if isinstance(box[0], Lease):  # a batch buffer, which is not lent again while any view of it lives
             return True
         if type(box[0]) is not np.ndarray or _count_references(box) > _ONLY_THE_BOX + 1:  # the box and the view
+            return False
+        if not dense or box[0].nbytes > most_bytes:
             return False
     return True

@@ -93,9 +93,9 @@ class Source(Protocol, metaclass=_RequiredMethodsSuffice):
         return None
 
     @staticmethod
-    def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def allocate(shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """As `numpy.empty`, in the batch's own buffer. Filled and returned, it reaches the trainer with no copy."""
-        return current().empty(shape, dtype)
+        return _allocate(shape, dtype)
 
     def _layout_(self) -> Layout | None:
         """`None` if any order reads well."""
@@ -143,9 +143,13 @@ class Transform(Protocol, metaclass=_RequiredMethodsSuffice):
         """
 
     @staticmethod
-    def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def allocate(shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """As `numpy.empty`, in the batch's own buffer. Filled and returned, it reaches the trainer with no copy."""
-        return current().empty(shape, dtype)
+        return _allocate(shape, dtype)
+
+
+def _allocate(shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    return current().empty(tuple(shape) if isinstance(shape, Sequence) else (shape,), dtype)
 
 
 def _get_counts(source: Source, name: str) -> Ids | None:
@@ -157,8 +161,13 @@ def _get_counts(source: Source, name: str) -> Ids | None:
     return counts.astype(np.int64, copy=False)
 
 
-# The functions below read the optional members of an object that need not inherit from a base. Such an object may use
-# the same names for other things, or forward every name to an object that it wraps, so none trusts a bare `getattr`.
+# The functions below read the optional members. A user's class may have the same names for other things, or forward
+# every name to an object that it wraps, so none trusts a bare `getattr`.
+
+
+def inherits(extension: object, base: type) -> bool:
+    """Unlike `isinstance`, which is true of anything with the required methods."""
+    return base in type(extension).__mro__
 
 
 def declares(extension: object, flag: str) -> bool:
@@ -166,19 +175,22 @@ def declares(extension: object, flag: str) -> bool:
 
 
 def declared_random(transform: object) -> bool | None:
-    """`None` unless its class says. An instance's own `random` is more often a generator, or one of its options."""
-    if isinstance(
-        found := inspect.getattr_static(type(transform), "random", None), property | functools.cached_property
-    ):
-        found = getattr(transform, "random", None)
-    elif "random" in getattr(transform, "__dict__", ()):
+    """`None` unless a subclass of `Transform` says. An instance's own `random` is a generator, or an option."""
+    if not inherits(transform, Transform):
         return None
+    found = inspect.getattr_static(type(transform), "random", None)
+    if isinstance(found, functools.cached_property):
+        found = found.func(transform)
+    elif isinstance(found, property):
+        found = getattr(transform, "random", None)
+    elif "random" in getattr(transform, "__dict__", ()) and not declares(transform, "_pure_"):
+        return None  # the class's value is only the default of a dataclass field
     return bool(found) if isinstance(found, bool | np.bool_) else None
 
 
 def overrides(source: object, method: str) -> bool:
-    """Whether `source` has its own form of a method of `Source` that takes one argument."""
-    if (found := inspect.getattr_static(source, method, None)) is None or found is vars(Source)[method]:
+    """Whether a subclass of `Source` has its own form of one of the methods that take one argument."""
+    if not inherits(source, Source) or inspect.getattr_static(source, method) is vars(Source)[method]:
         return False
     try:
         inspect.signature(getattr(source, method)).bind(None)
@@ -189,6 +201,7 @@ def overrides(source: object, method: str) -> bool:
 
 def takes_wanted(source: SupportsRead) -> bool:
     try:
-        return "wanted" in inspect.signature(source.read).parameters
+        parameter = inspect.signature(source.read).parameters.get("wanted")
     except (TypeError, ValueError):  # compiled code may have no signature
         return False
+    return parameter is not None and (parameter.default is None or parameter.default is parameter.empty)

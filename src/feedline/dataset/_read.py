@@ -11,7 +11,7 @@ from feedline.dataset._columns import Columns
 from feedline.dataset._content import Content, digest
 from feedline.dataset._location import Location, make_location
 from feedline.dataset._ownership import own_result
-from feedline.dataset._protocols import Layout, Source, SupportsRead, declares, overrides, takes_wanted
+from feedline.dataset._protocols import Layout, Source, SupportsRead, declares, inherits, overrides, takes_wanted
 from feedline.dataset._request import Projection, Request
 from feedline.dataset._runner import StageRunner
 from feedline.errors import ConfigError
@@ -35,7 +35,7 @@ class Read(Content):
 
     @property
     def _hooks(self) -> type[Source]:
-        return type(self.source) if Source in type(self.source).__mro__ else Source
+        return type(self.source) if inherits(self.source, Source) else Source
 
     def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         samples: Iterable[Any] = runner.call_batched(

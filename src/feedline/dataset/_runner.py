@@ -43,7 +43,8 @@ def wrap_error(stage: Stage, sample: int, origin: int, error: Exception) -> Feed
 
 def _check_count(results: Any, count: int) -> Any:
     if isinstance(results, Mapping | str | bytes) or not isinstance(results, Iterable):
-        raise TypeError(f"it returned a {type(results).__name__} instead of a sequence of {count} samples")
+        hint = "; wrap a dict of columns in fl.Columns" if isinstance(results, Mapping) else ""
+        raise TypeError(f"it returned a {type(results).__name__} instead of a sequence of {count} samples{hint}")
     results = materialize(results)
     if len(results) != count:
         raise ValueError(f"it returned {len(results)} samples for {count}")

@@ -42,4 +42,7 @@ def make_info(rows: Rows, part: BatchSpec, replaced: Sequence[Replacement], *, k
             ids[row - own.start], valid[row - own.start] = sample_id, False
     kept = slice(None) if part.fields is None else part.fields.others
     fields = (ids[kept], valid[kept], *part.label[1:])
-    return KeyedBatchInfo(*fields, fold_each(_MAP_BATCH_KEY, rows.keys[own][kept])) if keyed else BatchInfo(*fields)
+    info = KeyedBatchInfo(*fields, fold_each(_MAP_BATCH_KEY, rows.keys[own][kept])) if keyed else BatchInfo(*fields)
+    if rows.origins is not None:
+        vars(info)["_origins"] = rows.origins  # for `Loader.locate`
+    return info

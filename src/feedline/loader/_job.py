@@ -16,6 +16,7 @@ from feedline.collation._pad import PadCollate
 from feedline.collation._stacker import Stacker
 from feedline.dataset._columns import Columns, materialize
 from feedline.dataset._content import Content
+from feedline.dataset._ownership import own_mapped_batch
 from feedline.dataset._request import Projection, Request
 from feedline.dataset._runner import StageRunner
 from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
@@ -194,7 +195,9 @@ class _LoadAttempt:
         if self._job.seeded:
             seed_globals(fold(int(self._rows.keys[part.start]), "map_batch"))
         try:
-            result = fn(batch, info)
+            result = own_mapped_batch(lambda: fn(batch, info), batch)
+        except FeedlineError:
+            raise
         except Exception as error:
             failure = SampleError(f"{_format_ids(ids)} failed in map_batch: {type(error).__name__}: {error}")
             failure.stage = STAGE_LABELS[MAP_BATCH]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
@@ -34,8 +35,10 @@ def _takes_arguments_of(
         def init(self: L, /, *args: P.args, **kwargs: P.kwargs) -> None:
             construct(self, make(*args, **kwargs))
 
-        functools.update_wrapper(init, construct)
-        return functools.update_wrapper(init, vars(make)["__init__"], assigned=["__annotations__"])
+        declared = vars(make)["__init__"]
+        declared.__qualname__ = construct.__qualname__  # the name that a `TypeError` about the arguments gives
+        vars(init)["__signature__"] = inspect.signature(declared)
+        return functools.update_wrapper(init, declared, assigned=["__name__", "__qualname__", "__annotations__"])
 
     return decorate
 

@@ -216,10 +216,8 @@ class LoaderSession:
     def _info(self, ready: ReadyBatch) -> BatchInfo:
         step, micro, _ = ready.slot
         info = make_info(ready.rows, ready.part, ready.replaced, keyed=self.options.map_batch is not None)
-        # Not fields, so that frameworks which walk a dataclass's fields leave them alone.
+        # Not a field, so that frameworks which walk a dataclass's fields leave it alone.
         vars(info)["_resumes_at"] = step.after if micro + 1 == self.options.accumulate else step.at
-        if ready.rows.origins is not None:
-            vars(info)["_origins"] = ready.rows.origins
         return info
 
     def step_at(self, epoch: int, step: int) -> list[Any]:

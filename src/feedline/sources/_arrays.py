@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.dataset._columns import Columns, would_round
+from feedline.dataset._columns import Columns, tensor_rows, would_round
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._protocols import Source
 from feedline.dataset._tree import copy_sample, is_tensor
@@ -15,11 +15,8 @@ from feedline.plan._types import Ids
 
 def as_rows(name: str, values: Any) -> Any:
     """`values` as an array if it holds numbers of one shape, and else as a list. Arrays are not copied."""
-    if is_tensor(values):
-        try:
-            values = values.detach().cpu().numpy()
-        except TypeError:  # a dtype that NumPy lacks
-            return list(values)
+    if is_tensor(values) and isinstance(values := tensor_rows(values), list):
+        return values
     if isinstance(values, list | tuple):
         if not values or isinstance(values[0], str | bytes | tuple):
             return values

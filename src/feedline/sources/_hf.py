@@ -144,8 +144,10 @@ def _needs_numbering(column: Type) -> bool:
 def _open(split: Split, columns: list[str] | None) -> tuple[TableSource | TarSource | HfImageSource, list[str]]:
     """The reader of the split's format, and its columns."""
     if (found := BY_HF_BUILDER.get(split.format)) is None:
-        readable = ", ".join(known.title for known in BY_HF_BUILDER.values())
-        raise SourceError(f"the dataset's format is {split.format!r}, and read_hf reads {readable}; {_STREAM}")
+        *others, last = (known.title for known in BY_HF_BUILDER.values())
+        raise SourceError(
+            f"the dataset's format is {split.format!r}, and read_hf reads {', '.join(others)} and {last}; {_STREAM}"
+        )
     if found.table_source is not None:
         table = _open_table(found, split.paths, columns, split)
         return table, list(table.types)

@@ -81,7 +81,7 @@ class IndexProgress(PassProgress):
     def resume(
         cls, randomness: Randomness, sampler: Iterable[Any], state: dict[str, Any], *, same_rank: bool
     ) -> "tuple[IndexProgress, SamplerBatch | None]":
-        """Returns the saved pass and its next batch. It belongs inside `globals_kept`."""
+        """Returns the saved pass and its next batch. It belongs inside `preserve_globals`."""
         saved, own = state["pass"], state["sampler"]
         (batches,), (expected,) = saved["batches"], saved["digests"]
         randomness.restore(saved["opened"])

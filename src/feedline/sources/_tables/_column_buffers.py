@@ -129,11 +129,11 @@ def to_buffers(array: Any, column: Type) -> Iterator[Any]:
         yield array
 
 
-def assemble(gathered: Iterator[Any], column: Type) -> Any:
+def assemble(results: Iterator[Any], column: Type) -> Any:
     """Makes a batch's column from what was gathered for its `ColumnBuffers`."""
     if column.form == "record":
-        return records({name: assemble(gathered, part) for name, part in column.fields.items()})
-    result = next(gathered)
+        return records({name: assemble(results, part) for name, part in column.fields.items()})
+    result = next(results)
     if column.form == "number":
         return result.view(column.dtype)
     if column.form == "vector":

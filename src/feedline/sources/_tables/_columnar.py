@@ -114,8 +114,8 @@ class ColumnarSource(TableSource):
         return self._gather(blocks.values(), ids, names)
 
     def _gather(self, blocks: Collection[Block], ids: Ids, names: tuple[str, ...]) -> dict[str, Any]:
-        gathered = iter(gather(blocks, ids, [mode for name in names for mode in self._modes[name]]))
-        return {name: assemble(gathered, self.types[name]) for name in names}
+        results = iter(gather(blocks, ids, [mode for name in names for mode in self._modes[name]]))
+        return {name: assemble(results, self.types[name]) for name in names}
 
     def _read_in_halves(self, ids: Ids, names: tuple[str, ...]) -> dict[str, Any]:
         """Bounds how many blocks one call holds open."""
