@@ -51,7 +51,8 @@ size_t offset_at(const Buffer& offsets, size_t row) {
 void prefetch_place(const ColumnBuffers& buffers, size_t row) {
   const auto& [data, width, offsets, offset_width, missing] = buffers;
   const Buffer& first = offsets ? *offsets : data;
-  if (const size_t at = row * (offsets ? offset_width : width); at < first.size()) __builtin_prefetch(first.data() + at);
+  const size_t at = row * (offsets ? offset_width : width);
+  if (at < first.size()) __builtin_prefetch(first.data() + at);
 }
 
 std::optional<Cell> cell_at(const ColumnBuffers& buffers, size_t row) {

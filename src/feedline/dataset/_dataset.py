@@ -13,12 +13,10 @@ from feedline.dataset._content import Content
 from feedline.dataset._fetch import fetch_samples
 from feedline.dataset._map import make_map
 from feedline.dataset._order import Order, Stored
-from feedline.dataset._pack import pack
 from feedline.dataset._protocols import SupportsApply, SupportsRead
 from feedline.dataset._read import Read
 from feedline.dataset._repeat import Repeated
 from feedline.dataset._request import Projection
-from feedline.dataset._scan import filter_samples, measure_samples
 from feedline.dataset._shuffle import Custom, Shuffled
 from feedline.dataset._stream import Stream
 from feedline.dataset._tree import field_of, is_tensor
@@ -173,10 +171,14 @@ class Dataset:
 
     def filter(self, fn: Callable[[Any], object], *, cache_key: str | None = None, backend: str = "auto") -> "Dataset":
         """The samples for which `fn` is true, found in one parallel pass that `cache_key` lets the cache keep."""
+        from feedline.dataset._scan import filter_samples  # late, like the next two, to keep start-up short
+
         return self._of(filter_samples(self._stored_content("filter"), fn, cache_key, backend))
 
     def measure(self, fn: Callable[[Any], int], *, cache_key: str | None = None, backend: str = "auto") -> "Dataset":
         """The same samples, with `fn(sample)` recorded as each one's length, for `pack` and token budgets."""
+        from feedline.dataset._scan import measure_samples
+
         return self._of(measure_samples(self._stored_content("measure"), fn, cache_key, backend))
 
     def pack(
@@ -190,6 +192,8 @@ class Dataset:
         first: Mapping[str, float | None] | None = None,
     ) -> "Dataset":
         """Rows of `length` tokens, with `positions` and `segment_ids`."""
+        from feedline.dataset._pack import pack
+
         content = self._stored_content("pack")
         return self._of(pack(content, length, field=field, mode=mode, overlong=overlong, pad=pad, first=first))
 

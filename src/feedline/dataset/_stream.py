@@ -16,7 +16,6 @@ from feedline.dataset._tree import copy_sample
 from feedline.errors import ConfigError
 from feedline.plan._lanes import floor_power_of_two
 from feedline.plan._types import Ids
-from feedline.storage._urls import redact
 
 _DEFAULT_BUFFER = 1024
 _MOST_DEFAULT_LANES = 64
@@ -81,6 +80,8 @@ class Stream(Order):
         return dataclasses.replace(self, times=self.times * check_int("a stream's times", times))
 
     def locate(self, shard: int, row: int) -> Location:
+        from feedline.storage._urls import redact
+
         assert self.shards is not None
         entry = self.shards[shard]
         return make_location(redact(os.fsdecode(entry)) if isinstance(entry, str | os.PathLike) else entry, row)

@@ -6,7 +6,6 @@ from typing import Any
 
 from feedline._checks import check_amount, check_callable, check_choice, check_int, check_optional_int
 from feedline.batching._policy import FixedSize, PoolPolicy
-from feedline.batching._token_budget import TokenBudget
 from feedline.dataset._protocols import declares
 from feedline.dataset._stream import Stream
 from feedline.delivery._open import make_delivery
@@ -155,6 +154,8 @@ class LoaderOptions:
             return FixedSize(self._global_batch(shard_spec), self.tail)
         if isinstance(self.dataset._order, Stream):
             raise ConfigError("global_batch_tokens needs random access, which a stream lacks; use global_batch_size")
+        from feedline.batching._token_budget import TokenBudget
+
         return TokenBudget(self.dataset._content, self.global_batch_tokens, self.tail)
 
     def schedule(self, shard_spec: ShardSpec) -> Schedule:

@@ -5,7 +5,6 @@ from feedline.dataset._dataset import Dataset
 from feedline.dataset._stream import Stream
 from feedline.schedule._base import Schedule
 from feedline.schedule._fixed import FixedSchedule
-from feedline.schedule._pooled import PooledSchedule
 from feedline.schedule._stream import StreamSchedule
 
 
@@ -16,6 +15,8 @@ def make_schedule(
     order = (dataset if steps_per_epoch is None else dataset.repeat())._order
     common = (dataset._content.fingerprint(), seed, steps_per_epoch)
     if isinstance(policy, PoolPolicy):
+        from feedline.schedule._pooled import PooledSchedule
+
         return PooledSchedule(order, *common, policy)
     if isinstance(order, Stream):
         return StreamSchedule(order, *common, policy, replacements=replacements)
