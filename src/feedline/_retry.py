@@ -49,16 +49,22 @@ def backoff(failures: int, *, growth: float, at_least: float = 0.0) -> float:
     return min(delay, _MAX_DELAY) * _jitter.uniform(1, 1.5)
 
 
-def retry(attempt: Callable[[], T], *, when: Callable[[Exception], bool] = is_transient) -> T:
+def retry(
+    attempt: Callable[[], T], *, when: Callable[[Exception], bool] = is_transient, after: Exception | None = None
+) -> T:
     """Returns `attempt()`, trying again for two or three seconds while `when` holds for its error.
 
-    Requests to servers run on an event loop and wait for longer; `storage/_remote.py` drives `backoff` for them.
+    A hot path makes the first try by itself, and passes its error as `after`. Requests to servers run on an event loop
+    and wait for longer; `storage/_remote.py` drives `backoff` for them.
     """
-    for failures in range(1, LOCAL_RETRIES + 1):
+    if after is not None and not when(after):
+        raise after
+    failures = 0 if after is None else 1
+    while True:
+        if failures:
+            time.sleep(backoff(failures, growth=4))
         try:
             return attempt()
         except Exception as error:
-            if not when(error):
+            if (failures := failures + 1) > LOCAL_RETRIES or not when(error):
                 raise
-        time.sleep(backoff(failures, growth=4))
-    return attempt()

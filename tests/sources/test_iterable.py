@@ -103,6 +103,21 @@ def test_a_lost_connection_is_reopened_where_it_was():
     assert epoch(loader(fl.from_iterable(make), 6)) == [list(range(6))]
 
 
+def test_each_item_of_a_stream_gets_four_tries():
+    failures = []
+
+    def make():
+        for value in range(6):
+            if value == 4 or (value == 2 and not failures):
+                failures.append(value)
+                raise ConnectionResetError("gone")
+            yield value
+
+    with pytest.raises(fl.SourceError, match="failed at item 4: ConnectionResetError: gone"):
+        epoch(loader(fl.from_iterable(make), 6, workers=0))
+    assert failures == [2, 4, 4, 4, 4]
+
+
 def test_a_stream_that_stalls_times_out():
     release = threading.Event()
 

@@ -17,7 +17,6 @@ from feedline.workers._context import current
 
 Item = tuple[int, Any, Any]  # its id, the raw value, and where there are shards, its own and its row there
 _DRAWS = 1024  # made at a time
-_END = object()
 
 
 def _read_shard(stream: Stream, shard: int | None) -> Iterator[Any]:
@@ -25,33 +24,33 @@ def _read_shard(stream: Stream, shard: int | None) -> Iterator[Any]:
     name = "the stream" if shard is None else f"shard {shard} of the stream"
     arguments = () if shard is None or stream.shards is None else (stream.shards[shard],)
     stage = (shard or 0) + 1
-    values: Iterator[Any] | None = None
     seen = given = 0
 
-    def read_next() -> Any:
-        nonlocal values, seen
-        opened, values = values, None  # a failure leaves none, so that the next try starts again
+    def read() -> Iterator[Any]:
+        nonlocal seen, given
         mark = current().mark
-        if opened is None:
-            mark(stage, seen := 0)
-            opened = iter(stream.make(*arguments))
-        while True:
+        mark(stage, seen := 0)
+        for seen, value in enumerate(stream.make(*arguments), 1):
+            if seen > given:
+                yield copy_sample(value)  # the iterator may fill the same dict or array again
+                given = seen
             mark(stage, seen)
-            if (value := next(opened, _END)) is _END:
-                return value
-            if (seen := seen + 1) > given:
-                values = opened
-                return value
 
+    def read_again() -> Iterator[Any]:
+        """A try succeeds once it reaches a new item, or the end."""
+        values = read()
+        return itertools.chain(list(itertools.islice(values, 1)), values)
+
+    values = read()
     while True:
         try:
-            if (value := retry(read_next)) is _END:
-                break
-            value = copy_sample(value)  # the iterator may fill the same dict or array again
-        except Exception as error:
-            raise SourceError(f"{name} failed at item {given}: {type(error).__name__}: {error}") from error
-        given += 1
-        yield value
+            yield from values
+            break
+        except Exception as first:
+            try:
+                values = retry(read_again, after=first)
+            except Exception as error:
+                raise SourceError(f"{name} failed at item {given}: {type(error).__name__}: {error}") from error
     if seen < given:
         raise SourceError(f"{name} gave {given} items and then, read again, {seen}; it must give the same each time")
 

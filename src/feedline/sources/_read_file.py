@@ -88,7 +88,7 @@ def read_local(paths: Sequence[str], sizes: Ids) -> list[bytes]:
     contents: list[Any] = native.read_files(encoded, sizes, MAX_FILE_BYTES)
     for row, found in enumerate(contents):
         if type(found) is int:
-            contents[row] = _read_again(encoded[row])
+            contents[row] = _read_again(encoded[row], found)
     refuse_pointers(paths, contents)
     return contents
 
@@ -99,20 +99,23 @@ def refuse_pointers(urls: Sequence[str], contents: Sequence[bytes]) -> None:
             raise ValueError(lfs_message(redact(url)))
 
 
-def _read_again(path: bytes) -> bytes:
-    """Reads a file that has failed once, or raises the error that says why it cannot be read."""
+def _read_again(path: bytes, code: int) -> bytes:
+    """Reads a file that has failed with `code`, or raises the error that says why it cannot be read."""
     shown = os.fsdecode(path)
+
+    def to_error(code: int) -> Exception:
+        if code == native.WRONG_SIZE:
+            return local_error(shown, code)
+        return OSError(code, _REASONS.get(code) or os.strerror(code), shown)
 
     def attempt() -> bytes:
         [found] = native.read_files([path], np.zeros(1, np.int64), MAX_FILE_BYTES)
         if isinstance(found, bytes):
             return found
-        if found == native.WRONG_SIZE:
-            raise local_error(shown, found)
-        raise OSError(found, _REASONS.get(found) or os.strerror(found), shown)
+        raise to_error(found)
 
     try:
-        return retry(attempt)
+        return retry(attempt, after=to_error(code))
     except OSError as error:
         if is_transient(error):
             raise local_error(shown, error.errno or errno.EIO) from None
