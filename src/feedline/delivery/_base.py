@@ -1,6 +1,7 @@
 """What a loader asks of the framework and device that its batches go to."""
 
 import sys
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,19 @@ class Delivery:
 
     def close(self) -> None:
         """Lets go of what the device holds for this loader."""
+
+
+class LeafDelivery(Delivery, ABC):
+    """Converts leaf by leaf: ahead of use if it `moves`, and else in the trainer's thread."""
+
+    def stage(self, batch: Any, total_rows: int) -> Any:
+        return map_leaves(self._convert, batch)
+
+    def finish(self, batch: Any) -> Any:
+        return batch if self.moves else map_leaves(self._convert, batch)
+
+    @abstractmethod
+    def _convert(self, leaf: Any) -> Any: ...
 
 
 def is_numeric(leaf: Any) -> bool:

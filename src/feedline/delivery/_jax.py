@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline._optional import require
 from feedline.dataset._tree import map_leaves
-from feedline.delivery._base import Delivery, as_numpy, is_numeric, native_order, outlier
+from feedline.delivery._base import Delivery, LeafDelivery, as_numpy, is_numeric, native_order, outlier
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
 
@@ -42,7 +42,7 @@ def _loses_integers(array: Any) -> bool:
     return bool((large.astype(np.float32) != large).any()) and np.array_equal(array, np.rint(array), equal_nan=True)
 
 
-class _JaxDelivery(Delivery):
+class _JaxDelivery(LeafDelivery):
     """Without a device, arrays are made in the trainer's thread, so that `jax.default_device` applies."""
 
     def __init__(self, jax: Any, device: Any) -> None:
@@ -50,13 +50,7 @@ class _JaxDelivery(Delivery):
         self._device = device
         self.moves = device is not None
 
-    def stage(self, batch: Any, total_rows: int) -> Any:
-        return map_leaves(self._array, batch)
-
-    def finish(self, batch: Any) -> Any:
-        return batch if self.moves else map_leaves(self._array, batch)
-
-    def _array(self, leaf: Any) -> Any:
+    def _convert(self, leaf: Any) -> Any:
         leaf = as_numpy(leaf)
         return self._jax.device_put(self._check_range(leaf), self._device) if is_numeric(leaf) else leaf
 

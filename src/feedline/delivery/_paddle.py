@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from feedline._optional import require
-from feedline.dataset._tree import map_leaves
-from feedline.delivery._base import Delivery, as_numpy, is_numeric, native_order, outlier
+from feedline.delivery._base import Delivery, LeafDelivery, as_numpy, is_numeric, native_order, outlier
 from feedline.errors import ConfigError
 
 # Paddle reads NumPy's uint16 as the bits of bfloat16, and computes on no wider unsigned type.
@@ -27,7 +26,7 @@ def to_paddle(device: Any) -> Delivery:
     return _PaddleDelivery(paddle, device)
 
 
-class _PaddleDelivery(Delivery):
+class _PaddleDelivery(LeafDelivery):
     """Without a place, tensors are made in the trainer's thread, on whichever place is current there."""
 
     def __init__(self, paddle: Any, place: Any) -> None:
@@ -35,13 +34,7 @@ class _PaddleDelivery(Delivery):
         self._place = place
         self.moves = place is not None
 
-    def stage(self, batch: Any, total_rows: int) -> Any:
-        return map_leaves(self._tensor, batch)
-
-    def finish(self, batch: Any) -> Any:
-        return batch if self.moves else map_leaves(self._tensor, batch)
-
-    def _tensor(self, leaf: Any) -> Any:
+    def _convert(self, leaf: Any) -> Any:
         leaf = as_numpy(leaf)
         if not is_numeric(leaf):
             return leaf
