@@ -114,6 +114,14 @@ def until_both_nodes_work(loader):
     eventually(lambda: {"a", "b"} <= {node for batch, _ in loader for node in batch["node"]}, 60)
 
 
+def epoch_on_both_nodes(loader, local):
+    """Also moves `local` to the start of that epoch."""
+    until_both_nodes_work(loader)
+    list(loader)  # planned ahead, perhaps for one node
+    local.set_epoch(loader.epoch)
+    return list(loader)
+
+
 def assert_same(got, expected):
     assert len(got) == len(expected)
     for (batch, info), (model, model_info) in zip(got, expected, strict=True):
@@ -126,10 +134,7 @@ def test_lanes_stay_on_one_node_and_losing_a_node_changes_no_batch(cluster):
     options = {"batch_size": 16, "on_error": "replace", "with_info": True}
     local = fl.Loader(blocks(), workers=0, **options)
     with fl.Loader(blocks(), workers=4, backend="ray", **options) as loader:
-        until_both_nodes_work(loader)
-        list(loader)  # planned ahead, perhaps for one node
-        local.set_epoch(loader.epoch)
-        got = list(loader)
+        got = epoch_on_both_nodes(loader, local)
         assert_same(got, list(local))
         readers = {
             (i // 10, node)
@@ -259,10 +264,7 @@ def test_map_batch_sees_a_whole_yield_whose_lanes_were_loaded_apart(cluster):
     options = {"batch_size": 16, "on_error": "replace", "with_info": True, "map_batch": noted}
     local = fl.Loader(blocks(), workers=0, **options)
     with fl.Loader(blocks(), workers=2, backend="ray", **options) as loader:
-        until_both_nodes_work(loader)
-        list(loader)  # planned ahead, perhaps for one node
-        local.set_epoch(loader.epoch)
-        got = list(loader)
+        got = epoch_on_both_nodes(loader, local)
         assert "map_batch" in [stage.name for stage in loader.report().stages]
     assert all(len(set(batch["node"])) == 2 for batch, _ in got)
     assert [batch["seen"] for batch, _ in got] == [batch["seen"] for batch, _ in local]

@@ -49,7 +49,7 @@ def load_by_field(split: FieldRows, count: int, load: Load) -> Any:
     batch = {}
     for name, example in _fields(whole).items():
         values = [samples[row][name] for row in split.named.get(name, split.others).tolist()]
-        batch[name] = collate(values, len(values)) if values else truncate_to_empty(collate([example], 1))
+        batch[name] = collate(values) if values else truncate_to_empty(collate([example]))
     return rebuild(whole, batch)
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,10 @@ class StackError(ValueError):
         return StackError, (self.row, str(self))
 
 
-def collate(samples: Iterable[Any], count: int) -> Any:
-    """`count` samples, at least one, as a batch. A lazy iterable is drawn one sample at a time."""
-    if isinstance(samples, Columns | np.ndarray):
-        return stack(samples)
+def collate(samples: Sequence[Any]) -> Any:
+    """A list of samples, at least one, as a batch whose large arrays and tensors lie in the batch's own buffer."""
     stacker = Stacker(current().empty)
-    return stack(stacker.collect(samples, count), stacker=stacker)
+    return stack(stacker.collect(samples, len(samples)), stacker=stacker)
 
 
 def stack(values: Any, path: str = "", *, stacker: Stacker | None = None) -> Any:

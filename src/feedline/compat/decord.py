@@ -49,7 +49,7 @@ def _batchify(samples: list[Any]) -> Any:
         return [_batchify(list(field)) for field in zip(*samples, strict=True)]
     if hasattr(first, "asnumpy"):  # the frames of decord's own VideoReader
         samples = [sample.asnumpy() for sample in samples]
-    return collate(samples, len(samples))
+    return collate(samples)
 
 
 @dataclass(frozen=True)

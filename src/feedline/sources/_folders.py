@@ -119,7 +119,8 @@ class Listing:
 
 
 def _list(root: str, suffixes: tuple[str, ...], options: Mapping[str, Any], what: str) -> dict[str, Any]:
-    if not is_url(root) and os.path.isfile(root):
+    remote = is_url(root)
+    if not remote and os.path.isfile(root):
         raise SourceError(f"{root} is a file; give the folder that holds the {what}")
     text, sizes, stamps = bytearray(), bytearray(), bytearray()
     counts: dict[str, int] = {}
@@ -133,7 +134,7 @@ def _list(root: str, suffixes: tuple[str, ...], options: Mapping[str, Any], what
                 sizes += folder.sizes.tobytes()
                 stamps += folder.stamps.tobytes()
                 seekable &= folder.seekable
-                if not is_url(root):  # a remote walk has ended before its first folder comes
+                if not remote:  # a remote walk has ended before its first folder comes
                     progress.advance(len(folder.names))
     empty = [top for top, count in counts.items() if top and not count]
     counts = {top: count for top, count in counts.items() if count}

@@ -19,7 +19,7 @@ class Block:
         self.starts, self.pieces = starts, pieces
         self.objects = [[buffers for buffers in piece if not isinstance(buffers, dict)] for piece in pieces]
         self.handle = native.make_block(
-            starts, [[_buffers(buffers) for buffers in piece if isinstance(buffers, dict)] for piece in pieces]
+            starts, [[_to_native(buffers) for buffers in piece if isinstance(buffers, dict)] for piece in pieces]
         )
 
 
@@ -29,7 +29,7 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
     return Block([*starts, blocks[-1].starts[-1]], [piece for block in blocks for piece in block.pieces])
 
 
-def _buffers(buffers: Mapping[str, Any]) -> Any:
+def _to_native(buffers: Mapping[str, Any]) -> Any:
     data, offsets, missing = (buffers.get(name) for name in ("data", "offsets", "missing"))
     raw = [None if array is None else array.view(np.uint8) for array in (data, offsets, missing)]
     return raw[0], buffers["data"].itemsize, raw[1], 0 if offsets is None else offsets.itemsize, raw[2]
@@ -46,7 +46,7 @@ def gather(blocks: Collection[Block], ids: Ids, modes: Sequence[int]) -> list[An
         block = ordered[bisect_right(firsts, index) - 1]
         piece = bisect_right(block.starts, index) - 1
         places.append((block.objects[piece], index - block.starts[piece]))
-    slow = ([arrays[buffers][row].as_py() for arrays, row in places] for buffers in range(len(modes)))
+    slow = ([arrays[column][row].as_py() for arrays, row in places] for column in range(len(modes)))
     return [next(slow if mode == OBJECTS else fast) for mode in modes]
 
 
