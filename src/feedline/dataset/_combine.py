@@ -10,6 +10,7 @@ from feedline.dataset._dataset import Dataset
 from feedline.dataset._joined import Concatenated, Zipped
 from feedline.dataset._mix import Mixed, MixSource
 from feedline.dataset._order import Stored
+from feedline.dataset._pairing import pair_by_stem, warn_of_mismatched_stems
 from feedline.dataset._repeat import Chained
 from feedline.dataset._stream import Stream
 from feedline.errors import ConfigError
@@ -54,19 +55,32 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     return Dataset._of(content, Chained([part._order for part in parts], content.starts.tolist()))
 
 
-def zip(**datasets: Dataset) -> Dataset:
-    """Datasets of equal length side by side: a sample is a dict with one entry for each."""
-    _check_parts("fl.zip", datasets.values())
-    for name, part in datasets.items():
+def zip(**datasets: Dataset | str) -> Dataset:
+    """Datasets side by side: a sample is a dict with one entry for each.
+
+    They are paired by position, and so need equal lengths. With `on="path"` they are paired by the stem of that field,
+    in the order of the first. A dataset that is passed as `on` is an entry like any other.
+    """
+    # `on` is no parameter of its own, since a dataset of that name must keep its place: saved states depend on it.
+    field = str(datasets.pop("on")) if isinstance(datasets.get("on"), str) else None
+    parts = dict(builtins.zip(datasets, _check_parts("fl.zip", datasets.values()), strict=True))
+    for name, part in parts.items():
         if not isinstance(part._order, Stored):
             raise ConfigError(
                 f"{name} was shuffled, ordered or repeated before fl.zip, which would break the pairs; "
                 "write fl.zip(a=a, b=b).shuffle()"
             )
-    sizes = {name: len(part) for name, part in datasets.items()}
+    if field is not None:
+        return Dataset._of(Zipped(pair_by_stem(parts, field)))
+    sizes = {name: len(part) for name, part in parts.items()}
     if len(set(sizes.values())) > 1:
-        raise ConfigError(f"fl.zip needs equal lengths, and these are {sizes}")
-    return Dataset._of(Zipped({name: part._content for name, part in datasets.items()}))
+        raise ConfigError(
+            f"fl.zip needs equal lengths, and these are {sizes}; for files, "
+            'fl.zip(on="path", ...) names those that have no partner'
+        )
+    contents = {name: part._content for name, part in parts.items()}
+    warn_of_mismatched_stems(contents)
+    return Dataset._of(Zipped(contents))
 
 
 def mix(datasets: Mapping[str, Dataset], *, weights: Mapping[str, float] | None = None) -> Dataset:

@@ -11,6 +11,7 @@ import numpy as np
 from feedline._native import files as native
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
+from feedline.sources._sidecars import SidecarTable
 from feedline.storage._left_out import Chooser
 from feedline.storage._progress import Progress
 from feedline.storage._urls import child, is_url, redact
@@ -34,16 +35,28 @@ _KINDRED = {
 
 
 def list_folder(
-    root: str, inside: Inside | None, suffixes: tuple[str, ...], options: Mapping[str, Any], what: str
+    root: str,
+    inside: Inside | None,
+    suffixes: tuple[str, ...],
+    options: Mapping[str, Any],
+    what: str,
+    sidecar_suffixes: tuple[str, ...] = (),
 ) -> dict[str, Any]:
-    """`inside` is where `root` leads if that is in an archive. `left_out` is a warning, or empty."""
+    """`inside` is where `root` leads if that is in an archive. `left_out` and `orphans` are warnings, or empty.
+
+    The arrays have the samples' files and then any sidecars. `samples` is a digest of the first, and `contents` of all.
+    """
     if not inside and not is_url(root) and os.path.isfile(root):
         raise SourceError(f"{root} is a file, and no zip archive; give the folder that holds the {what}")
     text, sizes, stamps, inodes = bytearray(), bytearray(), bytearray(), bytearray()
     counts: dict[str, int] = {}
     seekable, chooser = True, Chooser(suffixes, _KINDRED[what])
+    sidecars = SidecarTable(sidecar_suffixes, chooser.takes)
+    wanted = (lambda name: sidecars.takes(name) or chooser(name)) if sidecar_suffixes else chooser
     with Progress(f"listing {redact(root)}", None) as progress:
-        for folder in walk_archive(root, inside, chooser) if inside else walk(root, options, chooser):
+        for folder in walk_archive(root, inside, wanted) if inside else walk(root, options, wanted):
+            if sidecar_suffixes:
+                folder = sidecars.split_off(folder)
             top = folder.path.partition("/")[0]
             counts[top] = counts.get(top, 0) + len(folder.names)
             chooser.broken_links += folder.broken_links
@@ -61,13 +74,23 @@ def list_folder(
     empty = [top for top, count in counts.items() if top and not count]
     counts = {top: count for top, count in counts.items() if count}
     if not counts:
-        raise SourceError(f"{redact(root)} holds no {what} ({', '.join(suffixes)}){'. ' * bool(left_out)}{left_out}")
+        none = f"{redact(root)} holds no {what} ({', '.join(suffixes)})"
+        raise SourceError(". ".join(filter(None, [none, left_out, sidecars.describe_orphans()])))
     strays = []
     if "" in counts and 2 * counts[""] < sum(counts.values()):  # they come first
         *strays, text = text.split(b"\0", counts.pop(""))
         del sizes[: 8 * len(strays)], stamps[: 8 * len(strays)], inodes[: 8 * len(strays)]
-    contents = digest(text, sizes)
+    samples = contents = digest(text, sizes)
+    links = {}
+    if sidecar_suffixes:
+        links["sidecars"] = sidecars.rows(len(sizes) // 8)
+        text += sidecars.text
+        sizes += sidecars.sizes
+        stamps += sidecars.stamps
+        inodes += sidecars.inodes
+        contents = digest(text, sizes, links["sidecars"].tobytes())
     return {
+        **links,
         "text": np.frombuffer(text, np.uint8),
         "edges": np.concatenate([[0], *_ends(np.frombuffer(text, np.uint8))]),
         "sizes": np.frombuffer(sizes, np.int64),
@@ -78,7 +101,9 @@ def list_folder(
         "empty": empty,
         "strays": [os.fsdecode(bytes(name)) for name in strays],
         "left_out": left_out,
+        "orphans": sidecars.describe_orphans(),
         "seekable": seekable,
+        "samples": samples,
         "contents": contents,
         "key": digest(contents.encode(), stamps),
     }

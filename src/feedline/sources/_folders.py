@@ -13,6 +13,7 @@ from feedline.plan._types import Ids
 from feedline.sources._class_map import canonical, read_class_map
 from feedline.sources._folder_table import digest, list_again, list_folder, total_checksum, with_checksums
 from feedline.sources._read_file import read_local
+from feedline.sources._sidecars import MISSING, expected_name
 from feedline.storage._file import File
 from feedline.storage._index import CachedIndex
 from feedline.storage._left_out import warn
@@ -24,7 +25,10 @@ from feedline.workers._context import current
 
 
 class Listing:
-    """The files with one of `suffixes` below `root`. Top-level folders are classes; with none, there are no labels."""
+    """The files with one of `suffixes` below `root`. Top-level folders are classes; with none, there are no labels.
+
+    The files with a suffix in `sidecars` have ids too, which follow those of the samples.
+    """
 
     def __init__(
         self,
@@ -34,6 +38,7 @@ class Listing:
         storage_options: Mapping[str, Any] | None,
         *,
         what: str = "images",
+        sidecars: tuple[str, ...] = (),
     ) -> None:
         self._options = check_options(storage_options)
         archives = Archives(self._options)
@@ -51,21 +56,26 @@ class Listing:
             self._root, inside = child(self._root, top), Inside(inside.archive, top)
         self._archive = inside.archive if inside else None
         self.remote = is_url(self._root) or inside is not None  # as `File.remote`
-        list_files = functools.partial(list_folder, self._root, inside, endings, self._options, what)
+        list_files = functools.partial(list_folder, self._root, inside, endings, self._options, what, sidecars)
         table = list_files()
         self._seekable = table["seekable"]
-        self._count = len(table["sizes"])
-        self.total_bytes = int(table["sizes"].sum())
+        self._count = sum(table["counts"])
+        self.total_bytes = int(table["sizes"][: self._count].sum())
         self._firsts = np.cumsum([0, *table["counts"][:-1]])
         self.classes, self._labels = self._classify(table["tops"], table["counts"], label_of)
         warn(table.pop("left_out"))
+        if orphans := table.pop("orphans"):
+            warn(f"{redact(self._root)}: {orphans}")
         self._warn(table["strays"], table["empty"] if label_of is None else [])
-        self.fingerprint = digest(table["contents"].encode(), b"" if self._labels is None else self._labels.tobytes())
+        # Sidecars are no part of it, so that a run resumes after a caption was mended.
+        self.fingerprint = digest(table["samples"].encode(), b"" if self._labels is None else self._labels.tobytes())
         self.version = [self.fingerprint, table["key"]]
         self._first = {"contents": table["contents"], "key": table["key"], "host": this_host()}
         again = functools.partial(list_again, list_files, self._root, self._first)
         self._index = CachedIndex("listing1", [table["key"]], again, shared=False)
         self._first["checksum"] = total_checksum(self._index.open(lambda: with_checksums(self._root, table)))
+        for number, suffix in enumerate(sidecars):
+            self._warn_of_missing(np.flatnonzero(table["sidecars"][:, number] == MISSING), suffix)
 
     def __len__(self) -> int:
         return self._count
@@ -92,6 +102,11 @@ class Listing:
     def labels(self, ids: Ids) -> Ids | None:
         return None if self._labels is None else self._labels[np.searchsorted(self._firsts, ids, side="right") - 1]
 
+    def sidecars(self, ids: Ids) -> Ids:
+        """A row for each sample, with the id of its sidecar for each suffix, or `MISSING`."""
+        found: Ids = self._index.open()["sidecars"][ids]
+        return found
+
     def files(self, ids: Ids) -> list[File]:
         names, stamps = self.names(ids), self._index.open()["stamps"][ids]
         if self._archive is not None:
@@ -112,7 +127,8 @@ class Listing:
         table = self._index.open()
         if len(data) != table["sizes"][index]:
             message = f"{path} has another size than when its folder was opened, and is read as it is now"
-            current().warn("file resized", f"{message}; a state saved in this run will not fit the folder")
+            effect = "; a state saved in this run will not fit the folder" * (index < self._count)
+            current().warn("file resized", message + effect)
         elif "checksums" in table:
             if native.checksum(data, 0) != int(table["checksums"][index]):
                 raise changed(path)
@@ -133,6 +149,15 @@ class Listing:
             warn(
                 f"{root}: the folders {_some(shifting)} hold no {self._what}, so they are no classes and later "
                 "labels are lower; give class_map to fix the labels"
+            )
+
+    def _warn_of_missing(self, ids: Ids, suffix: str) -> None:
+        if len(ids):
+            [name] = self.names(ids[:1])
+            warn(
+                f"{redact(self._root)}: {len(ids):,} of {self._count:,} {self._what} lack their sidecar, as {name!r} "
+                f"lacks {expected_name(name, suffix)!r}, and will fail when they are read; add the files, or pass "
+                'on_error="replace" to the loader'
             )
 
     def _classify(
