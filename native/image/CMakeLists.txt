@@ -1,7 +1,9 @@
 option(FEEDLINE_LIBJPEG "Decode progressive JPEG with libjpeg-turbo where it is found; OFF leaves that to Pillow" ON)
 
 feedline_module(image
-  module.cpp geometry.cpp kernels.cpp kernels_avx2.cpp kernels_neon.cpp resizer.cpp row_pipeline.cpp
+  module.cpp module_recipe.cpp geometry.cpp kernels.cpp kernels_avx2.cpp kernels_neon.cpp resizer.cpp row_writer.cpp
+  operations.cpp augment_kernels.cpp augment_kernels_avx2.cpp level_tables.cpp augmenter.cpp placement.cpp
+  view_renderer.cpp row_pipeline.cpp
   jpeg_header.cpp huffman.cpp scan.cpp speculative_scanner.cpp seek_index.cpp symbol_table.cpp lanes.cpp
   jpeg_kernels.cpp jpeg_kernels_avx2.cpp jpeg_kernels_neon.cpp reduced_dct.cpp planes.cpp baseline.cpp libjpeg.cpp
   decoder.cpp)

@@ -49,6 +49,11 @@ constexpr T round_up(T value, T unit) {
 
 constexpr Size shrunk(Size size, int by) { return {ceil_div(size.width, by), ceil_div(size.height, by)}; }
 
+// ITU-R BT.601 in 16-bit fixed point.
+constexpr uint8_t luma(int red, int green, int blue) {
+  return static_cast<uint8_t>((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16);
+}
+
 // The finaliser of SplitMix64: a bijection in which every input bit reaches every output bit.
 constexpr uint64_t scramble(uint64_t x) {
   x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;

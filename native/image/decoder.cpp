@@ -25,14 +25,11 @@ bool Decoder::decode(DecodeJob& job, Limits limits) {
   job.file = without_zero_fill(job.file);
   const auto header = accept(job.file, limits);
   if (!header) return false;
-  const int views = recipe_.rule.views;
-  const size_t bytes = recipe_.view_bytes(upright(header->size, header->orientation));
-  if (job.out.size() != bytes * views) throw std::invalid_argument("an output has the wrong size");
-  for (int i = 0; i < views; ++i) targets_[i] = {&job.out[i * bytes], static_cast<ptrdiff_t>(bytes / recipe_.channels)};
-  pipeline_.start(header->size, pixel_of(*header), header->orientation, job.key, 0, views, true);
+  pipeline_.start(header->size, pixel_of(*header), header->orientation, job.key, true);
+  pipeline_.set_targets(job.outs);
   if (seek(job, *header) && decode_baseline(*header)) return true;
   if (!libjpeg_version()) return false;
-  decode_box(job.file, *header, pipeline_.aim(0, targets_), pipeline_, rows_);
+  decode_box(job.file, *header, pipeline_.aim(), pipeline_, rows_);
   return true;
 }
 
@@ -50,13 +47,13 @@ bool Decoder::seek(DecodeJob& job, const JpegHeader& header) {
 }
 
 bool Decoder::decode_baseline(const JpegHeader& header) {
-  const int views = recipe_.rule.views;
+  const int views = pipeline_.views();
   int64_t apart = -kBoxCost;
   for (int i = 0; i < views; ++i) apart += pipeline_.region(i).area() + kBoxCost;
-  const int group = pipeline_.aim(0, targets_).area() <= apart ? views : 1;
+  const int group = pipeline_.aim().area() <= apart ? views : 1;
   for (int first = 0; first < views; first += group) {
-    const Box box = pipeline_.aim(first, std::span(targets_).subspan(first, group));
-    if (!baseline_.decode(header, scan_, index_, box, recipe_.kernels->jpeg, pipeline_)) return false;
+    const Box box = pipeline_.aim(first, group);
+    if (!baseline_.decode(header, scan_, index_, box, pipeline_.kernels().jpeg, pipeline_)) return false;
   }
   return true;
 }

@@ -27,8 +27,8 @@ std::optional<JpegHeader> accept(Bytes file, Limits limits);
 struct DecodeJob {
   Bytes file;
   uint64_t key = 0;
-  std::span<uint8_t> out;  // all of the sample's views
-  Bytes entry;             // from the cache, if it has one
+  Outputs outs;
+  Bytes entry;  // from the cache, if it has one
   bool wants_entry = false;
 
   std::vector<uint8_t> new_entry;  // set if one was wanted, `entry` did not serve, and the file can have one
@@ -38,8 +38,7 @@ struct DecodeJob {
 class Decoder {
  public:
   // A file of under `few_bytes` goes to libjpeg, if there is one, unless it has an entry, is to get one, or shrinks.
-  explicit Decoder(const Recipe& recipe, size_t few_bytes = 0)
-      : recipe_(recipe), few_bytes_(few_bytes), pipeline_(recipe), targets_(recipe.rule.views) {}
+  explicit Decoder(Recipes recipes, size_t few_bytes = 0) : few_bytes_(few_bytes), pipeline_(std::move(recipes)) {}
 
   // False if the file is left to Pillow. Throws BadImage.
   bool decode(DecodeJob& job, Limits limits);
@@ -48,13 +47,11 @@ class Decoder {
   bool seek(DecodeJob& job, const JpegHeader& header);
   bool decode_baseline(const JpegHeader& header);
 
-  const Recipe& recipe_;
   size_t few_bytes_;
   RowPipeline pipeline_;
   Scan scan_;
   SeekIndex index_;
   BaselineDecoder baseline_;
-  std::vector<RenderTarget> targets_;
   std::vector<uint8_t> rows_;
 };
 

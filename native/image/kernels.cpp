@@ -48,7 +48,8 @@ void to_float(const uint8_t* in, const float* gain, const float* bias, float* ou
 }  // namespace
 
 const Kernels& portable_kernels() {
-  static constexpr Kernels kernels{"portable", kPortableJpegKernels, [](RowPass&) {}, resize_row, blend_rows, to_float};
+  static constexpr Kernels kernels{
+      "portable", kPortableJpegKernels, kPortableAugmentKernels, [](RowPass&) {}, resize_row, blend_rows, to_float};
   return kernels;
 }
 

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "augment_kernels.h"
 #include "jpeg_kernels.h"
 
 namespace feedline {
@@ -29,6 +30,7 @@ struct RowPass {
 struct Kernels {
   const char* name;
   const JpegKernels& jpeg;
+  const AugmentKernels& augment;
   void (*prepare)(RowPass& pass);
   // `row` starts at input `filter.begin`.
   void (*resize_row)(const RowPass& pass, const uint8_t* row, uint8_t* out);

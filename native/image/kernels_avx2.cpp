@@ -138,7 +138,8 @@ AVX2 void to_float(const uint8_t* in, const float* gain, const float* bias, floa
 }  // namespace
 
 const Kernels* vector_kernels() {
-  static constexpr Kernels kernels{"AVX2", kVectorJpegKernels, prepare, resize_row, blend_rows, to_float};
+  static constexpr Kernels kernels{
+      "AVX2", kVectorJpegKernels, kAvx2AugmentKernels, prepare, resize_row, blend_rows, to_float};
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") ? &kernels : nullptr;
 }
 

@@ -107,7 +107,8 @@ void to_float(const uint8_t* in, const float* gain, const float* bias, float* ou
 }  // namespace
 
 const Kernels* vector_kernels() {
-  static constexpr Kernels kernels{"NEON", kVectorJpegKernels, prepare, resize_row, blend_rows, to_float};
+  static constexpr Kernels kernels{
+      "NEON", kVectorJpegKernels, kPortableAugmentKernels, prepare, resize_row, blend_rows, to_float};
   return &kernels;
 }
 

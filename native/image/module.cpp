@@ -1,29 +1,15 @@
 // feedline._native.image: checks what Python passes, then works with the GIL released.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include <deque>
 #include <memory>
 
 #include "decoder.h"
+#include "module.h"
 #include "png_decoder.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 using namespace feedline;
 
 namespace {
-
-using Pair = std::pair<int, int>;  // height, width
-using Range = std::pair<double, double>;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
 
 // Holds the contiguous memory of Python objects. It is filled and destroyed with the GIL held.
 class BufferViews {
@@ -40,34 +26,23 @@ class BufferViews {
     return {static_cast<uint8_t*>(view.buf), static_cast<size_t>(view.len)};
   }
 
+  Outputs hold_outputs(nb::handle objects) {
+    Outputs outputs;
+    for (nb::handle object : objects) outputs.push_back(hold(object, PyBUF_WRITABLE));
+    return outputs;
+  }
+
  private:
   std::deque<Py_buffer> views_;
 };
 
-void make_recipe(Recipe* self, Pair size, Crop crop, Range scale, Range ratio, Pair cover, bool flip, int views,
-                 Interpolation interpolation, int channels, bool planar, size_t element, std::vector<float> gain,
-                 std::vector<float> bias, std::vector<uint16_t> halves, bool vector, bool draft) {
-  require((size.first > 0 && size.second > 0) || (size == Pair{0, 0} && crop == Crop::kNone), "bad size");
-  require(cover.first >= size.first && cover.second >= size.second, "the cover is smaller than the size");
-  require(scale.first >= 0 && ratio.first > 0 && ratio.second >= ratio.first && views > 0, "bad crop");
-  require(channels == 1 || channels == 3, "bad channel count");
-  const size_t count = channels;
-  require(element == 1 || (element == 2 && halves.size() == 256 * count) ||
-              (element == 4 && gain.size() == count && bias.size() == count), "bad element type");
-  require(!vector || vector_kernels(), "this processor has no vector kernels");
-  const CropRule rule{{size.second, size.first}, crop, scale, ratio, {cover.second, cover.first}, flip, views};
-  new (self) Recipe{rule, interpolation, channels, planar, element, std::move(gain), std::move(bias), std::move(halves),
-                    vector ? vector_kernels() : &portable_kernels(), draft};
-}
-
 using Picture = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;
 
 // `out` is indexed by view, picture, and then as the recipe's layout says.
-void render(const Recipe& recipe, const std::vector<Picture>& pictures, int orientation, uint64_t key, int first_view,
-           nb::ndarray<nb::ndim<5>, nb::device::cpu> out) {
+void render(const Recipe& recipe, const std::vector<Picture>& pictures, int orientation, uint64_t key,
+            nb::ndarray<nb::ndim<5>, nb::device::cpu> out) {
   require(!pictures.empty() && pictures.size() == out.shape(1), "there must be one output for each picture");
-  const size_t views = recipe.rule.views;
-  require(first_view >= 0 && out.shape(0) > 0 && first_view + out.shape(0) <= views, "no such view");
+  require(out.shape(0) == static_cast<size_t>(recipe.rule.views), "there must be one output for each view");
   require(orientation >= 1 && orientation <= 8, "bad orientation");
   const size_t height = pictures[0].shape(0), width = pictures[0].shape(1), step = pictures[0].shape(2);
   require(height > 0 && width > 0 && height < 1 << 29 && width < 1 << 29, "bad picture size");
@@ -80,25 +55,24 @@ void render(const Recipe& recipe, const std::vector<Picture>& pictures, int orie
             "the pictures must have one shape and contiguous rows");
   }
   const Size stored{static_cast<int>(width), static_cast<int>(height)};
-  const Size size = recipe.rule.result(upright(stored, orientation));
-  const size_t w = size.width, h = size.height, c = recipe.channels;
-  require(out.itemsize() == recipe.element &&
-              (recipe.planar ? out.shape(2) == c && dense(out, 3, h, w) && dense(out, 4, w, 1)
-                             : dense(out, 2, h, w * c) && dense(out, 3, w, c) && dense(out, 4, c, 1)),
-          "the output has the wrong shape, strides or type");
 
   nb::gil_scoped_release released;
-  RowPipeline pipeline(recipe);
-  std::vector<RenderTarget> targets(out.shape(0));
-  const Pixel pixel = step == 1 ? Pixel::kGrey : step == 3 ? Pixel::kRgb : Pixel::kRgbx;
-  pipeline.start(stored, pixel, orientation, key, first_view, static_cast<int>(targets.size()));
+  RowPipeline pipeline({&recipe});
+  pipeline.start(stored, step == 1 ? Pixel::kGrey : step == 3 ? Pixel::kRgb : Pixel::kRgbx, orientation, key);
+  for (int view = 0; view < pipeline.views(); ++view) {
+    const size_t w = pipeline.size(view).width, h = pipeline.size(view).height, c = recipe.channels;
+    require(out.itemsize() == recipe.element &&
+                (recipe.planar ? out.shape(2) == c && dense(out, 3, h, w) && dense(out, 4, w, 1)
+                               : dense(out, 2, h, w * c) && dense(out, 3, w, c) && dense(out, 4, c, 1)),
+            "the output has the wrong shape, strides or type");
+  }
   const auto element = static_cast<int64_t>(recipe.element);
   for (int64_t i = 0; i < std::ssize(pictures); ++i) {
-    for (int64_t view = 0; view < std::ssize(targets); ++view) {
-      targets[view] = {static_cast<uint8_t*>(out.data()) + (view * out.stride(0) + i * out.stride(1)) * element,
-                       out.stride(2) * element};
+    for (int view = 0; view < pipeline.views(); ++view) {
+      uint8_t* data = static_cast<uint8_t*>(out.data()) + (view * out.stride(0) + i * out.stride(1)) * element;
+      pipeline.set_target(view, {data, out.stride(2) * element});
     }
-    pipeline.aim(0, targets);
+    pipeline.aim();
     pipeline.push_picture(pictures[i].data(), pictures[i].stride(0));
   }
 }
@@ -147,20 +121,20 @@ nb::dict new_entries(const std::vector<DecodeJob>& jobs) {
   return entries;
 }
 
-nb::tuple decode(const Recipe& recipe, nb::list files, std::vector<uint64_t> keys, nb::list outs, nb::list entries,
+nb::tuple decode(const Recipes& recipes, nb::list files, std::vector<uint64_t> keys, nb::list outs, nb::list entries,
                  bool wants_entries, bool orient, int64_t max_pixels, size_t few_bytes) {
   require(files.size() == keys.size() && files.size() == outs.size(), "each file needs a key and an output");
   BufferViews buffers;
   std::vector<DecodeJob> jobs = make_jobs(buffers, files, entries, wants_entries);
   for (size_t i = 0; i < jobs.size(); ++i) {
     jobs[i].key = keys[i];
-    jobs[i].out = buffers.hold(outs[i], PyBUF_WRITABLE);
+    jobs[i].outs = buffers.hold_outputs(outs[i]);
   }
   std::vector<size_t> left;
   std::optional<std::pair<size_t, std::string>> failure;
   {
     nb::gil_scoped_release released;
-    const auto decoder = std::make_unique<Decoder>(recipe, few_bytes);
+    const auto decoder = std::make_unique<Decoder>(recipes, few_bytes);
     for (size_t i = 0; i < jobs.size() && !failure; ++i) {
       try {
         if (!decoder->decode(jobs[i], {orient, max_pixels})) left.push_back(i);
@@ -190,7 +164,7 @@ std::vector<std::optional<Pair>> png_sizes(const Recipe& recipe, nb::list files,
   std::vector<Bytes> held;
   for (nb::handle file : files) held.push_back(buffers.hold(file));
   nb::gil_scoped_release released;
-  PngDecoder decoder(recipe, orient, max_pixels);
+  PngDecoder decoder({&recipe}, orient, max_pixels);
   std::vector<std::optional<Pair>> sizes(held.size());
   for (size_t i = 0; i < held.size(); ++i) {
     if (const auto size = decoder.measure(held[i])) sizes[i] = {size->height, size->width};
@@ -198,19 +172,25 @@ std::vector<std::optional<Pair>> png_sizes(const Recipe& recipe, nb::list files,
   return sizes;
 }
 
-nb::list decode_pngs(const Recipe& recipe, nb::list files, std::vector<uint64_t> keys, nb::list outs, bool orient,
+nb::list decode_pngs(const Recipes& recipes, nb::list files, std::vector<uint64_t> keys, nb::list outs, bool orient,
                      int64_t max_pixels) {
   require(files.size() == keys.size() && files.size() == outs.size(), "each file needs a key and an output");
   BufferViews buffers;
-  std::vector<std::pair<Bytes, std::span<uint8_t>>> held;
+  std::vector<std::pair<Bytes, Outputs>> held;
   for (size_t i = 0; i < keys.size(); ++i) {
-    held.emplace_back(buffers.hold(files[i]), buffers.hold(outs[i], PyBUF_WRITABLE));
+    held.emplace_back(buffers.hold(files[i]), buffers.hold_outputs(outs[i]));
   }
   std::vector<std::optional<PngCautions>> cautions(keys.size());
   {
     nb::gil_scoped_release released;
-    PngDecoder decoder(recipe, orient, max_pixels);
-    for (size_t i = 0; i < keys.size(); ++i) cautions[i] = decoder.decode(held[i].first, keys[i], held[i].second);
+    PngDecoder decoder(recipes, orient, max_pixels);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      try {
+        cautions[i] = decoder.decode(held[i].first, keys[i], held[i].second);
+      } catch (const BadImage&) {
+        // It is raised again on Pillow's path, which names the file.
+      }
+    }
   }
   nb::list results;
   for (size_t i = 0; i < keys.size(); ++i) {
@@ -226,32 +206,40 @@ nb::list decode_pngs(const Recipe& recipe, nb::list files, std::vector<uint64_t>
   return results;
 }
 
+std::optional<nb::ndarray<nb::numpy, uint8_t>> png_ids(const Recipe& recipe, nb::handle file, bool orient,
+                                                       int64_t max_pixels) {
+  BufferViews buffers;
+  const Bytes bytes = buffers.hold(file);
+  auto ids = std::make_unique<std::vector<uint8_t>>();
+  std::optional<Size> size;
+  {
+    nb::gil_scoped_release released;
+    size = PngDecoder({&recipe}, orient, max_pixels).read_ids(bytes, *ids);
+  }
+  if (!size) return std::nullopt;
+  const nb::capsule owner(ids.get(), [](void* held) noexcept { delete static_cast<std::vector<uint8_t>*>(held); });
+  const size_t height = size->height, width = size->width;
+  return nb::ndarray<nb::numpy, uint8_t>(ids.release()->data(), {height, width}, owner);
+}
+
 }  // namespace
 
 NB_MODULE(image, m) {
+  nb::set_leak_warnings(false);  // a recipe that a daemon thread holds at exit is no leak
   m.attr("LIBJPEG_VERSION") = libjpeg_version();
   m.attr("VECTOR_KERNELS") = vector_kernels() ? vector_kernels()->name : "";
-  nb::enum_<Crop>(m, "Crop")
-      .value("none", Crop::kNone)
-      .value("center", Crop::kCenter)
-      .value("random_resized", Crop::kRandomResized);
-  nb::enum_<Interpolation>(m, "Interpolation")
-      .value("nearest", Interpolation::kNearest)
-      .value("bilinear", Interpolation::kBilinear)
-      .value("bicubic", Interpolation::kBicubic);
-  nb::class_<Recipe>(m, "Recipe")
-      .def("__init__", make_recipe, "size"_a, "crop"_a, "scale"_a, "ratio"_a, "cover"_a, "flip"_a, "views"_a,
-           "interpolation"_a, "channels"_a, "planar"_a, "element"_a, "gain"_a, "bias"_a, "halves"_a, "vector"_a,
-           "draft"_a);
-  m.def("render", render, "recipe"_a, "pictures"_a, "orientation"_a, "key"_a, "first_view"_a, "out"_a.noconvert());
+  nb::exception<BadImage>(m, "BadImage");
+  bind_recipe(m);
+  m.def("render", render, "recipe"_a, "pictures"_a, "orientation"_a, "key"_a, "out"_a.noconvert());
   m.def("jpeg_size", jpeg_size, "file"_a, "orient"_a, "max_pixels"_a);
   m.def("jpeg_is_whole", jpeg_is_whole, "file"_a);
   m.def("entry_keys", entry_keys, "files"_a);
-  m.def("decode", decode, "recipe"_a, "files"_a, "keys"_a, "outs"_a, "entries"_a, "wants_entries"_a, "orient"_a,
+  m.def("decode", decode, "recipes"_a, "files"_a, "keys"_a, "outs"_a, "entries"_a, "wants_entries"_a, "orient"_a,
         "max_pixels"_a, "few_bytes"_a);
   m.def("build_entries", build_entries, "files"_a, "entries"_a);
   m.attr("LIBDEFLATE_VERSION") = libdeflate_version();
   m.attr("MOST_PNG_NOTE_BYTES") = kMostPngNoteBytes;
   m.def("png_sizes", png_sizes, "recipe"_a, "files"_a, "orient"_a, "max_pixels"_a);
-  m.def("decode_pngs", decode_pngs, "recipe"_a, "files"_a, "keys"_a, "outs"_a, "orient"_a, "max_pixels"_a);
+  m.def("decode_pngs", decode_pngs, "recipes"_a, "files"_a, "keys"_a, "outs"_a, "orient"_a, "max_pixels"_a);
+  m.def("png_ids", png_ids, "recipe"_a, "file"_a, "orient"_a, "max_pixels"_a);
 }

@@ -19,7 +19,7 @@ bool takes_more_memory_than_pillow(const PngHeader& header, int channels) {
 
 std::optional<PngHeader> PngDecoder::accept(Bytes file) {
   const auto header = accept_png(file, orient_, max_pixels_, inflater_);
-  return header && !takes_more_memory_than_pillow(*header, recipe_.channels) ? header : std::nullopt;
+  return header && !takes_more_memory_than_pillow(*header, pipeline_.channels()) ? header : std::nullopt;
 }
 
 std::optional<Size> PngDecoder::measure(Bytes file) {
@@ -27,17 +27,14 @@ std::optional<Size> PngDecoder::measure(Bytes file) {
   return header ? std::optional(upright(header->size, header->orientation)) : std::nullopt;
 }
 
-std::optional<PngCautions> PngDecoder::decode(Bytes file, uint64_t key, std::span<uint8_t> out) {
+std::optional<PngCautions> PngDecoder::decode(Bytes file, uint64_t key, const Outputs& outs) {
   const auto header = accept(file);
   uint8_t* rows = header ? inflate(*header) : nullptr;
   if (!rows) return std::nullopt;
-  const int views = recipe_.rule.views;
-  const size_t bytes = recipe_.view_bytes(upright(header->size, header->orientation));
-  if (out.size() != bytes * views) throw std::invalid_argument("an output has the wrong size");
-  for (int i = 0; i < views; ++i) targets_[i] = {&out[i * bytes], static_cast<ptrdiff_t>(bytes / recipe_.channels)};
   pixels_.start(*header);
-  pipeline_.start(header->size, pixels_.pixel(), header->orientation, key, 0, views);
-  push_rows(*header, rows, pipeline_.aim(0, targets_));
+  pipeline_.start(header->size, pixels_.pixel(), header->orientation, key);
+  pipeline_.set_targets(outs);
+  push_rows(*header, rows, pipeline_.aim());
   return PngCautions{header->colours, pixels_.is_transparent(), pixels_.is_dark()};
 }
 
@@ -63,21 +60,41 @@ uint8_t* PngDecoder::inflate(const PngHeader& header) {
   return rows.data();
 }
 
-// Nothing below the box or right of it is unfiltered, unless a caution may depend on it.
-void PngDecoder::push_rows(const PngHeader& header, uint8_t* rows, Box box) {
+// Unfilters band by band, as far as `needed()` then says, and calls `use(y, row)`.
+template <class Needed, class Use>
+void PngDecoder::for_each_row(const PngHeader& header, uint8_t* rows, Needed needed, Use use) {
   const size_t stride = header.stride();
   const int step = static_cast<int>(header.row_bytes(1));
   for (int y = 0;;) {
-    const Size needed = pixels_.is_undecided() ? header.size : Size{box.right, box.bottom};
-    if (y >= needed.height) return;
-    const int top = std::max(y - 1, 0), bottom = std::min(top + kBandRows, needed.height);
-    unfilter({rows + top * stride, stride, bottom - top, step, header.row_bytes(needed.width)});
-    for (; y < bottom; ++y) {
-      const uint8_t* row = rows + y * stride + 1;
-      if (pixels_.is_undecided()) pixels_.inspect(row);
-      if (y >= box.top && y < box.bottom) pipeline_.push(pixels_.convert(row, box.left, box.right));
-    }
+    const Size size = needed();
+    if (y >= size.height) return;
+    const int top = std::max(y - 1, 0), bottom = std::min(top + kBandRows, size.height);
+    unfilter({rows + top * stride, stride, bottom - top, step, header.row_bytes(size.width)});
+    for (; y < bottom; ++y) use(y, rows + y * stride + 1);
   }
+}
+
+// Nothing below the box or right of it is unfiltered, unless a caution may depend on it.
+void PngDecoder::push_rows(const PngHeader& header, uint8_t* rows, Box box) {
+  const auto needed = [&] { return pixels_.is_undecided() ? header.size : Size{box.right, box.bottom}; };
+  for_each_row(header, rows, needed, [&](int y, const uint8_t* row) {
+    if (pixels_.is_undecided()) pixels_.inspect(row);
+    if (y >= box.top && y < box.bottom) pipeline_.push(pixels_.convert(row, box.left, box.right));
+  });
+}
+
+std::optional<Size> PngDecoder::read_ids(Bytes file, std::vector<uint8_t>& ids) {
+  const auto header = accept(file);
+  if (!header || header->orientation != 1) return std::nullopt;
+  const bool has_ids = header->kind == PngKind::kPalette || (header->kind == PngKind::kGrey && header->depth == 8);
+  uint8_t* rows = has_ids ? inflate(*header) : nullptr;
+  if (!rows) return std::nullopt;
+  const size_t width = header->size.width;
+  ids.resize(width * header->size.height);
+  for_each_row(*header, rows, [&] { return header->size; }, [&](int y, const uint8_t* row) {
+    widen_samples(row, header->depth, std::span(ids).subspan(y * width, width));
+  });
+  return header->size;
 }
 
 }  // namespace feedline

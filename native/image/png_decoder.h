@@ -14,26 +14,28 @@ struct PngCautions {
 // One thread's working memory. A result never depends on what was decoded before.
 class PngDecoder {
  public:
-  PngDecoder(const Recipe& recipe, bool orient, int64_t max_pixels)
-      : recipe_(recipe), orient_(orient), max_pixels_(max_pixels), pipeline_(recipe), targets_(recipe.rule.views) {}
+  PngDecoder(Recipes recipes, bool orient, int64_t max_pixels)
+      : orient_(orient), max_pixels_(max_pixels), pipeline_(std::move(recipes)) {}
 
   // The upright size, unless a look at the chunks is enough to leave the file to Pillow.
   std::optional<Size> measure(Bytes file);
-  // Writes all of the sample's views to `out`. Nothing if the file is left to Pillow.
-  std::optional<PngCautions> decode(Bytes file, uint64_t key, std::span<uint8_t> out);
+  // Writes all of the sample's views to `outs`. Nothing if the file is left to Pillow. Throws BadImage.
+  std::optional<PngCautions> decode(Bytes file, uint64_t key, const Outputs& outs);
+  // Fills `ids` with the palette indexes or the 8-bit grey of a mask that needs no turning, and returns its size.
+  std::optional<Size> read_ids(Bytes file, std::vector<uint8_t>& ids);
 
  private:
   std::optional<PngHeader> accept(Bytes file);
   uint8_t* inflate(const PngHeader& header);
+  template <class Needed, class Use>
+  void for_each_row(const PngHeader& header, uint8_t* rows, Needed needed, Use use);
   void push_rows(const PngHeader& header, uint8_t* rows, Box box);
 
-  const Recipe& recipe_;
   bool orient_;
   int64_t max_pixels_;
   RowPipeline pipeline_;
   Inflater inflater_;
   PngPixels pixels_;
-  std::vector<RenderTarget> targets_;
   Scratch<uint8_t> memory_;
 };
 

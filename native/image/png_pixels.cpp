@@ -35,6 +35,10 @@ bool is_deep_grey(const PngHeader& header) { return header.kind == PngKind::kGre
 
 }  // namespace
 
+void widen_samples(const uint8_t* row, int depth, std::span<uint8_t> out) {
+  for_each_sample(row, depth, 0, out.size(), [to = out.data()](size_t i, unsigned sample) { to[i] = sample; });
+}
+
 void PngPixels::start(const PngHeader& header) {
   header_ = &header;
   transparent_ = false;

@@ -8,6 +8,9 @@
 
 namespace feedline {
 
+// Gives a byte to each of the first samples of a row, which have up to 8 bits.
+void widen_samples(const uint8_t* row, int depth, std::span<uint8_t> out);
+
 class PngPixels {
  public:
   // `header` must outlive the other calls for its image.

@@ -3,11 +3,6 @@
 namespace feedline {
 namespace {
 
-// ITU-R BT.601 in 16-bit fixed point.
-uint8_t luma(const uint8_t* rgb) {
-  return static_cast<uint8_t>((rgb[0] * 19595 + rgb[1] * 38470 + rgb[2] * 7471 + 0x8000) >> 16);
-}
-
 // What is left of the light that black lets through, once a coloured ink has taken its share.
 uint8_t under_ink(int inverted_ink, int inverted_black) {
   return static_cast<uint8_t>(inverted_black - ((255 - inverted_ink) * inverted_black + 127) / 255);
@@ -20,26 +15,48 @@ void scatter(const uint8_t* row, int count, uint8_t* out, ptrdiff_t stride) {
 
 }  // namespace
 
-void RowPipeline::start(Size stored, Pixel pixel, int orientation, uint64_t key, int first, int count,
-                        bool can_shrink) {
+RowPipeline::RowPipeline(Recipes recipes) : recipes_(std::move(recipes)) {
+  if (recipes_.empty()) throw std::invalid_argument("there is no recipe");
+  for (const Recipe* recipe : recipes_) {
+    if (!recipe || recipe->channels != channels()) throw std::invalid_argument("the recipes differ in their channels");
+    views_.resize(views_.size() + recipe->rule.views);
+  }
+}
+
+void RowPipeline::start(Size stored, Pixel pixel, int orientation, uint64_t key, bool can_shrink) {
   pixel_ = pixel;
-  step_ = recipe_.channels == 1 ? 1 : bytes_of(pixel);
+  step_ = channels() == 1 ? 1 : bytes_of(pixel);
   transposed_ = orientation > 4;
   mirror_x_ = orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8;
   mirror_y_ = orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
-  shrink_ = can_shrink && recipe_.draft && recipe_.interpolation != Interpolation::kNearest ? 8 : 1;
-  views_.resize(count);
-  for (int i = 0; i < count; ++i) {
-    views_[i] = choose_view(recipe_.rule, upright(stored, orientation), key, first + i);
-    shrink_ = std::min(shrink_, most_shrink(views_[i]));
+  shrink_ = can_shrink ? 8 : 1;
+  auto planned = views_.begin();
+  for (const Recipe* recipe : recipes_) {
+    for (int number = 0; number < recipe->rule.views; ++number, ++planned) {
+      planned->plan(*recipe, upright(stored, orientation), key, number);
+      shrink_ = std::min(shrink_, planned->most_shrink());
+    }
   }
   stored_ = shrunk(stored, shrink_);
   // The last stored pixel may stick out of the image, and a mirror makes it the first.
   Grid columns{shrink_, mirror_x_ ? stored_.width * shrink_ - stored.width : 0};
   Grid rows{shrink_, mirror_y_ ? stored_.height * shrink_ - stored.height : 0};
   if (transposed_) std::swap(columns, rows);
-  resizers_.resize(count);
-  for (int i = 0; i < count; ++i) resizers_[i].start(recipe_, views_[i], columns, rows, step_);
+  for (ViewRenderer& view : views_) view.start(columns, rows, step_);
+}
+
+void RowPipeline::set_targets(const Outputs& outputs) {
+  if (outputs.size() != recipes_.size()) throw std::invalid_argument("each recipe needs an output");
+  auto view = views_.begin();
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Recipe& recipe = *recipes_[i];
+    const size_t count = recipe.rule.views;
+    for (size_t number = 0; number < count; ++number, ++view) {
+      const size_t bytes = recipe.bytes(view->view().size());
+      if (outputs[i].size() != bytes * count) throw std::invalid_argument("an output has the wrong size");
+      view->set_target({&outputs[i][number * bytes], static_cast<ptrdiff_t>(bytes / recipe.channels)});
+    }
+  }
 }
 
 Box RowPipeline::to_stored(Box box) const {
@@ -49,12 +66,12 @@ Box RowPipeline::to_stored(Box box) const {
   return box;
 }
 
-Box RowPipeline::aim(int first, std::span<const RenderTarget> targets) {
-  aimed_ = std::span(resizers_).subspan(first, targets.size());
+Box RowPipeline::aim(int first, int count) {
+  aimed_ = std::span(views_).subspan(first, count);
   upright_box_ = aimed_[0].region();
-  for (size_t i = 0; i < targets.size(); ++i) {
-    aimed_[i].aim(targets[i]);
-    upright_box_ = upright_box_.joined(aimed_[i].region());
+  for (ViewRenderer& view : aimed_) {
+    view.aim();
+    upright_box_ = upright_box_.joined(view.region());
   }
   rows_ = 0;
   return stored_box_ = to_stored(upright_box_);
@@ -95,7 +112,7 @@ const uint8_t* RowPipeline::convert(const uint8_t* row) {
     row = out;
   }
   if (to_grey) {
-    for (size_t x = 0; x < width; ++x) out[x] = luma(row + x * step);
+    for (size_t x = 0; x < width; ++x) out[x] = luma(row[x * step], row[x * step + 1], row[x * step + 2]);
   }
   return out;
 }
@@ -110,8 +127,8 @@ void RowPipeline::place(const uint8_t* row) {
 }
 
 void RowPipeline::resize(int y, const uint8_t* row) {
-  for (Resizer& resizer : aimed_) {
-    resizer.push(y, row + static_cast<size_t>(resizer.region().left - upright_box_.left) * step_);
+  for (ViewRenderer& view : aimed_) {
+    view.push(y, row + static_cast<size_t>(view.region().left - upright_box_.left) * step_, augmenter_);
   }
 }
 

@@ -1,7 +1,7 @@
-// Turns the rows of a stored image into views: colour conversion, EXIF orientation, then resizing.
+// Turns the rows of a stored image into views: colour conversion, EXIF orientation, then resizing and augmentation.
 #pragma once
 
-#include "resizer.h"
+#include "view_renderer.h"
 
 namespace feedline {
 
@@ -14,18 +14,33 @@ constexpr Size upright(Size stored, int orientation) {
   return orientation > 4 ? Size{stored.height, stored.width} : stored;
 }
 
+// All have the same number of channels.
+using Recipes = std::vector<const Recipe*>;
+// For each recipe, the memory of all its views.
+using Outputs = std::vector<std::span<uint8_t>>;
+
 class RowPipeline {
  public:
-  explicit RowPipeline(const Recipe& recipe) : recipe_(recipe) {}
+  explicit RowPipeline(Recipes recipes);
 
-  // Plans `count` of a sample's views, from number `first`. `orientation` is EXIF's, 1 to 8. If the decoder
-  // `can_shrink`, stored pixels from here on are those of the image shrunk by `shrink()`, rounded up in size.
-  void start(Size stored, Pixel pixel, int orientation, uint64_t key, int first, int count, bool can_shrink = false);
+  int channels() const { return recipes_[0]->channels; }
+  const Kernels& kernels() const { return *recipes_[0]->kernels; }
+  // Those of all recipes, in order.
+  int views() const { return static_cast<int>(views_.size()); }
+
+  // Plans a sample's views, or throws BadImage. `orientation` is EXIF's, 1 to 8. If the decoder `can_shrink`, stored
+  // pixels from here on are those of the image shrunk by `shrink()`, rounded up in size.
+  void start(Size stored, Pixel pixel, int orientation, uint64_t key, bool can_shrink = false);
   int shrink() const { return shrink_; }
-  // The stored pixels that one of the planned views depends on.
-  Box region(int view) const { return to_stored(resizers_[view].region()); }
-  // Sends the next picture to one target for each planned view from `first`, and returns the stored pixels they need.
-  Box aim(int first, std::span<const RenderTarget> targets);
+  Size size(int view) const { return views_[view].view().size(); }
+  // The stored pixels that a view depends on.
+  Box region(int view) const { return to_stored(views_[view].region()); }
+  // Says where views go: all of them, or one.
+  void set_targets(const Outputs& outputs);
+  void set_target(int view, RenderTarget target) { views_[view].set_target(target); }
+  // Sends the next picture to `count` views from `first`, and returns the stored pixels that they need.
+  Box aim(int first, int count);
+  Box aim() { return aim(0, views()); }
   // Takes the rows of that box in order, each from its left edge and followed by kRowSlack readable bytes.
   void push(const uint8_t* row);
   // Pushes that box from a whole stored picture, whose rows need no slack.
@@ -37,15 +52,15 @@ class RowPipeline {
   void place(const uint8_t* row);
   void resize(int y, const uint8_t* row);
 
-  const Recipe& recipe_;
+  Recipes recipes_;
   Size stored_;
   Pixel pixel_ = Pixel::kRgb;
   int shrink_ = 1;
   int step_ = 0;  // bytes to a pixel after conversion
   bool transposed_ = false, mirror_x_ = false, mirror_y_ = false;  // the mirrored axes are the stored ones
-  std::vector<View> views_;
-  std::vector<Resizer> resizers_;
-  std::span<Resizer> aimed_;
+  std::vector<ViewRenderer> views_;
+  std::span<ViewRenderer> aimed_;
+  Augmenter augmenter_;
   Box upright_box_, stored_box_;
   int rows_ = 0;
   std::vector<uint8_t> converted_, turned_, last_rows_;

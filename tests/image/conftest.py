@@ -1,13 +1,13 @@
 import pytest
 
 from feedline._native import image as native
-from feedline.image import _decode
+from feedline.image import _batch
 
 
 @pytest.fixture
 def own_decoder(monkeypatch):
     """Keeps even small JPEGs from going to libjpeg-turbo."""
-    monkeypatch.setattr(_decode, "_FEW_BYTES", 0)
+    monkeypatch.setattr(_batch, "_FEW_BYTES", 0)
 
 
 @pytest.fixture(params=["native", "own", "pillow"])

@@ -8,11 +8,19 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import feedline as fl
 from tests.image.jpegs import assorted_jpegs, decode, encoded, picture
 
 NATIVE = Path(__file__).parents[2] / "native" / "image"
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-FILTERS = ["nearest", "bilinear", "bicubic"]
+FILTERS = ["nearest", "bilinear", "bicubic", "lanczos", "area", "random"]
+# The program has the same list.
+AUGMENT = [
+    fl.image.ColorJitter(brightness=0.5, contrast=0.5, saturation=0.5, hue=0.25),
+    fl.image.GaussianBlur(sigma=(0.5, 2)),
+    fl.image.TrivialAugment(),
+    fl.image.RandAugment(ops=4, fill=0),
+]
 
 pytestmark = [
     pytest.mark.heavy,
@@ -47,12 +55,14 @@ def test_arm_gives_the_same_bytes_with_neon_and_without(tmp_path):
     for key in range(600):
         number = key % len(files)
         size = [int(2 ** rng.uniform(0, 7.5)) for _ in range(2)]
-        kind, grey, planar, floats, draft = rng.integers([3, 2, 2, 2, 2]).tolist()
+        kind, grey, planar, floats, draft, augments = rng.integers([len(FILTERS), 2, 2, 2, 2, 2]).tolist()
         options = {"interpolation": FILTERS[kind], "mode": "L" if grey else "RGB", "layout": "CHW" if planar else "HWC"}
         options |= {"normalize": (0.5, 0.25) if floats else None, "draft": bool(draft), "flip": True}
+        options |= {"augment": AUGMENT, "rotate90": True} if augments else {}
         pixels = decode(files[number], size, key=key, crop="random_resized", **options).tobytes()
         for neon in (0, 1):
-            fields = [f"{number}.jpg", key, *size, kind, 1 if grey else 3, planar, 4 if floats else 1, draft, neon]
+            fields = [f"{number}.jpg", key, *size, kind, 1 if grey else 3, planar, 4 if floats else 1, draft]
+            fields += [augments, neon]
             lines.append(" ".join(map(str, fields)))
             expected.append(pixels)
 

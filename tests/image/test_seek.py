@@ -81,7 +81,7 @@ def test_the_index_changes_no_pixel_of_real_photos(media):
 
 
 def test_a_small_file_gets_an_entry_and_the_same_pixels_where_libjpeg_would_take_it(monkeypatch):
-    monkeypatch.setattr(fl.image._decode, "_FEW_BYTES", len(PHOTO) + 1)
+    monkeypatch.setattr(fl.image._batch, "_FEW_BYTES", len(PHOTO) + 1)
     assert_index_changes_nothing(PHOTO, size=40, **SMALL_CROP)
     assert entries_of([PHOTO]) != [None]
 

@@ -4,15 +4,11 @@
 using namespace feedline;
 
 static std::string by_libjpeg(const Recipe& recipe, Bytes file, const JpegHeader& header, uint64_t key) {
-  const size_t bytes = recipe.view_bytes({});
-  std::vector<uint8_t> out(bytes * recipe.rule.views), rows;
-  std::vector<RenderTarget> targets;
-  for (size_t at = 0; at < out.size(); at += bytes) {
-    targets.push_back({&out[at], static_cast<ptrdiff_t>(bytes / recipe.channels)});
-  }
-  RowPipeline pipeline(recipe);
-  pipeline.start(header.size, pixel_of(header), header.orientation, key, 0, recipe.rule.views);
-  const std::string failure = failure_of([&] { decode_box(file, header, pipeline.aim(0, targets), pipeline, rows); });
+  std::vector<uint8_t> out(recipe.bytes(recipe.rule.size) * recipe.rule.views), rows;
+  RowPipeline pipeline({&recipe});
+  pipeline.start(header.size, pixel_of(header), header.orientation, key);
+  pipeline.set_targets({out});
+  const std::string failure = failure_of([&] { decode_box(file, header, pipeline.aim(), pipeline, rows); });
   return failure.empty() ? std::string(out.begin(), out.end()) : failure;
 }
 

@@ -43,9 +43,10 @@ std::string failure_of(Work work) {
 
 // All views of a file, or the cause of its failure.
 inline std::string decoded(const Recipe& recipe, Bytes file, uint64_t key, Bytes entry = {}) {
-  std::vector<uint8_t> out(recipe.view_bytes({}) * recipe.rule.views);
-  DecodeJob job{file, key, out, entry, false, {}};
-  const std::string failure = failure_of([&] { std::make_unique<Decoder>(recipe)->decode(job, kFuzzLimits); });
+  std::vector<uint8_t> out(recipe.bytes(recipe.rule.size) * recipe.rule.views);
+  DecodeJob job{file, key, {out}, entry, false, {}};
+  const auto decoder = std::make_unique<Decoder>(Recipes{&recipe});
+  const std::string failure = failure_of([&] { decoder->decode(job, kFuzzLimits); });
   return failure.empty() ? std::string(out.begin(), out.end()) : failure;
 }
 

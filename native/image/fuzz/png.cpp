@@ -154,24 +154,26 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const uint64_t key = scramble(size);
   const int channels = key % 4 ? 3 : 1;
   const Recipe plain = recipe_for({{0, 0}, Crop::kNone, {1, 1}, {1, 1}, {0, 0}, false, 1}, channels, vector_kernels());
-  PngDecoder decoder(plain, true, kMostPixels);
+  PngDecoder decoder({&plain}, true, kMostPixels);
   const auto upright_size = decoder.measure(file);
   if (!upright_size) return 0;
-  Buffer whole(plain.view_bytes(*upright_size));
-  const auto cautions = decoder.decode(file, key, whole);
+  Buffer whole(plain.bytes(*upright_size));
+  const auto cautions = decoder.decode(file, key, {whole});
 
   const CropRule rule{{5, 4}, Crop::kRandomResized, {0.01, 0.7}, {0.5, 2}, {5, 4}, true, 1};
   const Recipe cropping = recipe_for(rule, channels, vector_kernels());
-  Buffer crop(cropping.view_bytes(*upright_size)), expected(crop.size());
-  const auto crop_cautions = PngDecoder(cropping, true, kMostPixels).decode(file, key, crop);
+  Buffer crop(cropping.bytes(rule.size)), expected(crop.size());
+  std::vector<uint8_t> ids;
+  expect(!decoder.read_ids(file, ids) || cautions, "a mask is refused if its image is");
+  const auto crop_cautions = PngDecoder({&cropping}, true, kMostPixels).decode(file, key, {crop});
   expect(cautions.has_value() == crop_cautions.has_value(), "damage is found whatever the crop");
   if (!cautions) return 0;
   expect(cautions->transparent == crop_cautions->transparent && cautions->dark == crop_cautions->dark,
          "the cautions do not depend on the crop");
-  RowPipeline pipeline(cropping);
-  pipeline.start(*upright_size, channels == 1 ? Pixel::kGrey : Pixel::kRgb, 1, key, 0, 1);
-  const RenderTarget targets[] = {{expected.data(), 0}};
-  pipeline.aim(0, targets);
+  RowPipeline pipeline({&cropping});
+  pipeline.start(*upright_size, channels == 1 ? Pixel::kGrey : Pixel::kRgb, 1, key);
+  pipeline.set_targets({expected});
+  pipeline.aim();
   pipeline.push_picture(whole.data(), upright_size->width * channels);
   expect(crop == expected, "a crop has the pixels of the whole image");
   keep_some(file);

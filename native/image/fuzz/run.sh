@@ -1,5 +1,6 @@
 #!/bin/sh
-# Fuzzes the JPEG walker, decoder and entry loader, and the PNG decoder, with libFuzzer under ASan and UBSan.
+# Fuzzes the JPEG walker, decoder and entry loader, the PNG decoder and augmentation, with libFuzzer under ASan and
+# UBSan.
 # Usage: run.sh [SECONDS [TARGET...]]. It needs clang, the headers of libjpeg-turbo and libdeflate, and a $PYTHON that
 # has feedline.
 # Inputs worth keeping, and any that crash, are left in $FUZZ_DIR.
@@ -7,7 +8,7 @@ set -eu
 cd "$(dirname "$0")/../../.."
 seconds=${1:-600}
 [ $# -gt 0 ] && shift
-[ $# -gt 0 ] || set -- walker decoder entry png
+[ $# -gt 0 ] || set -- walker decoder entry png augment
 out=${FUZZ_DIR:-build/fuzz}
 cxx=${CLANG:-clang++}
 command -v "$cxx" >/dev/null || { echo "Fuzzing needs clang: apt install clang libclang-rt-dev" >&2; exit 1; }
@@ -18,7 +19,7 @@ flags="$flags -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all"
 mkdir -p "$out/objects"
 for source in native/image/*.cpp; do
   object="$out/objects/$(basename "$source" .cpp).o"
-  [ "$source" = native/image/module.cpp ] && continue
+  case $source in native/image/module*) continue ;; esac
   if [ ! -f "$object" ] || [ -n "$(find "$source" native/image/*.h -newer "$object")" ]; then
     # Tracing comparisons helps the fuzzer through a header, and only slows the loops over bits and pixels.
     case $source in *header* | *notes*) trace= ;; *) trace=-fno-sanitize-coverage=trace-cmp ;; esac
@@ -32,6 +33,7 @@ export FUZZ_ACCEPTED="$out/png-accepted"
 mkdir -p "$FUZZ_ACCEPTED"
 
 for target; do
+  mkdir -p "$out/corpus/$target"
   [ "$target" != png ] || png_inputs seed "$out/corpus/png"
   $cxx $flags "native/image/fuzz/$target.cpp" "$out"/objects/*.o -ljpeg -ldeflate -o "$out/$target"
   "$out/$target" -max_total_time="$seconds" -max_len=16384 -timeout=20 -print_final_stats=1 \

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.dataset._columns import Columns, materialize, to_columns
 from feedline.dataset._content import Content
-from feedline.dataset._form import Form
+from feedline.dataset._form import Form, field_form
 from feedline.dataset._ownership import own_result
 from feedline.dataset._protocols import Transform, declared_random, declares, inherits
 from feedline.dataset._request import Request
@@ -102,6 +102,16 @@ class MapMany(_MapStage):
         self.holds_gil |= not releases_gil
         self.needs_seeds |= self._seeded
         self.is_random |= in_random_map if random is None else random
+
+    def form(self) -> Form:
+        form = super().form()
+        if not inherits(self.fn, Transform):
+            return form
+        given = self.children[0].form()
+        result: Form = self.fn._result_form_(given if self.field is None else field_form(given, self.field))
+        if result is None or self.out is None:
+            return form if result is None else result
+        return (form if isinstance(form, dict) else {}) | {self.out: result}
 
     def _apply(self, samples: Iterable[Any], request: Request, runner: StageRunner) -> Iterable[Any]:
         rows, keys = materialize(samples), self._keys(request)

@@ -160,6 +160,10 @@ class Transform(Protocol, metaclass=_RequiredMethodsSuffice):
         """As `numpy.empty`, in the batch's own buffer. Filled and returned, it reaches the trainer with no copy."""
         return _allocate(shape, dtype)
 
+    def _result_form_(self, given: Form) -> Form:
+        """How the results appear in every batch, for inputs of the form `given`."""
+        return None
+
 
 def _allocate(shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
     return current().empty(tuple(shape) if isinstance(shape, Sequence) else (shape,), dtype)

@@ -1,5 +1,33 @@
-"""Decoding of images: encoded bytes become cropped, resized and normalised rows of a batch."""
+"""Decoding of images: encoded bytes become cropped, resized, augmented and normalised rows of a batch."""
 
+from feedline.image._augment import (
+    Affine,
+    ColorJitter,
+    Erase,
+    GaussianBlur,
+    Grayscale,
+    RandAugment,
+    Solarize,
+    TrivialAugment,
+)
+from feedline.image._crops import Crops
 from feedline.image._decode import Decode
+from feedline.image._fit import Fit
+from feedline.image._joint import Joint
+from feedline.image._mixup import Mixup
 
-__all__ = ["Decode"]
+__all__ = [
+    "Affine",
+    "ColorJitter",
+    "Crops",
+    "Decode",
+    "Erase",
+    "Fit",
+    "GaussianBlur",
+    "Grayscale",
+    "Joint",
+    "Mixup",
+    "RandAugment",
+    "Solarize",
+    "TrivialAugment",
+]

@@ -30,7 +30,7 @@ def warn_of_jpeg_profiles(files: list[Any]) -> None:
 
 def warn_of_losses(image: Any, data: Any, *, bits: int | None, lenient: bool) -> None:
     """For a loaded Pillow image, whose pixels this may unload. `bits` is the depth of grey that was scaled to 8."""
-    kind, warn = image.format, current().warn
+    kind, warn = image.format or "Pillow", current().warn
     gamma = image.info.get("gamma") if kind == "PNG" and "srgb" not in image.info else None
     warn_of_colours(data, image.info.get("icc_profile"), gamma)
     if loss := _lost_range(image, bits):

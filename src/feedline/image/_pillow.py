@@ -1,7 +1,10 @@
 """Decoding of whatever the native JPEG and PNG decoders leave."""
 
 import contextlib
+import functools
 import io
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from feedline._native import image as native
 from feedline.errors import SampleError
 from feedline.image._cautions import warn_of_losses
 from feedline.image._notes import png_pixels_are_sound, without_notes
+from feedline.workers._context import current
 
 # Pillow renders these by running another program on the file, or by opening a file nested in it as any format.
 _NEVER = frozenset({"EPS", "WMF", "IPTC"})
@@ -19,6 +23,8 @@ _REMEDY = "replace or remove it"
 _HEIC = (b"ftypheic", b"ftypheix")
 _END_OF_JPEG = b"\xff\xd9"
 _UNDO = {6: 8, 8: 6}  # every other orientation undoes itself
+
+_Convert = Callable[[Image.Image], NDArray[Any]]
 
 
 class _StrictBytesIO(io.BytesIO):
@@ -34,15 +40,35 @@ class _StrictBytesIO(io.BytesIO):
 
 
 def decode(data: Any, *, grey: bool, orient: bool, max_pixels: int) -> tuple[NDArray[np.uint8], int]:
-    """The first frame as stored, in HWC with 1 or 3 channels, and the EXIF orientation that is still to be applied."""
+    """The first frame as stored, in HWC with 1 or 3 channels, and the EXIF orientation that is still to be applied.
+
+    `data` is a file's bytes or a Pillow image.
+    """
+    pixels, orientation = _decode_despite_notes(data, functools.partial(_levels, grey=grey), orient, max_pixels, True)
+    return pixels.reshape(*pixels.shape[:2], -1), orientation
+
+
+def decode_ids(data: Any, *, orient: bool, max_pixels: int) -> tuple[NDArray[Any], int]:
+    """The same for a mask, whose values stay as they are: a palette's indexes, and grey of more than 8 bits."""
+    return _decode_despite_notes(data, _ids, orient, max_pixels, False)
+
+
+def _decode_despite_notes(
+    data: Any, convert: _Convert, orient: bool, max_pixels: int, warns: bool
+) -> tuple[NDArray[Any], int]:
+    if isinstance(data, Image.Image):
+        _check_size(data, max_pixels)
+        # Rows on several threads may share one image that is not loaded yet. Pillow neither copies nor pickles this.
+        with vars(data).setdefault("_feedline_lock", threading.Lock()):
+            return _load(data, b"", None, convert, orient, warns)
     try:
-        return _decode(data, grey, orient, max_pixels)
+        return _decode(data, convert, orient, max_pixels, warns)
     except SampleError:
         # Pillow refuses a whole file for a fault in one of its notes.
         bare = without_notes(bytes(data))
         if len(bare) < len(data):
             with contextlib.suppress(SampleError):
-                return _decode(bare, grey, orient, max_pixels)
+                return _decode(bare, convert, orient, max_pixels, warns)
         raise
 
 
@@ -52,36 +78,53 @@ def describe(data: bytes) -> str:
         return f"{image.format} {image.width}x{image.height} {image.mode}"
 
 
-def _decode(data: Any, grey: bool, orient: bool, max_pixels: int) -> tuple[NDArray[np.uint8], int]:
+def _check_size(image: Image.Image, max_pixels: int) -> None:
+    if image.width * image.height > max_pixels:
+        raise SampleError(
+            f"the image has {image.width} x {image.height} pixels, more than max_pixels={max_pixels:,}; "
+            "raise max_pixels, or remove it"
+        )
+    if not image.width * image.height:
+        raise SampleError(f"the image has no pixels; {_REMEDY}")
+
+
+def _decode(data: Any, convert: _Convert, orient: bool, max_pixels: int, warns: bool) -> tuple[NDArray[Any], int]:
     file = _StrictBytesIO(data)
     with _open(file) as image:
-        if image.width * image.height > max_pixels:
-            raise SampleError(
-                f"the image has {image.width} x {image.height} pixels, more than max_pixels={max_pixels:,}; "
-                "raise max_pixels, or remove it"
-            )
+        _check_size(image, max_pixels)
         if image.format in ("JPEG", "MPO"):
             _vouch_for_jpeg(data, file)
         elif image.format == "PNG" and not png_pixels_are_sound(bytes(data)):
             raise SampleError(f"the PNG file is damaged: its pixel data fails its checksum; {_REMEDY}")
-        # Pillow turns a TIFF upright as it loads it, whatever we want.
-        turned = _orientation(image) if image.format == "TIFF" and not orient else 1
-        try:
+        return _load(image, data, file, convert, orient, warns)
+
+
+def _load(
+    image: Image.Image, data: Any, file: _StrictBytesIO | None, convert: _Convert, orient: bool, warns: bool
+) -> tuple[NDArray[Any], int]:
+    """`file` is `None` for an image that the user opened."""
+    # Pillow turns a TIFF upright as it loads it, whatever we want.
+    turned = _orientation(image) if image.format == "TIFF" and not orient and file else 1
+    try:
+        if file:
             # Many training scripts set this flag, with which Pillow would fill in what a file lacks.
             file.strict = ImageFile.LOAD_TRUNCATED_IMAGES
-            image.load()
-            pixels = _levels(image, grey)
-        except MemoryError:
-            raise
-        except Image.DecompressionBombError as error:
-            raise SampleError(f"{error} Raise PIL.Image.MAX_IMAGE_PIXELS, or remove it") from error
-        except Exception as error:
-            raise SampleError(f"the {image.format} file is truncated or damaged ({error}); {_REMEDY}") from error
-        if image.mode == "P" and image.palette is None:
-            raise SampleError(f"the {image.format} file is damaged: its palette is missing; {_REMEDY}")
-        orientation = _orientation(image) if orient else _UNDO.get(turned, turned)
-        warn_of_losses(image, data, bits=_grey_bits(image), lenient=file.strict)
-        return pixels.reshape(*pixels.shape[:2], -1), orientation
+        image.load()
+        pixels = convert(image)
+    except MemoryError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise SampleError(f"{error} Raise PIL.Image.MAX_IMAGE_PIXELS, or remove it") from error
+    except Exception as error:
+        raise SampleError(f"the {image.format} file is truncated or damaged ({error}); {_REMEDY}") from error
+    if image.mode == "P" and image.palette is None:
+        raise SampleError(f"the {image.format} file is damaged: its palette is missing; {_REMEDY}")
+    orientation = _orientation(image) if orient else _UNDO.get(turned, turned)
+    if warns:
+        # The user has chosen the frame, and looking for others would move it.
+        shown = image if file else image.copy()
+        warn_of_losses(shown, data, bits=_grey_bits(image), lenient=bool(file and file.strict))
+    return pixels, orientation
 
 
 def _vouch_for_jpeg(data: Any, file: _StrictBytesIO) -> None:
@@ -151,6 +194,13 @@ def _levels(image: Image.Image, grey: bool) -> NDArray[np.uint8]:
         image = image.convert("RGB")
     mode = "L" if grey or image.mode in ("1", "L", "LA") else "RGB"
     return np.asarray(image if image.mode == mode else image.convert(mode))
+
+
+def _ids(image: Image.Image) -> NDArray[Any]:
+    if image.format in ("JPEG", "MPO"):
+        current().warn("lossy masks", "some masks are JPEG files, whose compression invents ids; save them as PNG")
+    ids = np.asarray(image)
+    return (ids.view(np.uint8) > 0).view(np.uint8) if image.mode == "1" else ids.astype(ids.dtype.name, copy=False)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -3,7 +3,7 @@
 import functools
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,25 +33,35 @@ class Cautions(NamedTuple):
             _cautions.warn_of_alpha()
 
 
+def measure(recipe: native.Recipe, files: list[Any], orient: bool, max_pixels: int) -> Sequence[tuple[int, int] | None]:
+    """The upright size of each file that may be ours to decode."""
+    return native.png_sizes(recipe, files, orient, max_pixels) if _is_usable() else [None] * len(files)
+
+
 def decode(
-    recipe: native.Recipe,
+    recipes: list[native.Recipe],
     files: list[Any],
     keys: list[int],
-    outs: list[NDArray[Any]],
+    outs: Sequence[Sequence[NDArray[Any]]],
     rows: list[int],
-    allocate: Callable[[int, int], NDArray[Any]] | None,
     orient: bool,
     max_pixels: int,
 ) -> dict[int, Cautions]:
-    """Decodes those of `rows` that are not for Pillow. `allocate` replaces their `outs`, given a height and a width."""
-    if not rows or not native.LIBDEFLATE_VERSION or _pillow_drops_more_notes():
+    """Decodes those of `rows` that are not for Pillow."""
+    if not rows or not _is_usable():
         return {}
     files, keys = [files[row] for row in rows], [keys[row] for row in rows]
-    if allocate:
-        for row, size in zip(rows, native.png_sizes(recipe, files, orient, max_pixels), strict=True):
-            outs[row] = allocate(*size) if size else np.empty(0, np.uint8)
-    results = native.decode_pngs(recipe, files, keys, [outs[row] for row in rows], orient, max_pixels)
+    results = native.decode_pngs(recipes, files, keys, [outs[row] for row in rows], orient, max_pixels)
     return {row: Cautions(*result) for row, result in zip(rows, results, strict=True) if result}
+
+
+def read_ids(recipe: native.Recipe, file: Any, orient: bool, max_pixels: int) -> NDArray[np.uint8] | None:
+    """A mask's palette indexes or 8-bit grey, unless it is for Pillow."""
+    return native.png_ids(recipe, file, orient, max_pixels) if _is_usable() else None
+
+
+def _is_usable() -> bool:
+    return bool(native.LIBDEFLATE_VERSION) and not _pillow_drops_more_notes()
 
 
 def _pillow_drops_more_notes() -> bool:

@@ -101,6 +101,12 @@ class LoaderOptions:
         for name in ("collate", "map_batch", "worker_init"):
             if getattr(self, name) is not None:
                 check_callable(name, getattr(self, name))
+        if isinstance(self.split_by, Mapping) and declares(self.map_batch, "_paired_fields_"):
+            for name in self.split_by.keys() & vars(self.map_batch)["_paired_fields_"]:
+                raise ConfigError(
+                    f"Mixup needs the same rows of its images and labels, and split_by gives {name!r} rows of its own; "
+                    'split all fields alike, as in split_by=("dp", "tp")'
+                )
 
     def _choose_backend(self, *, holds_gil: bool) -> str:
         if self.workers == 0:

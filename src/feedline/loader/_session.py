@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from time import perf_counter
 from typing import Any
 
+from feedline.dataset._protocols import declares
 from feedline.errors import NotReady, SampleError
 from feedline.loader._executor import Executor
 from feedline.loader._info import BatchInfo, make_info
@@ -73,7 +74,7 @@ class LoaderSession:
         shard_spec = self.settle()
         if not self._warned:
             self._warned = True
-            warn_of_surprises(self.schedule, shard_spec)
+            warn_of_surprises(self.schedule, shard_spec, pairs_rows=declares(self.options.map_batch, "_paired_fields_"))
 
     def length(self) -> int | None:
         self._told_steps = self.schedule.length(self.cursor.epoch)

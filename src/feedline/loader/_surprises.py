@@ -8,7 +8,8 @@ from feedline.schedule._fixed import FixedSchedule
 from feedline.topology._shard import ShardSpec
 
 
-def warn_of_surprises(schedule: Schedule, shard_spec: ShardSpec) -> None:
+def warn_of_surprises(schedule: Schedule, shard_spec: ShardSpec, *, pairs_rows: bool) -> None:
+    """`pairs_rows` says that `map_batch` refuses a batch with an odd number of rows."""
     shares, size, messages = shard_spec.ranks * shard_spec.accumulate, schedule.order.size, []
     if schedule.is_empty():
         messages.append(f"the dataset's {size} samples make no step, so the loader yields nothing")
@@ -24,6 +25,11 @@ def warn_of_surprises(schedule: Schedule, shard_spec: ShardSpec) -> None:
             messages.append(
                 f"an epoch's last step has {left} rows for {shares} shares, so some batches will have zero rows; "
                 'if the training step cannot take them, use tail="drop", or tail="pad" and with_info=True'
+            )
+        if pairs_rows and schedule.policy.tail == "keep" and left % (2 * shares):
+            messages.append(
+                f"an epoch's last step has {left} rows for {shares} share(s), and Mixup will fail there on an odd "
+                'batch; use tail="drop", or tail="pad" and with_info=True'
             )
     if 0 < schedule.order.lanes < shard_spec.ranks:
         streams = isinstance(schedule.order, Stream)

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from feedline._checks import check_choice
 from feedline.dataset._protocols import Transform
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, SampleError
 from feedline.image import _arguments as check
-from feedline.image._render import Renderer
+from feedline.image._augment import Augmentation
+from feedline.image._fit import Fit
+from feedline.image._render import CropName, InterpolationName, Renderer
 from feedline.plan._keys import fold
 from feedline.plan._types import Keys
 from feedline.video._cautions import warn_of_findings
@@ -36,7 +38,7 @@ class Clip(Transform):
             the video's start to its end, and crops evenly spaced along the longer side.
         layout: `"TCHW"`, `"THWC"` or `"CTHW"`.
 
-    `size`, `crop`, `flip` and `normalize` are as in `image.Decode`. All frames of a clip have the same crop and flip.
+    The other arguments are as in `image.Decode`. All frames of a clip have the same crop, flip, turn and augmentation.
     """
 
     releases_gil = False  # PyAV takes it back several times for each packet
@@ -49,11 +51,16 @@ class Clip(Transform):
         stride: int = 1,
         sample: Literal["random", "center", "uniform"] = "random",
         views: Sequence[int] | None = None,
-        size: int | Sequence[int] | None = None,
-        crop: Literal["center", "random_resized"] | None = None,
+        size: int | Sequence[int] | Fit | None = None,
+        crop: CropName | None = None,
         flip: bool = False,
         normalize: Literal["imagenet"] | Sequence[Any] | None = None,
         layout: Literal["TCHW", "THWC", "CTHW"] = "TCHW",
+        interpolation: InterpolationName = "bilinear",
+        resize: int | Sequence[int] | None = None,
+        fill: int | Sequence[int] | None = None,
+        rotate90: bool = False,
+        augment: Sequence[Augmentation] = (),
     ) -> None:
         pyav()
         self._frames = check.count("frames", frames, most=2**20)
@@ -67,7 +74,7 @@ class Clip(Transform):
         self._clips, self._crops = (check.count("views", count, most=1024) for count in views or (1, 1))
         self._views = () if views is None else (self._clips * self._crops,)
         self._random_start = sample == "random" and views is None
-        if self._crops > 1 and size is None:
+        if self._crops > 1 and (size is None or isinstance(size, Fit)):
             raise ConfigError(f"views={views!r} takes {self._crops} crops, so it needs a size, such as size=224")
         self._renderer = Renderer(
             size,
@@ -77,7 +84,14 @@ class Clip(Transform):
             views=self._crops,
             normalize=normalize,
             channels_first=layout != "THWC",
+            interpolation=interpolation,
+            resize=resize,
+            fill=fill,
+            rotate90=rotate90,
+            augment=augment,
         )
+        if self._clips > 1:
+            self._renderer.require_one_shape(views)
 
     @functools.cached_property
     def random(self) -> bool:
@@ -91,8 +105,12 @@ class Clip(Transform):
             video = as_video(sample)
             index, media = index_of(video), Media(video)
             warn_of_findings(media, index)
+            try:
+                sizes = [self._renderer.result_size(index.upright_size, fold(key, clip)) for clip in range(self._clips)]
+            except SampleError as error:
+                raise SampleError(f"{media.name}: {error}") from None
             if not size:
-                rows[row] = np.empty(self._shape(*index.upright_size), dtype)
+                rows[row] = np.empty(self._shape(*sizes[0]), dtype)
             self._fill(rows[row], media, index, key)
         return rows
 
