@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from feedline.cli._dataset_sheet import draw_dataset
 from feedline.cli._media_fields import Item, MediaFields, bytes_of
 from feedline.cli._media_kinds import OTHER
-from feedline.cli._sheet import check_sheet_path, write_sheet
+from feedline.cli._sheet import check_sheet_path
 from feedline.cli._sweep import non_negative
 from feedline.cli._target import Target, add_dataset_arguments, first_samples
 from feedline.cli._text import format_count, format_size, say
@@ -49,8 +50,7 @@ def run(args: argparse.Namespace) -> int:
             (name, _shown_media(value, items[name]) if name in items else _shown(value)) for name, value in row.items()
         )
     if args.sheet:
-        # A folder is stored class by class, and any of its files is as cheap to read as the first.
-        drawn = write_sheet(args.sheet, dataset, media, spread=target.is_media)
+        drawn = draw_dataset(args.sheet, dataset, media, target)
         say(f"wrote {format_count(drawn, 'sample')} to {args.sheet}")
     return 0
 

@@ -13,6 +13,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from feedline.cli._batch_sheet import BatchSheet
+from feedline.cli._sheet import check_sheet_path
+from feedline.cli._text import say
 from feedline.errors import ConfigError
 from feedline.loader._loader import Loader
 
@@ -26,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step-ms", type=float, default=0, help="sleep this long after each batch, as a training step")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--trace", metavar="FILE", help="save a trace that Perfetto opens")
+    parser.add_argument("--sheet", metavar="OUT.png", help="also draw the first rows, with their boxes and masks")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,13 +42,16 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError(f"--{name} is {value}; use a number that is at least {least}")
     if args.trace and (Path(args.trace).is_dir() or not Path(args.trace).parent.is_dir()):
         raise ConfigError(f"cannot write a trace to {args.trace}; name a file in a folder that exists")
+    if args.sheet:
+        check_sheet_path(args.sheet)
     with _output_to_stderr() if args.json else contextlib.nullcontext(), _arguments_hidden(args.target):
         loader = _find(args.target)()
         if not isinstance(loader, Loader):
             raise ConfigError(f"{args.target} returned a {type(loader).__name__}; it must return a feedline.Loader")
+        sheet = BatchSheet(loader) if args.sheet else None
         with loader:
             with contextlib.suppress(KeyboardInterrupt):  # an interrupted run still has something to tell
-                _drain(loader, args.seconds, args.batches or math.inf, args.step_ms / 1000)
+                _drain(loader, args.seconds, args.batches or math.inf, args.step_ms / 1000, sheet)
             report = loader.report()
     print(json.dumps(report.to_dict(), indent=2) if args.json else report)
     if args.trace:
@@ -52,6 +59,10 @@ def run(args: argparse.Namespace) -> int:
             report.save_trace(args.trace)
         except OSError as error:
             raise ConfigError(f"cannot write a trace to {args.trace}: {error.strerror}") from error
+    if sheet is not None:
+        with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+            for line in sheet.write(args.sheet):
+                say(line)
     return 0
 
 
@@ -123,11 +134,13 @@ def _import_file(path: Path) -> object:
     return module
 
 
-def _drain(loader: Loader, seconds: float, batches: float, step: float) -> None:
+def _drain(loader: Loader, seconds: float, batches: float, step: float, sheet: BatchSheet | None) -> None:
     count, deadline = 0, math.inf
     while True:
         before = count
-        for _ in loader:
+        for batch in loader:
+            if sheet is not None:
+                sheet.add(batch)
             count += 1
             deadline = min(deadline, time.monotonic() + seconds)
             if count >= batches or time.monotonic() >= deadline:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -159,6 +160,13 @@ class Target:
         else:
             dataset = self._loose_media()
         return self._following_paths(dataset) if self._args.path_field else dataset
+
+    def open_with_sidecars(self, sidecars: dict[str, str]) -> "fl.Dataset | None":
+        """For a folder of images, the samples of `open` with sidecars that they may well lack."""
+        if self.format != "images" or self._folder is None:
+            return None
+        with warnings.catch_warnings(action="ignore"):  # `open` has given those that matter
+            return fl.read_images(self._folder, sidecars=sidecars, storage_options=self._options)
 
     def _loose_media(self) -> "fl.Dataset":
         if self.format == "videos":

@@ -3,9 +3,13 @@
 import sys
 
 
+def printable(text: str) -> str:
+    """Names and values come from the data, so their control characters are spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def say(line: str) -> None:
-    """Prints one line. Names and values come from the data, so their control characters are spelled out."""
-    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+    line = printable(line)
     encoding = sys.stdout.encoding or "utf-8"
     print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
