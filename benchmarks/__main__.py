@@ -1,4 +1,4 @@
-"""Runs benchmarks: each `bench_<name>.py` has a `run(options)`."""
+"""Runs benchmarks: each `bench_<name>.py` has a `run(options)`, which may return a failure to report at the end."""
 
 import argparse
 import importlib
@@ -29,5 +29,6 @@ if __name__ == "__main__":
         os.environ.update(OFFLINE, FEEDLINE_CACHE=os.path.join(temporary, "cache"))
         images, against = args.images and os.path.abspath(args.images), args.against and earlier.build(args.against)
         options = Options(images, args.seconds, args.rounds, scratch, args.only, against)
-        for name in args.names or NAMES:
-            importlib.import_module(f"benchmarks.bench_{name}").run(options)
+        results = [importlib.import_module(f"benchmarks.bench_{name}").run(options) for name in args.names or NAMES]
+    if failures := [result for result in results if result]:
+        raise SystemExit("\n".join(failures))
