@@ -58,6 +58,7 @@ def read_parquet(
 
 class ParquetSource(ColumnarSource):
     index_kind = "parquet1"
+    indexing_reads_all = False
 
     def __init__(self, files: Sequence[File], columns: Any, *, raw: bool = False) -> None:
         super().__init__(files, _index, columns, raw)
