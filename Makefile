@@ -11,7 +11,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find native -type f)
 demo: .venv-demo/built
 	.venv-demo/bin/feedline demo $(FOLDER)
 
-test: lint
+test: lint .venv-test/tokenizers-1/installed
 	.venv-test/bin/pytest -n 2 -m "not heavy" $(ARGS)
 
 test-heavy: .venv-test/built .venv-test/frameworks
@@ -20,7 +20,7 @@ test-heavy: .venv-test/built .venv-test/frameworks
 test-minimum: .venv-minimum/built
 	.venv-minimum/bin/pytest -n 2 $(ARGS)
 
-test-all: lint .venv-test/frameworks .venv-minimum/built
+test-all: lint .venv-test/frameworks .venv-test/tokenizers-1/installed .venv-minimum/built
 	.venv-test/bin/pytest -n 2 $(ARGS)
 	$(MAKE) test-minimum
 
@@ -79,6 +79,12 @@ endef
 
 .venv-test/frameworks: requirements/constraints.txt requirements/frameworks.txt .venv-test/requirements
 	$(call install_locked,frameworks)
+
+# Transformers needs tokenizers 0.x, so 1.x gets a folder of its own, which one test puts on the path.
+.venv-test/tokenizers-1/installed: requirements/tokenizers-1.txt | .venv-test/pyvenv.cfg
+	rm -rf $(@D)
+	.venv-test/bin/pip install --quiet --no-deps --target $(@D) --requirement $<
+	touch $@
 
 .venv-minimum/requirements: requirements/constraints-minimum.txt $(LISTS) | .venv-minimum/pyvenv.cfg
 	$(call install_locked,minimum)

@@ -12,7 +12,7 @@ import pytest
 import feedline as fl
 
 REFERENCE = Path(__file__).parent.parent / "docs" / "api.md"
-MODULES = ["feedline", "feedline.image", "feedline.video", "feedline.testing", "feedline.torch", "feedline.compat"]
+MODULES = ["feedline", *(f"feedline.{name}" for name in ("image", "video", "text", "testing", "torch", "compat"))]
 
 
 def signature(function):
@@ -60,16 +60,17 @@ def run(code):
 def test_importing_and_loading_import_no_framework():
     loaded = run(
         "import sys, feedline as fl, feedline.compat\n"
-        "fl.image.Decode(8), fl.video, fl.read_images, fl.read_tar, list(fl.Loader(range(4), 2))\n"
+        "fl.image.Decode(8), fl.video, fl.text, fl.read_images, fl.read_tar, list(fl.Loader(range(4), 2))\n"
         "print(*sys.modules)"
     ).split()
-    assert not {"torch", "jax", "paddle", "ray", "pyarrow", "av", "datasets"} & set(loaded)
+    assert not {"torch", "jax", "paddle", "ray", "pyarrow", "av", "datasets", "tokenizers", "jinja2"} & set(loaded)
 
 
 @pytest.mark.parametrize(
     ("missing", "use", "extra"),
     [
         ("av", "fl.video.Reader(b'data')", "video"),
+        ("huggingface_hub", "fl.text.Tokenize('org/model')", "text"),
         ("datasets", "fl.read_hf('.')", "hf"),
         ("s3fs", "fl.read_images('s3://bucket/photos')", "s3"),
         ("gcsfs", "fl.read_images('gs://bucket/photos')", "gcs"),

@@ -7,9 +7,10 @@ from feedline.errors import ConfigError, FeedlineError, NotReady, SampleError, S
 
 if TYPE_CHECKING:
     from feedline import compat as compat
-    from feedline import image, testing, video
+    from feedline import image, testing, text, video
     from feedline import torch as torch
     from feedline.collation._pad import pad_collate
+    from feedline.collation._varlen import varlen_collate
     from feedline.dataset._columns import Columns
     from feedline.dataset._combine import concat, mix, zip
     from feedline.dataset._dataset import Dataset
@@ -64,6 +65,8 @@ __all__ = [
     "read_tokens",
     "read_videos",
     "testing",
+    "text",
+    "varlen_collate",
     "video",
     "zip",
 ]
@@ -92,9 +95,10 @@ _HOMES = {
     "read_tar": "sources._tar",
     "read_tokens": "sources._tokens",
     "read_videos": "sources._videos",
+    "varlen_collate": "collation._varlen",
     "zip": "dataset._combine",
 }
-_SUBMODULES = ("compat", "image", "testing", "torch", "video")
+_SUBMODULES = ("compat", "image", "testing", "text", "torch", "video")
 
 
 def __dir__() -> list[str]:
