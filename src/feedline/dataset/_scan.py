@@ -53,6 +53,14 @@ def measure_samples(content: Content, fn: Callable[[Any], int], cache_key: str |
 
 def _scan(content: Content, operation: str, fn: Callable[[Any], Any], cache_key: str | None, backend: str) -> Any:
     check_callable(f"{operation}'s argument", fn)
+    check_pass(content, operation, cache_key, backend)
+    scan = ScanJob(content, operation, fn)
+    if cache_key is None:
+        return np.concatenate([np.empty(0, np.int64), *run_scan(scan, backend, scan.chunks)])
+    return cached_scan(scan, backend, cache_key)
+
+
+def check_pass(content: Content, operation: str, cache_key: str | None, backend: str) -> None:
     check_choice("backend", backend, ("auto", "thread", "process", "ray"))
     if cache_key is not None and not (isinstance(cache_key, str) and cache_key):
         raise ConfigError(f'cache_key={cache_key!r} must be a name for what the function does, such as "english-v1"')
@@ -61,7 +69,3 @@ def _scan(content: Content, operation: str, fn: Callable[[Any], Any], cache_key:
             f"{operation} looks at each sample once, so it cannot follow a random transform, whose results change "
             f"every pass; write ds.{operation}(...).random_map(...)"
         )
-    scan = ScanJob(content, operation, fn)
-    if cache_key is None:
-        return np.concatenate([np.empty(0, np.int64), *run_scan(scan, backend, scan.chunks)])
-    return cached_scan(scan, backend, cache_key)

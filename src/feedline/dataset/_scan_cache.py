@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from feedline.dataset._code_digest import PYTHON, code_digest
+from feedline.dataset._content import Content
 from feedline.dataset._map import MapEach, MapMany
-from feedline.dataset._scan_job import ScanJob, run_scan
+from feedline.dataset._scan_job import ScanJob, ids_of, run_scan
 from feedline.errors import SampleError
 from feedline.plan._types import Ids
 from feedline.storage import _cache
@@ -25,18 +26,29 @@ def cached_scan(scan: ScanJob, backend: str, cache_key: str) -> IndexArray:
     # Format 1 has only these four parts, which other files of the same names and sizes share.
     loose_key = (scan.operation, cache_key, content.fingerprint(), content.size)
     key = (*loose_key, *content.version())
-    code = code_digest([*(node.fn for node in content.walk() if isinstance(node, MapEach | MapMany)), scan.fn])
+    code = code_of(content, scan.fn)
     spent: list[_cache.Key] = []
     index = CachedIndex(_KIND, key, functools.partial(_build, scan, backend, key, code, spent), copy_small=True)
-    if index.open().get("python") == PYTHON and index["code"] != code:
-        warnings.warn(
-            f"{scan.stage.label} takes the result cached under cache_key={cache_key!r}, which other code made; "
-            "change the key if the result should change",
-            stacklevel=5,
-        )
+    if is_by_other_code(index.open(), code):
+        warnings.warn(describe_other_code(scan.stage.label, cache_key), stacklevel=5)
     for spent_key in spent:
         _cache.discard(_KIND, spent_key)
     return IndexArray(index, "values")
+
+
+def code_of(content: Content, *others: Any) -> str:
+    return code_digest([*(node.fn for node in content.walk() if isinstance(node, MapEach | MapMany)), *others])
+
+
+def is_by_other_code(entry: Mapping[str, Any], code: str) -> bool:
+    return bool(entry.get("python") == PYTHON and entry["code"] != code)
+
+
+def describe_other_code(label: str, cache_key: str) -> str:
+    return (
+        f"{label} takes the result cached under cache_key={cache_key!r}, which other code made; "
+        "change the key if the result should change"
+    )
 
 
 def _build(scan: ScanJob, backend: str, key: tuple[Any, ...], code: str, spent: list[_cache.Key]) -> dict[str, Any]:
@@ -64,7 +76,7 @@ def _build(scan: ScanJob, backend: str, key: tuple[Any, ...], code: str, spent: 
 
 
 def _chunk(scan: ScanJob, chunk: int, found: Ids | None) -> dict[str, Ids]:
-    return {"values": scan.run_here(scan.ids(chunk)) if found is None else found}
+    return {"values": scan.run_here(ids_of(scan.span(chunk))) if found is None else found}
 
 
 def _fits(scan: ScanJob, values: Ids) -> bool:
