@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from feedline._ordered_map import ordered_map
+from feedline.sources._warn import warn_caller
 from feedline.storage._file import File
 from feedline.storage._index import CachedIndex
 from feedline.storage._progress import Progress
-from feedline.storage._store import SHARED_VARIABLE, shared_store
+from feedline.storage._store import SHARED_VARIABLE, shared_store, size_text
 from feedline.workers._cpus import usable_cpus
 from feedline.workers._open import open_pool
 
@@ -20,6 +21,7 @@ BuildFileIndex: TypeAlias = Callable[..., Mapping[str, Any]]
 _MAX_OPEN = 4096
 _REMOTE_THREADS = 16
 _WORTH_PROCESSES = 64 << 20
+_LARGE_DOWNLOAD = 10 * 10**9
 _chosen: contextvars.ContextVar[tuple[Any, int | None]] = contextvars.ContextVar("backend", default=(None, None))
 
 
@@ -87,20 +89,45 @@ class _FileJob:
 
 
 def index_files(
-    kind: str, build: BuildFileIndex, files: Sequence[File], *settings: Any, holds_gil: bool = False
+    kind: str,
+    build: BuildFileIndex,
+    files: Sequence[File],
+    *settings: Any,
+    holds_gil: bool = False,
+    reads_all: bool = False,
 ) -> FileIndexes:
     """Builds the missing indexes. `build` returns what `storage._cache.arrays` takes, and `settings` join the key.
 
-    Where `build` `holds_gil`, much data is indexed in processes.
+    Where `build` `holds_gil`, much data is indexed in processes. Where it `reads_all` of a file, a large download
+    gets a warning first, unless it was asked for with `indexing_on`, as the commands that go through all files do.
     """
     handle_of = functools.partial(_handle, kind, build, settings)
     indexes = FileIndexes(handle_of, files)
     missing = [number for number in range(len(files)) if not indexes.handle(number).open_if_built()]
+    if reads_all and _chosen.get()[0] is None:
+        _warn_of_download([files[number] for number in missing])
     work = functools.partial(_build_index, handle_of)
     results = map_files(work, [files[number] for number in missing], holds_gil=holds_gil)
     for index, number in zip(results, missing, strict=True):
         indexes.handle(number).open(index.copy)
     return indexes
+
+
+def _warn_of_download(files: Sequence[File]) -> None:
+    sizes = [size for file in files if (size := _download_size(file)) > 0]
+    if sum(sizes) > _LARGE_DOWNLOAD:
+        count = "a remote file" if len(sizes) == 1 else f"{len(sizes):,} remote files"
+        warn_caller(
+            f"indexing {count} is about to download up to {size_text(sum(sizes))} before the first sample; pass "
+            "stream=True to start at once without an index, or build the indexes ahead of time with `feedline index`"
+        )
+
+
+def _download_size(file: File) -> int:
+    """`File.remote` does not tell, since it also holds for the members of a local archive."""
+    if file.member is not None:
+        return file.member.packed if _download_size(file.member.archive) else 0
+    return file.size if file.remote else 0
 
 
 def map_files(

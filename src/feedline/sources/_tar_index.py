@@ -47,7 +47,7 @@ def index_shards(files: Sequence[File]) -> dict[str, Any]:
     `unnamed`, which older entries lack, has the shard, count and first path of members that name no field.
     """
     keep = sum(file.size for file in files if file.remote) <= local_store().limit // 2
-    shards = index_files("tar1", functools.partial(_index_shard, keep=keep), files)
+    shards = index_files("tar1", functools.partial(_index_shard, keep=keep), files, reads_all=True)
     numbers: dict[str, int] = {}
     unnamed: list[tuple[int, int, str]] = []
 

@@ -2,9 +2,6 @@
 
 import itertools
 import json
-import os
-import sys
-import warnings
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -29,6 +26,7 @@ from feedline.sources._tables._types import (
     raw_batch_form,
     records,
 )
+from feedline.sources._warn import warn_caller as warn_caller
 from feedline.storage import _cache
 from feedline.storage._file import File
 from feedline.storage._paths import fingerprint
@@ -69,15 +67,6 @@ def format_names(names: Any) -> str:
     return ", ".join(shown[:20]) + (f" and {len(shown) - 20} more" if len(shown) > 20 else "")
 
 
-def warn_caller(message: str) -> None:
-    """Warns from the nearest frame outside feedline."""
-    package = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
-
-
 def altered_message(names: Sequence[str]) -> str:
     return (
         f"the objects in the column {format_names(names)} are brought to one type: each gets the keys that it lacks, "
@@ -96,6 +85,7 @@ class TableSource(Source):
     releases_gil = True
     index_kind: ClassVar[str]
     indexing_holds_gil: ClassVar[bool] = False
+    indexing_reads_all: ClassVar[bool] = True
 
     def __init__(
         self, files: Sequence[File], build: Callable[..., Mapping[str, Any]], columns: Any, raw: bool, **settings: Any
@@ -107,7 +97,14 @@ class TableSource(Source):
         self._asked = column_names(columns)
         self._settings = json.dumps({"columns": self._asked, **settings})
         for kind in (self.index_kind, f"{self.index_kind}-revised"):
-            self._indexes = index_files(kind, build, self._files, self._settings, holds_gil=self.indexing_holds_gil)
+            self._indexes = index_files(
+                kind,
+                build,
+                self._files,
+                self._settings,
+                holds_gil=self.indexing_holds_gil,
+                reads_all=self.indexing_reads_all,
+            )
             if not any(map(self._is_outdated, range(len(self._files)))):
                 break
         self.fingerprint = fingerprint(self._files, self._settings)
