@@ -62,7 +62,7 @@ def codec_of(head: bytes) -> str | None:
 def _inflate(file: File, codec: str, out: BinaryIO) -> None:
     with (
         open_file(file, cached=False) as source,
-        _decoder(codec, source) as decoder,
+        open_decoder(codec, source) as decoder,
         Progress(f"decompressing {file}", file.size >> 20, unit="MiB") as progress,
     ):
         consumed = 0
@@ -82,7 +82,7 @@ def _inflate(file: File, codec: str, out: BinaryIO) -> None:
             raise SourceError(f"{file} is a truncated or damaged {codec} file ({error}); fetch it again") from None
 
 
-def _decoder(codec: str, source: BinaryIO) -> Any:
+def open_decoder(codec: str, source: BinaryIO) -> Any:
     if codec == "zstd":
         import pyarrow
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from feedline.errors import ConfigError, SourceError
 from feedline.storage import _cache
-from feedline.storage._file import LFS_MAGIC, LFS_MAX_BYTES, File, Missing, Witness, lfs_message
+from feedline.storage._file import LFS_MAGIC, LFS_MAX_BYTES, UNKNOWN, File, Missing, Witness, lfs_message
 from feedline.storage._left_out import UNFINISHED, Chooser, doubts, is_marker, warn
 from feedline.storage._read import read_once
 from feedline.storage._stat import stat_local, stat_remote
@@ -31,7 +31,7 @@ from feedline.storage._urls import (
     split_query,
 )
 from feedline.storage._versions import WITNESS_BYTES, take_witness, this_host
-from feedline.storage._walk import walk
+from feedline.storage._walk import MANY_NAMES, leaving_sizes_unknown, walk
 from feedline.storage._zip import Archives
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -41,13 +41,19 @@ _BY_PATTERN = "to read files named otherwise, give a pattern such as '*', or '**
 
 
 def resolve(
-    paths: Any, suffixes: Sequence[str], storage_options: Mapping[str, Any] | None, *, compressed: bool = False
+    paths: Any,
+    suffixes: Sequence[str],
+    storage_options: Mapping[str, Any] | None,
+    *,
+    compressed: bool = False,
+    names_only: bool = False,
 ) -> list[File]:
     """The files of a path, folder, glob, brace pattern or URL, or of a list of these.
 
     Lists and braces keep their order; folders and globs are sorted. `suffixes` choose among a folder's files, and
     `compressed` also takes them with a further suffix such as `.gz`. A name that exists is never read as a pattern.
-    A zip archive is a folder.
+    A zip archive is a folder. With `names_only` no file is opened, and where many remote files would each cost a
+    request, their sizes are `UNKNOWN`.
     """
     options = check_options(storage_options)
     several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping)
@@ -59,11 +65,17 @@ def resolve(
     endings = tuple(s.lower() + extra for s in suffixes for extra in ("", *(COMPRESSED_SUFFIXES if compressed else ())))
     archives = Archives(options)
     targets = [_in_full(target, archives) for path in given for target in _spell_out(path)]
+    if names_only and len(targets) >= MANY_NAMES:
+        targets = [_taken_for_a_file(target, endings, archives, options) for target in targets]
     files = []
-    for target, found in zip(targets, _look_up(targets, archives, options), strict=True):
-        files += (
-            [found] if isinstance(found, File) else _expand(str(target), found, endings, suffixes, archives, options)
-        )
+    with leaving_sizes_unknown(names_only):
+        for target, found in zip(targets, _look_up(targets, archives, options), strict=True):
+            if isinstance(found, File):
+                files.append(found)
+            else:
+                files += _expand(str(target), found, endings, suffixes, archives, options)
+    if names_only:
+        return _name_files(files)
     for file in files:
         _refuse_pointer(file)
     return _name_files(_with_witnesses(files))
@@ -94,6 +106,16 @@ def in_full(path: str, archives: Archives) -> str:
 
 def _in_full(path: str | File, archives: Archives) -> str | File:
     return path if isinstance(path, File) else in_full(path, archives)
+
+
+def _taken_for_a_file(
+    target: str | File, endings: tuple[str, ...], archives: Archives, options: Mapping[str, Any]
+) -> str | File:
+    if isinstance(target, File) or not is_url(target) or archives.find(target):
+        return target
+    base = split_query(target)[0]
+    is_plain = base.lower().endswith(endings) and not WILDCARD.search(base)
+    return File(target, "", UNKNOWN, 0, options) if is_plain else target
 
 
 def _with_witnesses(files: list[File]) -> list[File]:

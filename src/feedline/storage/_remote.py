@@ -136,9 +136,12 @@ def _warn_unversioned(server: str) -> None:
 
 
 async def walk(
-    url: str, options: Mapping[str, Any], wanted: Callable[[str], bool], depth: int | None = None
+    url: str, options: Mapping[str, Any], wanted: Callable[[str], bool], depth: int | None, too_many: int | None
 ) -> dict[str, FileStat]:
-    """The files below a folder whose relative names are `wanted`, junk aside."""
+    """The files below a folder whose relative names are `wanted`, junk aside.
+
+    What the listing does not say of a file is asked for, unless that takes `too_many` requests.
+    """
 
     async def list_folder(folder: str) -> dict[str, FileStat]:
         target = child(url, folder)
@@ -157,6 +160,8 @@ async def walk(
     if folders and depth is None:
         raise SourceError(f"{redact(url)} has folders more than {_MAX_DEPTH} deep; do its links run in a circle?")
     unknown = [name for name, found in names.items() if found.size == UNKNOWN or found.stamp == NO_VERSION]
+    if too_many is not None and len(unknown) >= too_many:
+        return names | dict.fromkeys(unknown, FileStat())
     with Progress(f"asking {redact(url)} for sizes", len(unknown)) as progress:
         sized = await each(lambda name: stat(child(url, name), options, first_contact=False), unknown, progress)
     return {name: found for name, found in (names | dict(zip(unknown, sized, strict=True))).items() if found}

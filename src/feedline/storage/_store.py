@@ -201,7 +201,7 @@ class Draft(io.RawIOBase):
 
     def __init__(self, store: Store, name: str, path: str, fd: int) -> None:
         self._store, self._name, self._fd = store, name, fd
-        self._path: str | None = path
+        self.path: str | None = path
         self._size = 0
         self._owner = os.getpid()
 
@@ -230,27 +230,27 @@ class Draft(io.RawIOBase):
 
     def publish(self, *, durable: bool = False) -> None:
         """`durable` is for entries with no checksum, which a power cut must not leave half written."""
-        assert self._path is not None
+        assert self.path is not None
         target = self._store.path(self._name)
         try:
             if durable:
                 os.fsync(self._fd)
             self._store.reserve(self._size)
             try:
-                os.rename(self._path, target)
+                os.rename(self.path, target)
             except FileNotFoundError:
                 os.makedirs(os.path.dirname(target), exist_ok=True)
-                os.rename(self._path, target)
+                os.rename(self.path, target)
         except OSError as error:
             raise self._store.refusal(error) from None
-        self._path = None
+        self.path = None
         fcntl.flock(self._fd, fcntl.LOCK_UN)
 
     def close(self) -> None:
         if not self.closed and self._owner == os.getpid():  # a forked child must not end its parent's draft
-            if self._path is not None:
+            if self.path is not None:
                 with contextlib.suppress(OSError):
-                    os.unlink(self._path)
+                    os.unlink(self.path)
             unlock(self._fd)
         super().close()
 

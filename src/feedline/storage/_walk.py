@@ -1,5 +1,7 @@
 """Walks a folder tree, local, remote or in a zip archive, leaving out junk."""
 
+import contextlib
+import contextvars
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +17,19 @@ from feedline.storage._read import local_error
 from feedline.storage._urls import child, is_junk, is_url, redact
 from feedline.storage._zip import Archive, Archives, Inside
 
+MANY_NAMES = 512  # from here on, a stream asks for a remote file's size only when it opens the file
 _THREADS = 8
+_sizes_optional = contextvars.ContextVar("sizes_optional", default=False)
+
+
+@contextlib.contextmanager
+def leaving_sizes_unknown(allowed: bool) -> Iterator[None]:
+    """Inside the block, a walk over a web server's pages may list many files without asking about each."""
+    token = _sizes_optional.set(allowed)
+    try:
+        yield
+    finally:
+        _sizes_optional.reset(token)
 
 
 class Folder(NamedTuple):
@@ -79,7 +93,8 @@ def _walk_remote(
     from feedline.storage import _remote
 
     _remote.connect(root, options)
-    found = _remote.run(_remote.walk(root, options, lambda path: wanted(path.rpartition("/")[2]), depth))
+    too_many = MANY_NAMES if _sizes_optional.get() else None
+    found = _remote.run(_remote.walk(root, options, lambda path: wanted(path.rpartition("/")[2]), depth, too_many))
     folders: dict[str, list[str]] = {}
     for path in found:
         folder, slash, name = path.rpartition("/")
