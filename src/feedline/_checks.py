@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from feedline.errors import ConfigError
 
 
@@ -33,3 +35,9 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
 def check_callable(name: str, value: Any) -> None:
     if not callable(value):
         raise ConfigError(f"{name} must be callable, and {value!r:.80} is not")
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ConfigError(f"{name}={value!r} must be True or False")
+    return bool(value)

@@ -77,7 +77,9 @@ class _Checker:
         for parts in zip(*ranks, strict=True):
             label, state = parts[0].label, parts[0].state
             _expect(all(part.label == label for part in parts), f"lockstep: {where}, ranks differ at {_at(label)}")
-            _expect(all(part.state == state for part in parts), f"resume: {where}, states differ after {_at(label)}")
+            _expect(
+                all(_same(part.state, state) for part in parts), f"resume: {where}, states differ after {_at(label)}"
+            )
             rows, real = [row for part in parts for row in part.rows], parts[0].real_rows
             if not self._batch:  # under a token budget, the amount of filler depends on the world size
                 rows[real:] = [(sample, valid, hashed) for sample, valid, hashed in rows[real:] if valid]
@@ -159,8 +161,13 @@ def _compare(got: list[_ObservedStep], expected: list[_ObservedStep], where: str
                 row == other,
                 f"{at} has other bytes for sample {row[0]}; does a transform keep state or its own generator?",
             )
-        _expect(ours.state == theirs.state, f"{at} leaves another state")
+        _expect(_same(ours.state, theirs.state), f"{at} leaves another state")
     _expect(len(got) == len(expected), f"{where}, there were {len(got)} steps instead of {len(expected)}")
+
+
+def _same(state: str, other: str) -> bool:
+    """Ranks know different bookmarks."""
+    return state == other or bool(json.loads(state) | {"bookmarks": 0} == json.loads(other) | {"bookmarks": 0})
 
 
 def _at(label: tuple[int, int]) -> str:

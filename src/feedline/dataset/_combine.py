@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from feedline._checks import check_amount
+from feedline._checks import check_amount, check_int
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._joined import Concatenated, Zipped
 from feedline.dataset._mix import Mixed, MixSource
@@ -24,7 +24,7 @@ def _check_parts(operation: str, datasets: Iterable[Any]) -> list[Dataset]:
     for part in parts:
         if not isinstance(part, Dataset):
             raise ConfigError(f"{operation} takes datasets, not a {type(part).__name__}; wrap it in fl.from_sequence")
-        if operation != "fl.mix" or isinstance(part._order, Stream):
+        if operation != "fl.mix" or (isinstance(part._order, Stream) and not part._order.has_shards):
             part._finite(operation)
     return parts
 
@@ -83,24 +83,42 @@ def zip(**datasets: Dataset | str) -> Dataset:
     return Dataset._of(Zipped(contents))
 
 
-def mix(datasets: Mapping[str, Dataset], *, weights: Mapping[str, float] | None = None) -> Dataset:
-    """Endless rows from several datasets, in proportion to `weights` (default: equal). Each starts over as it ends."""
+def mix(
+    datasets: Mapping[str, Dataset],
+    *,
+    weights: Mapping[str, float] | None = None,
+    schedule: Mapping[int, Mapping[str, float]] | None = None,
+) -> Dataset:
+    """Endless rows from several datasets, in proportion to `weights` (default: equal). Each starts over as it ends.
+
+    `schedule` gives other weights from some rows of the mix on.
+    """
     if not isinstance(datasets, Mapping) or not all(isinstance(name, str) for name in datasets):
         raise ConfigError("fl.mix takes datasets by name, which states record: fl.mix({'web': a, 'code': b})")
     parts = _check_parts("fl.mix", datasets.values())
     _warn_of_class_numbers("fl.mix", parts)
-    if weights is None:
-        weights = dict.fromkeys(datasets, 1)
-    if not isinstance(weights, Mapping) or weights.keys() != datasets.keys():
-        raise ConfigError(f"weights must map exactly the names {list(datasets)} to numbers; got {weights!r}")
-    values = [check_amount(f"the weight of {name!r}", weights[name]) for name in datasets]
-    if not any(values):
-        raise ConfigError("every weight is 0; give at least one source a positive weight")
+    if schedule is not None and not isinstance(schedule, Mapping):
+        raise ConfigError("schedule maps rows of the mix to weights, as in schedule={1_000_000: {'web': 1, 'code': 1}}")
+    changes = {check_int("a row in schedule", row, least=0): later for row, later in (schedule or {}).items()}
+    if weights is not None and 0 in changes:
+        raise ConfigError("weights and schedule[0] both give the weights at the start; leave one out")
+    shares = {0: _shares(datasets, dict.fromkeys(datasets, 1) if weights is None else weights, "weights")}
+    shares |= {row: _shares(datasets, later, f"schedule[{row}]") for row, later in changes.items()}
     content = Concatenated([part._content for part in parts], list(datasets))
     sources = {}
-    for name, part, share, start in builtins.zip(datasets, parts, shares_of(values), content.starts[:-1], strict=True):
-        if share and not part:
+    for name, part, start in builtins.zip(datasets, parts, content.starts[:-1], strict=True):
+        if not part and any(phase[name] for phase in shares.values()):
             raise ConfigError(f"the source {name!r} is empty; remove it, or give it weight 0")
         order = part.repeat()._order if part else part._order
-        sources[name] = MixSource(order, share, int(start), part._content.fingerprint())
-    return Dataset._of(content, Mixed(sources))
+        sources[name] = MixSource(order, int(start), part._content.fingerprint())
+    return Dataset._of(content, Mixed(sources, shares))
+
+
+def _shares(datasets: Mapping[str, Dataset], weights: Any, argument: str) -> dict[str, int]:
+    if not isinstance(weights, Mapping) or weights.keys() != datasets.keys():
+        raise ConfigError(f"{argument} must map exactly the names {list(datasets)} to numbers; got {weights!r}")
+    values = [check_amount(f"the weight of {name!r}", weights[name]) for name in datasets]
+    if not any(values):
+        where = "" if argument == "weights" else f" in {argument}"
+        raise ConfigError(f"every weight is 0{where}; give at least one source a positive weight")
+    return dict(builtins.zip(datasets, shares_of(values), strict=True))

@@ -1,5 +1,6 @@
 """The immutable recipe: a `Content`, which says what the samples are, and an `Order`, which says when they come."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,12 +15,14 @@ from feedline.dataset._fetch import fetch_samples
 from feedline.dataset._form import Listed, field_form
 from feedline.dataset._map import make_map
 from feedline.dataset._order import Order, Stored
+from feedline.dataset._pack_options import PackOptions
 from feedline.dataset._protocols import SupportsApply, SupportsRead
 from feedline.dataset._read import Read
 from feedline.dataset._repeat import Repeated
 from feedline.dataset._request import Projection
 from feedline.dataset._shuffle import Custom, Shuffled
 from feedline.dataset._stream import Stream
+from feedline.dataset._stream_stages import Filtered, Gathering
 from feedline.dataset._tree import field_of, is_tensor
 from feedline.errors import ConfigError
 
@@ -48,10 +51,13 @@ class Dataset:
 
     def _finite(self, operation: str) -> int:
         if isinstance(self._order, Stream):
-            raise UnsizedError(
-                f"{operation} needs random access, which a stream lacks; "
-                "do that inside the stream's `make`, or read the files with one of the fl.read_* functions"
-            )
+            if self._order.has_shards:
+                remedy = "to have it, read the files with one of the fl.read_* functions, without stream=True"
+            elif operation in ("filter", "pack", "fl.mix"):
+                remedy = "or else shards: fl.from_iterable(make, shards=[...]), where one shard is enough"
+            else:
+                remedy = "do that inside the stream's `make`, or read the files with one of the fl.read_* functions"
+            raise UnsizedError(f"{operation} needs random access, which a stream lacks; {remedy}")
         if self._order.size is None:
             raise UnsizedError(
                 f"{operation} needs finite data, and this is endless; "
@@ -177,8 +183,17 @@ class Dataset:
     def _with_content(self, content: Content) -> "Dataset":
         return self._of(content, self._order)
 
+    def _gathered(self, stream: Stream, stage: Gathering) -> "Dataset":
+        return self._of(stage, dataclasses.replace(stream, gathering=stage))
+
     def filter(self, fn: Callable[[Any], object], *, cache_key: str | None = None, backend: str = "auto") -> "Dataset":
-        """The samples for which `fn` is true, found in one parallel pass that `cache_key` lets the cache keep."""
+        """The samples for which `fn` is true, found in one parallel pass that `cache_key` lets the cache keep.
+
+        A stream needs no pass: the loader's workers filter it as it is read.
+        """
+        if isinstance(self._order, Stream) and self._order.has_shards:
+            check_callable("filter's argument", fn)
+            return self._gathered(self._order, Filtered(self._content, fn))
         from feedline.dataset._scan import filter_samples  # late, like the next two, to keep start-up short
 
         return self._of(filter_samples(self._stored_content("filter"), fn, cache_key, backend))
@@ -189,6 +204,12 @@ class Dataset:
 
         return self._of(measure_samples(self._stored_content("measure"), fn, cache_key, backend))
 
+    def cache(self, cache_key: str | None = None, *, backend: str = "auto") -> "Dataset":
+        """The same samples, made in one parallel pass and kept on disk with their lengths."""
+        from feedline.dataset._cached import cache_samples
+
+        return self._of(cache_samples(self._stored_content("cache"), cache_key, backend))
+
     def pack(
         self,
         length: int,
@@ -198,12 +219,16 @@ class Dataset:
         overlong: str = "split",
         pad: Mapping[str, float] | None = None,
         first: Mapping[str, float | None] | None = None,
+        keep: Sequence[str] | None = None,
     ) -> "Dataset":
-        """Rows of `length` tokens, with `positions` and `segment_ids`."""
+        """Rows of `length` tokens, with `positions` and `segment_ids`. Each field in `keep` is listed by segment."""
         from feedline.dataset._pack import pack
+        from feedline.dataset._stream_pack import pack_stream
 
-        content = self._stored_content("pack")
-        return self._of(pack(content, length, field=field, mode=mode, overlong=overlong, pad=pad, first=first))
+        options = PackOptions(length, field, mode, overlong, pad, first, keep)
+        if isinstance(self._order, Stream) and self._order.has_shards:
+            return self._gathered(self._order, pack_stream(self._content, self._order, options.checked()))
+        return self._of(pack(self._stored_content("pack"), options.checked()))
 
 
 def _as_column(parts: Sequence[Any]) -> Any:

@@ -100,6 +100,14 @@ class Concatenated(_Several):
         return self.children[owner].replacements(sample - start, key) + start
 
 
+def first_id_of(node: Content, root: Content) -> int:
+    """What turns the ids of `node` into those of `root`, where only mixes and maps lie between them."""
+    for index, child in enumerate(root.children if root is not node else ()):
+        if node in child.walk():
+            return first_id_of(node, child) + (int(root.starts[index]) if isinstance(root, Concatenated) else 0)
+    return 0
+
+
 def join_layouts(layouts: Sequence[Layout | None]) -> Layout | None:
     known = [layout for layout in layouts if layout is not None]
     if not known or len(known) < len(layouts):

@@ -37,6 +37,16 @@ class Route(NamedTuple):
     first_id: int
 
 
+class Front(NamedTuple):
+    """How far one stream of an order has come: none of its later rows lies before `position`."""
+
+    stream: Any
+    at: Pass
+    position: int
+    name: str | None = None  # in a mix
+    first_id: int = 0
+
+
 class Draw(NamedTuple):
     ids: Ids
     keys: Keys
@@ -53,6 +63,7 @@ class Order(ABC):
     shuffled = False
     lanes = 0  # the most of any part
     once = False  # whether a pass holds each sample exactly once
+    streams = False  # whether any part has no random access
 
     @abstractmethod
     def routes(self, positions: Ids, at: Pass) -> Iterator[Route]: ...
@@ -68,6 +79,14 @@ class Order(ABC):
     def spans(self, start: int, stop: int, at: Pass) -> Iterator[Span]:
         """A run of positions, cut into runs that each lie in one pass of a shuffle with lanes, or have no lanes."""
         yield Span(start, stop, self.lanes)
+
+    def fronts(self, position: int, at: Pass) -> Iterator[Front]:
+        """One for each stream in this order, once the rows before `position` are given."""
+        return iter(())
+
+    def state_format(self) -> int:
+        """The version of the states that describe this order."""
+        return 1
 
     def even_ids(self) -> list[range]:
         """Runs of ids whose samples have all come equally often, give or take one, after a pass or an endless run."""

@@ -4,35 +4,33 @@ import contextlib
 import functools
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from feedline._checks import check_choice, check_int
 from feedline.dataset._columns import Columns
 from feedline.dataset._content import Content, digest
 from feedline.dataset._fetch import fetch_samples
 from feedline.dataset._lengths import find_holders, lengths_digest, resolve_ids
 from feedline.dataset._location import Location
 from feedline.dataset._order import Stored
+from feedline.dataset._pack_options import PackOptions
 from feedline.dataset._protocols import Layout
 from feedline.dataset._read import Read
 from feedline.dataset._request import Projection, Request
 from feedline.dataset._runner import StageRunner
-from feedline.dataset._token_fields import ADDED, TokenField, describe_dropped, is_blank, is_per_token, token_fields
-from feedline.dataset._tree import field_of
+from feedline.dataset._token_fields import ADDED, PROBED_DOCUMENTS, PackedFields, blank_rows
+from feedline.dataset._tree import copy_sample, field_of
 from feedline.errors import ConfigError, SampleError
 from feedline.plan import _packing
 from feedline.plan._keys import fold, fold_each
 from feedline.plan._packing import Spans
 from feedline.plan._types import Ids
 from feedline.storage._index import CachedIndex
-from feedline.workers._context import NO_SAMPLE, current
+from feedline.workers._context import NO_SAMPLE
 
 _KIND = "pack1"
-_LONGEST_ROW = 1 << 31
-_PROBED_DOCUMENTS = 7
 _SCAN = 1 << 16
 
 
@@ -46,24 +44,8 @@ class SpanSource(Protocol):
     def _read_spans_ahead_(self, ids: Ids, starts: Ids, counts: Ids) -> None: ...
 
 
-def pack(
-    content: Content,
-    length: int,
-    *,
-    field: str,
-    mode: str,
-    overlong: str,
-    pad: Mapping[str, float] | None,
-    first: Mapping[str, float | None] | None,
-) -> Content:
-    length = check_int("length", length)
-    if length > _LONGEST_ROW:
-        raise ConfigError(f"length={length} is more than the {_LONGEST_ROW} tokens that a row can hold")
-    check_choice("mode", mode, ("concat", "best_fit"))
-    check_choice("overlong", overlong, ("split", "truncate", "error"))
-    for option, values in (("pad", pad), ("first", first)):
-        if values is not None and not isinstance(values, Mapping):
-            raise ConfigError(f"{option} maps fields to values, as in {option}={{{field!r}: {values!r}}}")
+def pack(content: Content, options: PackOptions) -> Content:
+    length, field, mode, overlong = options[:4]
     lengths = _lengths_of(content, field)
     if overlong == "error" and len(lengths) and lengths.max() > length:
         longest = int(lengths.argmax())
@@ -73,13 +55,13 @@ def pack(
         )
     spanned = all(isinstance(node, Read) and isinstance(node.source, SpanSource) for node in find_holders(content))
     probes = [{"tokens": [0]}] if spanned else _probes(content, lengths)
-    fields, dropped = token_fields(probes, field, pad, first) if probes else ({}, set())
-    if dropped:
-        warnings.warn(describe_dropped(dropped, field), stacklevel=3)
+    fields = PackedFields(probes, options)
+    if fields.dropped:
+        warnings.warn(fields.describe_dropped(fields.dropped), stacklevel=3)
     # The plan depends on the lengths alone, so under this key it can never be stale.
     key = (lengths_digest(lengths), length, mode, overlong == "truncate")
     plan = CachedIndex(_KIND, key, functools.partial(_plan, content, field, *key[1:]), copy_small=True)
-    return Packed(content, plan, key, field, fields, dropped, spanned)
+    return Packed(content, plan, key, fields, options.keep, spanned)
 
 
 def _lengths_of(content: Content, field: str) -> Ids:
@@ -98,8 +80,8 @@ def _probes(content: Content, lengths: Ids) -> list[Any]:
     """The first few documents that are not empty. Those that fail are left for the loader to report or replace."""
     ids: list[int] = []
     for start in range(0, len(lengths), _SCAN):
-        ids += (start + np.flatnonzero(lengths[start : start + _SCAN])[: _PROBED_DOCUMENTS - len(ids)]).tolist()
-        if len(ids) == _PROBED_DOCUMENTS:
+        ids += (start + np.flatnonzero(lengths[start : start + _SCAN])[: PROBED_DOCUMENTS - len(ids)]).tolist()
+        if len(ids) == PROBED_DOCUMENTS:
             break
 
     def read(index: int) -> Any:
@@ -137,14 +119,13 @@ class Packed(Content):
         child: Content,
         plan: CachedIndex,
         key: tuple[str, int, str, bool],
-        field: str,
-        fields: dict[str, TokenField],
-        dropped: set[Any],
+        fields: PackedFields,
+        keep: tuple[str, ...],
         spanned: bool,
     ) -> None:
         super().__init__(len(plan["firsts"]) - 1, child)
         self._plan, self._key, self._fields, self._spanned = plan, key, fields, spanned
-        self._field, self._dropped = field, dropped
+        self._keep = keep
         _, self._length, self._mode, self._truncate = key
 
     def _spans(self, rows: Ids) -> Spans:
@@ -157,28 +138,28 @@ class Packed(Content):
 
     def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         spans, count = self._spans(request.ids), len(request.ids)
-        names = [name for name in (*self._fields, *ADDED) if request.wanted is None or name in request.wanted]
-        arrays = {name: self._blank(name, count) for name in names}
+        per_token, wanted = self._fields.per_token, request.wanted
+        names = [name for name in (*per_token, *ADDED) if wanted is None or name in wanted]
+        arrays: dict[str, Any] = {name: blank_rows(per_token.get(name), count, self._length) for name in names}
         flat = {name: array.reshape(-1, *array.shape[2:]) for name, array in arrays.items()}
-        if fields := {name: flat[name] for name in names if name not in ADDED}:
-            if self._spanned:
+        fields = {name: flat[name] for name in names if name not in ADDED}
+        kept: list[tuple[Any, ...]] = [(None,) * len(self._keep)] * len(spans.rows)
+        if self._spanned:
+            if fields:
                 self._copy_spans(fields["tokens"], spans, runner)
-            else:
-                self._copy_documents(fields, spans, request, runner)
+        elif fields or self._keep:
+            kept = self._copy_documents(fields, spans, request, runner)
         for name, values in fields.items():
-            if (first := self._fields[name].first) is not None:
+            if (first := per_token[name].first) is not None:
                 values[spans.places] = first
         if "positions" in flat or "segment_ids" in flat:
-            _packing.number_tokens(spans, *(flat.get(name, np.empty(count * self._length, np.int64)) for name in ADDED))
+            added = (flat.get(name, np.empty(count * self._length, np.int64)) for name in ADDED)
+            _packing.number_tokens(spans.rows, spans.places, spans.counts, *added)
+        for number, name in enumerate(self._keep):
+            arrays[name] = [[] for _ in range(count)]
+            for row, values in zip(spans.rows.tolist(), kept, strict=True):
+                arrays[name][row].append(values[number])
         return Columns._of(arrays, count)
-
-    def _blank(self, name: str, count: int) -> np.ndarray[Any, Any]:
-        if name in ADDED:
-            return current().empty((count, self._length), np.int64)
-        field = self._fields[name]
-        array = current().empty((count, self._length, *field.shape), field.dtype)
-        array.fill(field.pad)
-        return array
 
     def _copy_spans(self, out: Ids, spans: Spans, runner: StageRunner) -> None:
         runner.context.mark(self.number, NO_SAMPLE)
@@ -189,18 +170,28 @@ class Packed(Content):
             _packing.place_tokens(tokens, spans.places[pieces], counts, out)
         runner.record(self.number, time.perf_counter() - start, 0.0, NO_SAMPLE)
 
-    def _copy_documents(self, fields: dict[str, Any], spans: Spans, request: Request, runner: StageRunner) -> None:
+    def _copy_documents(
+        self, fields: dict[str, Any], spans: Spans, request: Request, runner: StageRunner
+    ) -> list[tuple[Any, ...]]:
+        """Returns each piece's kept values."""
         child, pieces = self.children[0], request.take(spans.rows)
         # Every row that holds a piece of a document must see the same draws, or the pieces would not fit together.
         keys = fold_each(fold("document", self._key[0]), pieces.passes ^ fold_each(0, spans.documents))
-        wanted = Projection(self._dropped | (self._fields.keys() - fields), others=True)
-        samples = child.fetch(pieces._replace(ids=spans.documents, keys=keys, wanted=wanted), runner)
-        known = self._dropped | self._fields.keys()
+        pieces_of: dict[tuple[int, int], list[int]] = {}  # so that a document is read and transformed once
+        for piece, identity in enumerate(zip(spans.documents.tolist(), keys.tolist(), strict=True)):
+            pieces_of.setdefault(identity, []).append(piece)
+        firsts = np.array([group[0] for group in pieces_of.values()])
+        documents = pieces.take(firsts)
+        wanted = Projection(self._fields.dropped | (self._fields.per_token.keys() - fields), others=True)
+        samples = child.fetch(documents._replace(ids=spans.documents[firsts], keys=keys[firsts], wanted=wanted), runner)
+        ids, starts, counts, lengths, places = (column.tolist() for column in spans[1:])
+        kept: list[tuple[Any, ...]] = [()] * len(ids)
 
-        def copy(piece: tuple[Any, ...]) -> None:
-            sample, document, start, count, length, place = piece
-            if not known.issuperset(sample):
-                self._check_others(sample, [name for name in sample if name not in known], document, length)
+        def copy(found: tuple[Any, list[int]]) -> None:
+            sample, group = found
+            document, length = ids[group[0]], lengths[group[0]]
+            if not self._fields.known.issuperset(sample):
+                self._fields.check_others(sample, length, functools.partial(child.describe, document))
             for name, out in fields.items():
                 values = field_of(sample, name)
                 if len(values) != length:
@@ -209,23 +200,15 @@ class Packed(Content):
                         f"{length}; measure after every map that changes lengths, with a new cache_key, and give "
                         "each per-token field one value for each token"
                     )
-                np.copyto(out[place : place + count], np.asarray(values[start : start + count]))
+                for piece in group:
+                    start, count, place = starts[piece], counts[piece], places[piece]
+                    np.copyto(out[place : place + count], np.asarray(values[start : start + count]))
+            for piece in group if self._keep else ():
+                kept[piece] = copy_sample(self._fields.kept_values(sample))
 
-        columns = (column.tolist() for column in spans[1:])
-        for _ in runner.call_each(self, pieces, copy, zip(samples, *columns, strict=True), user=False):
+        for _ in runner.call_each(self, documents, copy, zip(samples, pieces_of.values(), strict=True), user=False):
             pass
-
-    def _check_others(self, sample: Any, names: list[Any], document: int, length: int) -> None:
-        """Looks at fields that the first documents lacked, or left empty."""
-        for name in names:
-            if is_per_token(sample[name], range(length)):
-                raise SampleError(
-                    f"{self.children[0].describe(document)} has a value for each token in {name!r}, but most of the "
-                    "first documents do not, so the rows have no such field; add it to every document in a `map`, "
-                    "or drop it"
-                )
-            if not is_blank(sample[name]):
-                current().warn(f"pack drops {name}", describe_dropped([name], self._field))
+        return kept
 
     def fingerprint(self) -> str:
         return digest(self.children[0].fingerprint(), *self._key)

@@ -27,11 +27,11 @@ class Stage(Protocol):
     def describe(self, sample: int) -> str: ...
 
 
-def wrap_error(stage: Stage, sample: int, origin: int, error: Exception) -> FeedlineError:
-    """The error that tells the caller about `error`."""
+def wrap_error(stage: Stage, sample: int, origin: int, error: Exception, place: object = None) -> FeedlineError:
+    """The error that tells the caller about `error`. `place` names a stream's sample, which its id cannot."""
     cause = str(error) if isinstance(error, FeedlineError) else f"{type(error).__name__}: {error}"
-    name = stage.describe(sample)
-    if not f"{name} ".startswith(f"sample {origin} "):
+    name = stage.describe(sample) if place is None else str(place)
+    if place is None and not f"{name} ".startswith(f"sample {origin} "):
         name += f", id {origin} in this dataset,"
     message = f"{name} failed in {stage.label}: {cause}"
     if is_transient(error):
@@ -60,6 +60,7 @@ class StageRunner:
         self.context = current()
         self.seeded = seeded
         self.items = items or {}  # a stream's raw items, which travel with the task
+        self.origins: Mapping[int, object] = {}  # where they lie
         self.watch_draws = watch_draws
         self.drew: set[int] = set()  # the stages that were seen to draw from the global generators
         self.times: dict[int, float] = {}
@@ -98,7 +99,8 @@ class StageRunner:
             try:
                 result = fn(value)
             except Exception as error:
-                raise wrap_error(stage, ids[row], int(request.origin[row]), error) from error
+                origin = int(request.origin[row])
+                raise wrap_error(stage, ids[row], origin, error, self.origins.get(origin)) from error
             took = perf_counter() - start
             total += took
             if took > worst:

@@ -1,14 +1,18 @@
 """Which fields of a document have a value for each token, and what fills them in a packed row."""
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.errors import ConfigError
+from feedline.dataset._pack_options import PackOptions
+from feedline.errors import ConfigError, SampleError
+from feedline.workers._context import current
 
 ADDED = ("positions", "segment_ids")
+PROBED_DOCUMENTS = 7
 _IGNORED_LABEL = -100
 
 
@@ -17,6 +21,56 @@ class TokenField(NamedTuple):
     shape: tuple[int, ...]  # of one token's value
     pad: float
     first: float | None
+
+
+class PackedFields:
+    """What becomes of each field of the documents, as a few of them show."""
+
+    def __init__(self, samples: Sequence[Any], options: PackOptions) -> None:
+        self._field, self._keep = options.field, options.keep
+        if taken := [name for name in self._keep if name in (options.field, *ADDED)]:
+            raise ConfigError(f"keep names {taken[0]!r}, which holds a value for each token of a row; leave it out")
+        if samples and all(isinstance(sample, Mapping) for sample in samples):
+            if absent := [name for name in self._keep if not any(name in sample for sample in samples)]:
+                warnings.warn(
+                    f"keep names {absent}, but the first documents have only the fields {list(samples[0])}; "
+                    "a document that lacks a kept field gives None",
+                    stacklevel=4,
+                )
+            samples = [{name: value for name, value in one.items() if name not in self._keep} for one in samples]
+        found = _token_fields(samples, options.field, options.pad, options.first) if samples else ({}, set())
+        self.per_token, self.dropped = found
+        self.known = self.dropped | self.per_token.keys() | set(self._keep)
+
+    def kept_values(self, sample: Any) -> tuple[Any, ...]:
+        return tuple(map(sample.get, self._keep))
+
+    def check_others(self, sample: Any, length: int, describe: Callable[[], str]) -> None:
+        """Looks at fields that the first documents lacked, or left empty."""
+        for name in sample.keys() - self.known:
+            if is_per_token(sample[name], range(length)):
+                raise SampleError(
+                    f"{describe()} has a value for each token in {name!r}, but most of the first documents do not, "
+                    "so the rows have no such field; add it to every document in a `map`, or drop it"
+                )
+            if not is_blank(sample[name]):
+                current().warn(f"pack drops {name}", self.describe_dropped([name]))
+
+    def describe_dropped(self, names: Iterable[Any]) -> str:
+        return (
+            f"pack leaves out {sorted(names, key=repr)}, since it keeps only fields with a number for each of "
+            f"{self._field!r}; name them in keep= to carry them along, or drop them with `columns=` or in a `map`"
+        )
+
+
+def blank_rows(field: TokenField | None, count: int, length: int, *, filled: bool = True) -> np.ndarray[Any, Any]:
+    """A field of a batch, all padding if `filled`. `None` stands for a field of `ADDED`, which is left unfilled."""
+    if field is None:
+        return current().empty((count, length), np.int64)
+    array = current().empty((count, length, *field.shape), field.dtype)
+    if filled:
+        array.fill(field.pad)
+    return array
 
 
 def _numbers(value: Any) -> np.ndarray[Any, Any] | None:
@@ -29,7 +83,7 @@ def _numbers(value: Any) -> np.ndarray[Any, Any] | None:
     return array if array.ndim and array.dtype.kind in "biuf" else None
 
 
-def token_fields(
+def _token_fields(
     samples: Sequence[Any], field: str, pad: Mapping[str, Any] | None, first: Mapping[str, Any] | None
 ) -> tuple[dict[str, TokenField], set[Any]]:
     """Judges from a few documents, once, so that a row's fields never depend on which documents it holds.
@@ -84,13 +138,6 @@ def is_blank(value: Any) -> bool:
 
 def is_per_token(value: Any, tokens: Any) -> bool:
     return tokens is not None and (array := _numbers(value)) is not None and len(array) == len(tokens)
-
-
-def describe_dropped(names: Iterable[Any], field: str) -> str:
-    return (
-        f"pack leaves out {sorted(names, key=repr)}, since it keeps only fields with a number for each of {field!r}; "
-        "to say that you mean it, drop them first, with `columns=` or in a `map`"
-    )
 
 
 def _field(name: Any, values: list[np.ndarray[Any, Any]]) -> TokenField:

@@ -5,11 +5,10 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from feedline.collation._pad import PadCollate
 from feedline.dataset._content import Content
-from feedline.dataset._stream import Stream
 from feedline.delivery._base import Delivery
 from feedline.delivery._open import make_delivery
 from feedline.loader._job import LoadJob
@@ -22,6 +21,9 @@ from feedline.loader._task import LoadResult, LoadTask
 from feedline.topology._detect import on_one_machine
 from feedline.workers._generators import capture_globals, drew_since
 from feedline.workers._open import open_pool
+
+if TYPE_CHECKING:
+    from feedline.loader._stream_work import StreamServices
 
 
 class _MoveJob:
@@ -57,7 +59,7 @@ class Executor:
         if self.backend == "inline":
             self.prefetch = 0
         self._content = options.dataset._content
-        streams = isinstance(options.dataset._order, Stream)
+        streams = options.dataset._order.streams
         self.reads_ahead = self.backend != "ray" and self._content.is_remote()
         self.may_group = options.prefetch is None and not options.needs_seeds and not self._content.is_remote()
         self.delivery = make_delivery(options.output, options.device, by_field=isinstance(options.split_by, Mapping))
@@ -77,6 +79,11 @@ class Executor:
             surveyor=Surveyor(None if streams else self._content, seeded=options.seeded),
         )
         routed: Any = LaneJob(job) if self.backend == "ray" and lanes else job
+        if streams:
+            from feedline.loader._stream_work import StreamJob
+
+            routed = StreamJob(job)
+        self._tolerance = options.max_errors if options.on_error == "replace" else None
         self._pool = open_pool(
             self.backend, routed, workers=self.workers, timeout=self.timeout, init=options.worker_init
         )
@@ -97,6 +104,11 @@ class Executor:
 
     def load(self, task: LoadTask) -> "Future[Any]":
         return self._pool.submit(task)
+
+    def serve_lanes(self) -> "StreamServices":
+        from feedline.loader._stream_work import StreamServices
+
+        return StreamServices(self._pool, self.workers, self.timeout, self._tolerance)
 
     def read_ahead(self, task: LoadTask) -> None:
         self._content.read_ahead(task.rows.ids)

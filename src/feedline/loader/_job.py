@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from feedline.collation._stacker import Stacker
 from feedline.dataset._columns import Columns, materialize
 from feedline.dataset._content import Content
 from feedline.dataset._form import Form
+from feedline.dataset._joined import first_id_of
 from feedline.dataset._ownership import own_mapped_batch
 from feedline.dataset._request import Projection, Request
 from feedline.dataset._runner import StageRunner
@@ -31,6 +32,8 @@ from feedline.topology._shard import FieldRows
 from feedline.workers._context import NO_SAMPLE, collect_notes, current
 from feedline.workers._generators import preserve_globals, seed_globals, torch_generator
 
+T = TypeVar("T")
+
 _NOT_REPLACED = (
     'on_error="replace" cannot cover this, because which rows share a batch depends on the topology; '
     "to have such a sample replaced, raise an exception for it in a `map`"
@@ -39,6 +42,19 @@ _NOT_REPLACED = (
 
 def _format_ids(ids: Ids) -> str:
     return "samples " + ", ".join(map(str, ids[:8].tolist())) + (f" and {len(ids) - 8} more" if len(ids) > 8 else "")
+
+
+def run_seeded(attempt: Callable[[], T], *, seeded: bool, inline: bool) -> tuple[T, dict[str, str]]:
+    """The result of a task's work, tried again after a transient error, and the warnings that arose."""
+    with collect_notes() as notes, preserve_globals() if seeded and inline else contextlib.nullcontext():
+        try:
+            had_torch = torch_generator() is not None
+            result = retry(attempt)
+            if seeded and not had_torch and torch_generator() is not None:
+                result = retry(attempt)  # user code imported torch on the way, and may have drawn from it unseeded
+        except TransientError as error:
+            raise SourceError(f"{error} (tried {LOCAL_RETRIES + 1} times)") from error.__cause__
+    return result, notes
 
 
 @dataclasses.dataclass
@@ -57,26 +73,18 @@ class LoadJob:
         context = current()
         context.pass_number, context.revisits = task.rows.pass_number, self.revisits
         trace, cpu = Trace(context.worker, len(task.rows.ids), time.time()), time.thread_time()
-        with collect_notes() as notes, preserve_globals() if self.seeded and self.inline else contextlib.nullcontext():
-            had_torch = torch_generator() is not None
-            loading = self._load(task)
-            if self.seeded and not had_torch and torch_generator() is not None:
-                loading = self._load(task)  # user code imported torch on the way, and may have drawn from it unseeded
+        loading, notes = run_seeded(lambda: _LoadAttempt(self, task), seeded=self.seeded, inline=self.inline)
         trace.ended, trace.cpu = time.time(), time.thread_time() - cpu
         times, trace.yields = loading.runner.times, len(task.parts)
         trace.stages = times | {COLLATE: max(0.0, loading.seconds - sum(times.values()))}
         trace.slowest = list(loading.runner.slowest.values())
         return LoadResult(loading.batches, loading.replaced, trace, notes)
 
-    def _load(self, task: LoadTask) -> "_LoadAttempt":
-        try:
-            return retry(lambda: _LoadAttempt(self, task))
-        except TransientError as error:
-            raise SourceError(f"{error} (tried {LOCAL_RETRIES + 1} times)") from error.__cause__
-
     def blame(self, task: LoadTask, stage: int, sample: int) -> str:
         found = next((node for node in self.content.walk() if node.number == stage), None)
         who = _format_ids(task.rows.ids) if found is None or sample == NO_SAMPLE else found.describe(sample)
+        if found is not None and sample != NO_SAMPLE and task.rows.origins:
+            who = str(task.rows.origins.get(sample + first_id_of(found, self.content), who))
         label = found.label if found else STAGE_LABELS.get(stage)
         return f"{who} in {label}" if label else who
 
@@ -88,6 +96,7 @@ class _LoadAttempt:
         self._job, self._rows = job, task.rows
         self._request = Request(task.rows.ids, task.rows.keys, task.rows.passes, task.rows.ids)
         self.runner = StageRunner(seeded=job.seeded, items=task.rows.items)
+        self.runner.origins = task.rows.origins or {}
         self.replaced = list(task.replaced)
         self._stacker: Stacker | None = None
         self._by_row = task.parts[0].fields is None  # whether collation sees a part's rows as they are
@@ -124,8 +133,9 @@ class _LoadAttempt:
         try:
             return materialize(self._fetch(request))[0]
         except SampleError as error:
-            key, given = int(request.keys[0]), self._rows.replacements
-            others = self._job.content.replacements(int(request.ids[0]), key).tolist() if given is None else given[key]
+            key = int(request.keys[0])
+            if (others := (self._rows.replacements or {}).get(key)) is None:
+                others = self._job.content.replacements(int(request.ids[0]), key).tolist()
             for other in others:
                 with contextlib.suppress(SampleError):
                     ids = np.array([other])
@@ -168,7 +178,8 @@ class _LoadAttempt:
             if isinstance(error, StackError) and self._by_row:
                 row = rows.start + error.row
                 sample = next((one.sample_id for one in self.replaced if one.row == row), int(self._rows.ids[row]))
-                failure = SampleError(f"{self._job.content.describe(sample)} failed in collation: {error}")
+                name = self.runner.origins.get(sample) or self._job.content.describe(sample)
+                failure = SampleError(f"{name} failed in collation: {error}")
                 failure.id = sample
             if self._job.replace:
                 failure.args = (f"{failure}. {_NOT_REPLACED}",)

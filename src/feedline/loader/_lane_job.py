@@ -52,8 +52,8 @@ class LaneJob:
 
     def split(self, task: LoadTask, ways: int) -> list[_Slice] | None:
         rows = task.rows
-        # A stream's items were read by the trainer, and under `split_by` each field has rows of its own.
-        if len(task.parts) > 1 or task.parts[0].fields is not None or len(rows.ids) < 2 or rows.items is not None:
+        # Under `split_by` each field has rows of its own.
+        if len(task.parts) > 1 or task.parts[0].fields is not None or len(rows.ids) < 2:
             return None
         ways = min(ways, len(rows.ids))
         edges = [len(rows.ids) * way // ways for way in range(ways + 1)]

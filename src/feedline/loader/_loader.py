@@ -6,13 +6,14 @@ import inspect
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from feedline._checks import check_int
 from feedline.dataset._dataset import Dataset, UnsizedError
 from feedline.dataset._location import Location
-from feedline.dataset._stream import Stream
+from feedline.dataset._order import pass_of
+from feedline.dataset._stream_stages import STREAM_IDS
 from feedline.errors import ConfigError, SampleError
 from feedline.loader._info import BatchInfo
 from feedline.loader._iterator import LoaderIterator
@@ -151,7 +152,7 @@ class Loader:
     def state_dict(self, *, after: BatchInfo | None = None) -> dict[str, Any]:
         """The position after the last batch received, or after the batch whose info is `after`.
 
-        It is the same on every rank. Inside a step, it is that step's start.
+        It is the same on every rank, but for a stream's bookmarks. Inside a step, it is that step's start.
         """
         if after is not None and not hasattr(after, "_resumes_at"):
             raise ConfigError("after= takes the info that a loader with with_info=True yielded beside a batch")
@@ -169,8 +170,11 @@ class Loader:
         schedule = self._session.schedule
         return schedule.order.size is None and not schedule.steps_per_epoch and self._session.cursor.position > 0
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a state saved on any topology. A `StateError` leaves the loader as it was."""
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Goes on from a state saved on any topology. A `StateError` leaves the loader as it was.
+
+        A list of several ranks' states gives a stream the bookmarks of them all.
+        """
         self._session.load(state)
 
     def locate(self, info: BatchInfo) -> list[list[Location]]:
@@ -181,16 +185,18 @@ class Loader:
         if not isinstance(info, BatchInfo):
             raise ConfigError("locate takes the info that a loader with with_info=True yielded beside a batch")
         ids, content, order = info.ids.tolist(), self.dataset._content, self.dataset._order
-        origins = getattr(info, "_origins", None)
-        if not isinstance(order, Stream):
-            known = all(0 <= sample < content.size for sample in ids)
-        else:
-            known = order.shards is None or all(sample in (origins or ()) for sample in ids)
-        if not known:
-            raise ConfigError("this info names samples that the dataset lacks; ask the loader that yielded it")
-        if isinstance(order, Stream) and origins:
-            return [[order.locate(*origins[sample])] for sample in ids]
-        return [list(content.locate(sample, None)) for sample in ids]
+        origins = getattr(info, "_origins", None) or {}
+        fronts = [front for front in order.fronts(0, pass_of(0, 0)) if front.stream.has_shards]
+        located = []
+        for sample in ids:
+            front = next((front for front in fronts if 0 <= sample - front.first_id < STREAM_IDS), None)
+            if not (0 <= sample < content.size if front is None else sample in origins):
+                raise ConfigError("this info names samples that the dataset lacks; ask the loader that yielded it")
+            if front is None:
+                located.append(list(content.locate(sample, None)))
+            else:
+                located.append([Location(one, source=front.name) for one in front.stream.locate_all(origins[sample])])
+        return located
 
     def report(self) -> Report:
         """Where the time has gone so far, and what would help."""

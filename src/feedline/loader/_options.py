@@ -7,7 +7,6 @@ from typing import Any
 from feedline._checks import check_amount, check_callable, check_choice, check_int, check_optional_int
 from feedline.batching._policy import FixedSize, PoolPolicy
 from feedline.dataset._protocols import declares
-from feedline.dataset._stream import Stream
 from feedline.delivery._open import make_delivery
 from feedline.errors import ConfigError
 from feedline.loader._info import KeyedBatchInfo
@@ -158,7 +157,7 @@ class LoaderOptions:
     def _policy(self, shard_spec: ShardSpec) -> FixedSize | PoolPolicy:
         if self.global_batch_tokens is None:
             return FixedSize(self._global_batch(shard_spec), self.tail)
-        if isinstance(self.dataset._order, Stream):
+        if self.dataset._order.streams:
             raise ConfigError("global_batch_tokens needs random access, which a stream lacks; use global_batch_size")
         from feedline.batching._token_budget import TokenBudget
 

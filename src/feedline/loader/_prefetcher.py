@@ -107,6 +107,9 @@ class Prefetcher:
         recorder: Recorder | None,
     ) -> None:
         """Without a `recorder` it loads nothing ahead, for a look at one step."""
+        self._lanes = executor.serve_lanes() if schedule.blocks else None
+        if self._lanes is not None:
+            schedule = schedule.served_by(self._lanes)
         self._executor, self._schedule, self._shard_spec, self._recorder = executor, schedule, shard_spec, recorder
         self._planner = Planner(schedule, shard_spec, cursor, micro, labelled=executor.needs_info)
         self._capacity = executor.prefetch if recorder else 0
@@ -154,6 +157,8 @@ class Prefetcher:
 
     def close(self) -> None:
         self._drop()
+        if self._lanes is not None:
+            self._lanes.close()
         if self._reader is not None:
             self._reader.close()
 
@@ -172,6 +177,11 @@ class Prefetcher:
 
     def _accept(self, planned: PlannedTask | None, result: LoadResult) -> None:
         assert planned is not None
+        while self._lanes is not None and self._lanes.results:
+            trace, notes = self._lanes.results.popleft()
+            show_notes(notes, self._executor.topics_shown)
+            if self._recorder is not None:
+                self._recorder.task(trace)
         show_notes(result.notes, self._executor.topics_shown)
         rows = planned.task.rows
         for batch, slot, part in zip(result.batches, planned.slots, planned.task.parts, strict=True):
@@ -217,6 +227,8 @@ class Prefetcher:
 
         def load(planned: PlannedTask) -> "Future[Any]":
             entry.planned = planned
+            if self._reader is not None and executor.reads_ahead:  # for the indexed sources of a mix
+                executor.read_ahead(planned.task)
             return executor.load(planned.task)
 
         if self._reader is None:

@@ -3,6 +3,7 @@
 import copy
 import os
 import warnings
+from collections.abc import Mapping
 from concurrent.futures import Future
 from time import perf_counter
 from typing import Any
@@ -13,12 +14,14 @@ from feedline.loader._executor import Executor
 from feedline.loader._info import BatchInfo, make_info
 from feedline.loader._options import LoaderOptions
 from feedline.loader._planner import BatchSlot
+from feedline.loader._posting import Poster, collect_posts
 from feedline.loader._prefetcher import Prefetcher, ReadyBatch
 from feedline.loader._surprises import warn_of_surprises
 from feedline.report._recorder import Recorder
 from feedline.schedule import _state
 from feedline.schedule._base import START, Cursor, Schedule
 from feedline.topology._shard import ShardSpec
+from feedline.topology._store import find_store
 from feedline.workers.serialization._variables import SentValues
 
 _ERRORS_KEPT = 1000
@@ -46,6 +49,7 @@ class LoaderSession:
         self.epochs_ended = 0
         self.executor: Executor | None = None
         self._prefetcher: Prefetcher | None = None
+        self._poster: Poster | None = None
         self._sent: SentValues | None = None  # while worker processes hold copies that are not known to be stale
         self._rewind_to, self._yields_since = self.cursor, 0
         self._failures = 0  # in this epoch
@@ -54,7 +58,7 @@ class LoaderSession:
         self._told_steps: int | None = None  # the last answer to `len`
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"executor": None, "_prefetcher": None, "_sent": None, "recorder": Recorder()}
+        return vars(self) | dict.fromkeys(("executor", "_prefetcher", "_poster", "_sent")) | {"recorder": Recorder()}
 
     def settle(self) -> ShardSpec:
         """Detects the topology anew, since a launcher may start after the loader was first asked something."""
@@ -83,7 +87,8 @@ class LoaderSession:
     def state(self, after: Cursor | None = None) -> dict[str, Any]:
         if self.shard_spec is None:
             self.settle()
-        return _state.save(self.schedule, after or self.cursor)
+        shared = self.shard_spec is not None and self.shard_spec.ranks > 1
+        return _state.save(self.schedule, after or self.cursor, collect_posts if shared else None)
 
     def load(self, state: Any) -> None:
         schedule = self._restore(self.options.schedule(self.settle()), state)
@@ -91,7 +96,7 @@ class LoaderSession:
 
     def _restore(self, schedule: Schedule, state: Any) -> Schedule:
         schedule = _state.restore(schedule, state)
-        self._loaded = schedule, copy.deepcopy(dict(state))
+        self._loaded = schedule, copy.deepcopy(dict(state) if isinstance(state, Mapping) else state)
         return schedule
 
     def set_epoch(self, epoch: int) -> None:
@@ -174,6 +179,8 @@ class LoaderSession:
     def prefetcher(self) -> Prefetcher:
         if self._prefetcher is None:
             self._prefetcher = self._open(self.cursor, self.micro, self.recorder)
+            if self.schedule.bookmarks and self.shard_spec and self.shard_spec.ranks > 1 and (store := find_store()):
+                self._poster = Poster(store, self.schedule.bookmarks.values())
         return self._prefetcher
 
     def next_future(self) -> "Future[Any]":
@@ -190,7 +197,7 @@ class LoaderSession:
                 self._start_epoch(start)
                 raise StopIteration
             ready = prefetcher.ready.popleft()
-            failures = self._failures_in(ready) if ready.replaced else None
+            failures = self._failures_in(ready) if ready.replaced or ready.rows.skipped else None
             value = self._deliver(ready)
             if failures:
                 self._failures += len(failures)
@@ -220,11 +227,12 @@ class LoaderSession:
 
     def _failures_in(self, ready: ReadyBatch) -> list[SampleError]:
         failures = []
-        for row, _, message, stage in ready.replaced:
+        skipped = [(row, None, message, stage) for row, message, stage in ready.rows.skipped]
+        for row, replacement, message, stage in (*skipped, *ready.replaced):
             place = row - ready.part.start
             if 0 <= place < len(ready.slot.row_slice.rows) and ready.slot.row_slice.rows[place] < ready.slot.step.rows:
                 failures.append(error := SampleError(message))
-                error.id, error.stage = int(ready.rows.ids[row]), stage
+                error.id, error.stage = None if replacement is None else int(ready.rows.ids[row]), stage
         if failures and self._failures + len(failures) > self.options.max_errors:
             error = failures[self.options.max_errors - self._failures]
             error.args = (f"more than max_errors={self.options.max_errors} samples failed in this epoch; now {error}",)
@@ -266,6 +274,9 @@ class LoaderSession:
         prefetcher, self._prefetcher = self._prefetcher, None
         if prefetcher is not None:
             prefetcher.close()
+        poster, self._poster = self._poster, None
+        if poster is not None:
+            poster.close()
 
     def close(self) -> None:
         executor, self.executor = self.executor, None

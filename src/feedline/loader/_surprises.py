@@ -2,7 +2,7 @@
 
 import warnings
 
-from feedline.dataset._stream import Stream
+from feedline.dataset._iterable_stream import IterableStream
 from feedline.schedule._base import Schedule
 from feedline.schedule._fixed import FixedSchedule
 from feedline.topology._shard import ShardSpec
@@ -32,7 +32,7 @@ def warn_of_surprises(schedule: Schedule, shard_spec: ShardSpec, *, pairs_rows: 
                 'batch; use tail="drop", or tail="pad" and with_info=True'
             )
     if 0 < schedule.order.lanes < shard_spec.ranks:
-        streams = isinstance(schedule.order, Stream)
+        streams = isinstance(schedule.order, IterableStream)
         messages.append(
             f"{shard_spec.ranks} data ranks share {schedule.order.lanes} lanes, so together they read the data about "
             f"{shard_spec.ranks / schedule.order.lanes:.3g} times a pass; give shuffle() more lanes"

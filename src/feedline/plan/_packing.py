@@ -106,10 +106,10 @@ def place_tokens(tokens: Ids, places: Ids, counts: Ids, out: Ids) -> None:
     native.place_tokens(tokens, places, counts, out)
 
 
-def number_tokens(pieces: Spans, positions: Ids, segment_ids: Ids) -> None:
+def number_tokens(rows: Ids, places: Ids, counts: Ids, positions: Ids, segment_ids: Ids) -> None:
     """Numbers the tokens of each piece from 0, and the pieces of each row from 1. Padding is a piece numbered 0."""
-    segments = ramps(np.bincount(pieces.rows)) + 1
-    native.number_tokens(pieces.places, pieces.counts, segments, positions, segment_ids)
+    segments = ramps(np.bincount(rows)) + 1
+    native.number_tokens(places, counts, segments, positions, segment_ids)
 
 
 def row_blocks(pieces: Ids, firsts: Ids, document_blocks: Ids, *, best_fit: bool) -> Ids:

@@ -3,12 +3,14 @@
 import copy
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from feedline.dataset._order import Order, Pass, pass_of
+from feedline.dataset._origin import Origin
 from feedline.errors import ConfigError, StateError
 from feedline.plan._types import Ids, Keys
+from feedline.schedule._bookmarks import Bookmarks
 
 
 class Cursor(NamedTuple):
@@ -31,6 +33,14 @@ class Step(NamedTuple):
     extra: Any = None  # the schedule's own
 
 
+class Skipped(NamedTuple):
+    """A failure that a stream's lane passed over, just before it gave a row."""
+
+    row: int  # in the task
+    message: str
+    stage: str | None
+
+
 class Rows(NamedTuple):
     ids: Ids
     keys: Keys
@@ -39,7 +49,8 @@ class Rows(NamedTuple):
     # For streams: the raw items by id, and for each key the ids that may replace its row.
     items: Mapping[int, Any] | None = None
     replacements: Mapping[int, list[int]] | None = None
-    origins: Mapping[int, tuple[int, int]] | None = None  # for a stream with shards: each id's shard, and its row there
+    origins: Mapping[int, Origin] | None = None  # for streams with shards
+    skipped: Sequence[Skipped] = ()
 
     def cut(self, start: int, stop: int) -> "Rows":
         return self._replace(ids=self.ids[start:stop], keys=self.keys[start:stop], passes=self.passes[start:stop])
@@ -60,6 +71,8 @@ class Schedule(ABC):
         self.endless = order.size is None
         self.anchor = START  # a step whose position is known, though the batch size before it was another
         self._since = START  # the run's steps before this one were cut by other settings, so they cannot be found
+        self.bookmarks: dict[int, Bookmarks] = {}  # which grow as it is walked, and change no step
+        self._other_bookmarks: list[Any] = []  # of streams that a mix has had, and may have again
         self.assumed_epochs = 0  # those before a state that did not show whether they had the present settings
 
     @abstractmethod
@@ -160,6 +173,19 @@ class Schedule(ABC):
     def save(self, cursor: Cursor) -> list[Any]:
         """The order's part of a state."""
         return self.order.save(cursor.position, self.pass_at(cursor), self.fingerprint)
+
+    def served_by(self, services: Any) -> Self:
+        """For a walk whose streams need a loader's threads and workers."""
+        return self
+
+    def save_bookmarks(self, cursor: Cursor, posts: Callable[[str], list[bytes]] | None) -> list[Any]:
+        """An entry for each stream. `posts` gives what other ranks have posted on a topic."""
+        return self._other_bookmarks
+
+    def with_bookmarks(self, entries: list[Any]) -> Self:
+        twin = copy.copy(self)
+        twin._other_bookmarks = list({entry[0]: entry for entry in entries}.values())
+        return twin
 
     def restore(self, cursor: Cursor, saved: list[Any]) -> Self:
         """The schedule that goes on from a state. Its `anchor` is the next step."""

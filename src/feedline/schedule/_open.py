@@ -2,10 +2,8 @@
 
 from feedline.batching._policy import FixedSize, PoolPolicy
 from feedline.dataset._dataset import Dataset
-from feedline.dataset._stream import Stream
 from feedline.schedule._base import Schedule
 from feedline.schedule._fixed import FixedSchedule
-from feedline.schedule._stream import StreamSchedule
 
 
 def make_schedule(
@@ -18,6 +16,8 @@ def make_schedule(
         from feedline.schedule._pooled import PooledSchedule
 
         return PooledSchedule(order, *common, policy)
-    if isinstance(order, Stream):
+    if order.streams:
+        from feedline.schedule._stream import StreamSchedule
+
         return StreamSchedule(order, *common, policy, replacements=replacements)
     return FixedSchedule(order, *common, policy)

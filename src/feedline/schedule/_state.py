@@ -3,18 +3,22 @@
 Once a resume has changed how steps are cut, `data` also holds a note: `["since", settings, *cursor]`, the present
 settings and the step from which they have applied. It ends the first list that describes a plain order, where readers
 that know nothing of it pass it by. Before it, a stream of files has the note `["files", names, sizes]`.
+
+Version 2 is for orders whose streams are counted or mixed. It adds `bookmarks`, which differ between ranks and so lie
+outside the checksum, and a mix's counts may be lists.
 """
 
+import contextlib
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from feedline.errors import StateError
 from feedline.schedule._base import START, Cursor, Schedule
 
 _FORMAT = "feedline.Loader"
-_VERSION = 1
+_VERSION = 2
 _KEYS = ("format", "version", "seed", "epoch", "step", "position", "detail", "data")
 
 
@@ -37,17 +41,48 @@ def _resume(schedule: Schedule, cursor: Cursor, data: list[Any]) -> Schedule:
     return schedule.with_history(cursor, Cursor(*note[2:]))
 
 
-def save(schedule: Schedule, cursor: Cursor) -> dict[str, Any]:
+def save(schedule: Schedule, cursor: Cursor, posts: Callable[[str], list[bytes]] | None = None) -> dict[str, Any]:
+    version = schedule.order.state_format()
     data = schedule.save(cursor)
     if (since := schedule.since_to_save(cursor)) != START:
         _first_order(data).append(["since", schedule.settings, *since])
-    values = (_FORMAT, _VERSION, schedule.seed, *cursor[:3], cursor.detail or [], data)
+    values = (_FORMAT, version, schedule.seed, *cursor[:3], cursor.detail or [], data)
     state: dict[str, Any] = json.loads(json.dumps(dict(zip(_KEYS, values, strict=True))))
-    return state | {"checksum": _checksum(state)}
+    state["checksum"] = _checksum(state)
+    if version > 1:
+        state["bookmarks"] = json.loads(json.dumps(schedule.save_bookmarks(cursor, posts)))
+    return state
 
 
-def restore(schedule: Schedule, state: Any) -> Schedule:
-    """The schedule that goes on from `state`, with the next step as its anchor."""
+def restore(schedule: Schedule, given: Any) -> Schedule:
+    """The schedule that goes on from a state, or from those of several ranks, with the next step as its anchor."""
+    several = isinstance(given, list | tuple) and bool(given) and all(isinstance(state, Mapping) for state in given)
+    states = given if several else [given]
+    for state in states:
+        _check(state)
+    if len(checksums := {state["checksum"] for state in states}) > 1:
+        places = sorted({(state["epoch"], state["step"]) for state in states})
+        differ = f"were saved at different epochs and steps, {places[:4]}" if places[1:] else "are of different loaders"
+        raise StateError(f"the {len(checksums)} kinds of state in the list {differ}; pass those of one checkpoint")
+    state = states[0]
+    if state["seed"] != schedule.seed:
+        raise StateError(f"the state was saved with seed={state['seed']}, but the loader has seed={schedule.seed}")
+    with _blaming_the_state():
+        entries = [entry for one in states for entry in one.get("bookmarks") or ()]
+        detail, data, entries = json.loads(json.dumps([state["detail"], state["data"], entries]))
+        cursor = Cursor(state["epoch"], state["step"], state["position"], detail or None)
+        return _resume(schedule.with_bookmarks(entries), cursor, data)
+
+
+@contextlib.contextmanager
+def _blaming_the_state() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, RecursionError) as error:
+        raise StateError(f"the state is damaged or does not fit this loader: {error}") from error
+
+
+def _check(state: Any) -> None:
     if not isinstance(state, Mapping) or not isinstance(state.get("format"), str) or state["format"] != _FORMAT:
         found = f"the keys {list(state)[:8]}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
         raise StateError(f"this is not the state of a feedline Loader (got {found}); pass what state_dict() returned")
@@ -56,15 +91,9 @@ def restore(schedule: Schedule, state: Any) -> Schedule:
         raise StateError(f"the state has format version {version}, and this feedline reads {_VERSION}; upgrade it")
     if missing := [key for key in (*_KEYS, "checksum") if key not in state]:
         raise StateError(f"the state is damaged: it lacks {missing}")
-    try:
+    with _blaming_the_state():
         if state["checksum"] != _checksum(state):
             raise ValueError("its checksum does not match, so it was changed after it was saved")
         place = [state[key] for key in ("epoch", "step", "position")]
         if not all(type(value) is int and 0 <= value < 2**63 for value in place):
             raise ValueError(f"its epoch, step and position are {place}")
-        if state["seed"] != schedule.seed:
-            raise StateError(f"the state was saved with seed={state['seed']}, but the loader has seed={schedule.seed}")
-        copy = json.loads(json.dumps([state["detail"], state["data"]]))
-        return _resume(schedule, Cursor(place[0], place[1], place[2], copy[0] or None), copy[1])
-    except (TypeError, ValueError, LookupError, RecursionError) as error:
-        raise StateError(f"the state is damaged or does not fit this loader: {error}") from error

@@ -1,4 +1,4 @@
-"""Reads a stream's lanes: raw items in order, through a shuffle buffer, with a short memory."""
+"""Reads the lanes of `from_iterable`: raw items in order, through a shuffle buffer, with a short memory."""
 
 import functools
 import itertools
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from feedline._retry import retry
+from feedline.dataset._iterable_stream import IterableStream
 from feedline.dataset._iterators import read_items
 from feedline.dataset._order import Pass
-from feedline.dataset._stream import Stream
+from feedline.dataset._origin import RecordOrigin
 from feedline.dataset._tree import copy_sample
 from feedline.dataset._value_digest import digest
 from feedline.errors import SourceError
@@ -19,11 +20,45 @@ from feedline.plan._keys import fold, fold_each
 from feedline.plan._permutation import permute
 from feedline.workers._context import current
 
-Item = tuple[int, Any, Any]  # its id, the raw value, and where there are shards, its own and its row there
+Item = tuple[int, Any, Any]  # its id, its value, and where there are shards, its origin
 _DRAWS = 1024  # made at a time
+_UNEVEN = 1.25  # how much longer than another a lane may be without a warning
 
 
-def _read_shard(stream: Stream, shard: int | None) -> Iterator[Any]:
+class LaneLengths:
+    """The items in a cycle of each lane that has been read through. It warns the first time that they are uneven."""
+
+    def __init__(self) -> None:
+        self._lengths: list[int] = []
+
+    def add(self, length: int) -> None:
+        lengths = self._lengths
+        was_even = not lengths or max(lengths) <= _UNEVEN * min(lengths)
+        lengths.append(length)
+        if was_even and max(lengths) > _UNEVEN * min(lengths):
+            warnings.warn(
+                f"one of the stream's lanes holds {min(lengths):,} items and another {max(lengths):,}, and lanes give "
+                "rows at the same rate, so the samples of the first come more often; use shards of equal size, in a "
+                "multiple of the lanes, or shuffle(lanes=) with fewer lanes",
+                stacklevel=1,
+            )
+
+
+def warn_of_uneven_deal(shards: int, lanes: int) -> None:
+    """Unlike the lanes' lengths, this is known at once, and to a rank that reads a single lane."""
+    even = lanes
+    while -(-shards // even) > _UNEVEN * (shards // even):
+        even //= 2
+    if even != lanes:
+        warnings.warn(
+            f"the stream's {shards} shards are dealt to {lanes} lanes, which get {shards // lanes} or "
+            f"{shards // lanes + 1} each and give rows at the same rate, so some samples come more often; "
+            f"use {1 << shards.bit_length()} shards or another power of two, or shuffle(lanes={even})",
+            stacklevel=1,
+        )
+
+
+def _read_shard(stream: IterableStream, shard: int | None) -> Iterator[Any]:
     """One reading of the stream or of a shard. After a transient error it starts again and skips what it has given."""
     name = "the stream" if shard is None else f"shard {shard} of the stream"
     arguments = () if shard is None or stream.shards is None else (stream.shards[shard],)
@@ -79,7 +114,7 @@ def _shuffle(items: Iterator[Item], size: int, key: int) -> Iterator[Item]:
             buffer[slot] = item
 
 
-def _lane_items(stream: Stream, lane: int, at: Pass, on_cycle: Callable[[int], None]) -> Iterator[Item]:
+def lane_items(stream: IterableStream, lane: int, at: Pass, on_cycle: Callable[[int], None]) -> Iterator[Item]:
     """A plain stream's ids are places in one reading. A sharded one's count on through the lane's cycles."""
     if stream.shards is not None:
         count = len(stream.shards)
@@ -93,7 +128,7 @@ def _lane_items(stream: Stream, lane: int, at: Pass, on_cycle: Callable[[int], N
         else:
             shards = own[permute(np.arange(len(own)), len(own), fold(key, "shards"))] if stream.shuffled else own
             items = (
-                (next(ids), value, (shard, row))
+                (next(ids), value, RecordOrigin(shard, row))
                 for shard in shards.tolist()
                 for row, value in enumerate(_read_shard(stream, shard))
             )
@@ -111,9 +146,9 @@ def _lane_items(stream: Stream, lane: int, at: Pass, on_cycle: Callable[[int], N
 class Lane:
     """Random access to the items at and after a floor that only rises."""
 
-    def __init__(self, stream: Stream, lane: int, at: Pass, on_cycle: Callable[[int], None]) -> None:
+    def __init__(self, stream: IterableStream, lane: int, at: Pass, on_cycle: Callable[[int], None]) -> None:
         """`on_cycle` is told the length of a lane of shards, once that has been read through."""
-        self._items = _lane_items(stream, lane, at, on_cycle)
+        self._items = lane_items(stream, lane, at, on_cycle)
         self._held: dict[int, Item] = {}
         self._floor = self.read = 0
 

@@ -1,8 +1,8 @@
 """Arrow IPC files and streams, and so Feather version 2."""
 
+import functools
 import itertools
 import json
-import struct
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,11 +10,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline._checks import check_flag
 from feedline._native import tables as native
 from feedline.dataset._dataset import Dataset
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._format import Format
+from feedline.sources._streamed._columnar import ArrowFormat
+from feedline.sources._streamed._shards import stream_table
+from feedline.sources._tables._arrow_file import FILE_MAGIC, find_contents, open_reader, stored_bytes
 from feedline.sources._tables._column_buffers import OBJECTS, depends_on_values, observed_type
 from feedline.sources._tables._columnar import ColumnarSource
 from feedline.sources._tables._open import open_table
@@ -28,11 +32,9 @@ from feedline.storage._file import File
 from feedline.storage._read import read_through
 from feedline.storage._versions import WatchedFiles
 
-_FILE_MAGIC = b"ARROW1"
 _END_BYTES = 8
 # The native gather checks the offsets of these; pyarrow trusts those of the rest.
 _CHECKED_LATER = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-_FOOTER_BLOCK = np.dtype([("start", "<i8"), ("metadata", "<i4"), ("padding", "<i4"), ("body", "<i8")])
 
 
 def read_arrow(
@@ -40,12 +42,16 @@ def read_arrow(
     *,
     columns: Sequence[str] | None = None,
     raw: bool = False,
+    stream: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """The rows of Arrow files or streams, each a dict of `columns` (default: all).
 
-    With `raw`, each row is as pyarrow's `to_pylist` gives it.
+    With `raw`, each row is as pyarrow's `to_pylist` gives it. With `stream`, they are so too, nothing is indexed,
+    and the data is endless.
     """
+    if check_flag("stream", stream):
+        return stream_table(FORMAT, paths, columns, storage_options, ArrowFormat)
     return Dataset(open_table(FORMAT, paths, columns, storage_options, raw=raw))
 
 
@@ -89,7 +95,7 @@ class ArrowSource(ColumnarSource):
     def _schema(self, number: int) -> tuple[Any, list[bool]]:
         index = self._indexes[number]
         with arrow_file(self._unpacked(number), [(start, stop) for start, stop in index["common"]]) as stream:
-            return _open(stream, index["is_file"], [], None).schema, []
+            return open_reader(stream, index["is_file"], [], None).schema, []
 
     def _decode(self, number: int, block: int, names: Sequence[str]) -> Any:
         index = self._indexes[number]
@@ -97,7 +103,7 @@ class ArrowSource(ColumnarSource):
         with arrow_file(self._unpacked(number), self._ranges(number, block, names)) as stream:
             if index["is_file"]:
                 # Asked for some columns, pyarrow copies them, even out of a mapping.
-                reader = _open(stream, True, index["names"], None if index["mappable"] else names)
+                reader = open_reader(stream, True, index["names"], None if index["mappable"] else names)
                 batches = [reader.get_batch(batch) for batch in range(first, last)]
             else:
                 batches = _stream_batches(stream, index, first, last)
@@ -133,15 +139,9 @@ def _remark_on_end(file: File, index: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _open(stream: Any, is_file: bool, available: list[str], names: Sequence[str] | None) -> Any:
-    included = None if names is None else [place for place, name in enumerate(available) if name in names]
-    options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=included or None)
-    return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream, options=options)
-
-
 def _stream_batches(stream: Any, index: Mapping[str, Any], first: int, last: int) -> list[Any]:
     """Reads the schema and the dictionaries that come before batch `first`, and then skips to it."""
-    reader = _open(stream, False, [], None)
+    reader = open_reader(stream, False, [], None)
     starts = index["spans"][:, 0].tolist()
     for batch in index["with_dictionaries"]:
         if batch >= first:
@@ -155,8 +155,8 @@ def _stream_batches(stream: Any, index: Mapping[str, Any], first: int, last: int
 def _index(stored: File, settings: str) -> dict[str, Any]:
     file = decompress(stored)
     head = read_head(file, "arrow")
-    is_file = head.startswith(_FILE_MAGIC)
-    if not head or (is_file and read_through(file, file.size - len(_FILE_MAGIC), file.size) != _FILE_MAGIC):
+    is_file = head.startswith(FILE_MAGIC)
+    if not head or (is_file and read_through(file, file.size - len(FILE_MAGIC), file.size) != FILE_MAGIC):
         raise SourceError(
             f"{file} is truncated: its {file.size:,} bytes end without an Arrow footer; copy or download it again"
         )
@@ -166,7 +166,7 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
         unchanged([file]),
         arrow_file(file, None) as stream,
     ):
-        reader = _open(stream, is_file, [], None)
+        reader = open_reader(stream, is_file, [], None)
         schema = reader.schema
         types = schema_types(file, schema, json.loads(settings)["columns"])
         logical = schema_logicals(schema, types)
@@ -179,8 +179,8 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
                 if len(validated(array, full=False)) != batch.num_rows:
                     raise ValueError("a column does not have the rows that its batch declares")
             rows.append(batch.num_rows)
-            sizes.append(_stored_bytes(batch.columns))
-            asked = {name: _stored_bytes([batch[name]]) for name in types}
+            sizes.append(stored_bytes(batch.columns))
+            asked = {name: stored_bytes([batch[name]]) for name in types}
             asked_sizes.append(sum(asked.values()))
             column_bytes.update(asked)
             mappable = mappable and not _was_compressed(batch)
@@ -192,7 +192,11 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
             for name, column in types.items():
                 if depends_on_values(column):
                     types[name] = observed_type(validated(batch[name], full=True), column)
-        common, spans = _contents(file) if is_file else ([(0, ends[0])], list(itertools.pairwise(ends)))
+        common, spans = (
+            find_contents(file, functools.partial(read_through, file))
+            if is_file
+            else ([(0, ends[0])], list(itertools.pairwise(ends)))
+        )
     bounds = block_bounds(sizes)
     return {
         "names": schema.names,
@@ -213,38 +217,8 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
     }
 
 
-def _contents(file: File) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-    """Where the footer and the dictionaries lie, and where each record batch does. pyarrow has checked the footer.
-
-    The footer is a flatbuffer table, whose third and fourth fields list the dictionaries and the record batches.
-    """
-    end = file.size - 4 - len(_FILE_MAGIC)
-    start = end - int.from_bytes(read_through(file, end, end + 4), "little")
-    footer = read_through(file, start, end)
-
-    def number(code: str, at: int) -> int:
-        return int(struct.unpack_from(code, footer, at)[0])
-
-    table = number("<I", 0)
-    slots = table - number("<i", table)
-
-    def spans(field: int) -> list[tuple[int, int]]:
-        slot = 4 + 2 * field
-        if slot >= number("<H", slots) or not (offset := number("<H", slots + slot)):
-            return []
-        vector = table + offset + number("<I", table + offset)
-        blocks = np.frombuffer(footer, _FOOTER_BLOCK, number("<I", vector), vector + 4).tolist()
-        return [(first, first + metadata + body) for first, metadata, _, body in blocks]
-
-    return merge_ranges([(start, file.size), *spans(2)]), spans(3)
-
-
 def _batches(reader: Any, is_file: bool) -> Iterator[Any]:
     return map(reader.get_batch, range(reader.num_record_batches)) if is_file else iter(reader)
-
-
-def _stored_bytes(arrays: Any) -> int:
-    return sum(buffer.size for array in arrays for buffer in array.buffers() if buffer is not None)
 
 
 def _was_compressed(batch: Any) -> bool:

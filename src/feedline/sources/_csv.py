@@ -1,20 +1,34 @@
 """CSV and TSV files."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from itertools import dropwhile, groupby
 from typing import Any
 
+from feedline._checks import check_flag
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._form import LISTED, Form
 from feedline.errors import ConfigError
 from feedline.sources._format import Format, ReaderOption
+from feedline.sources._streamed._shards import stream_table
+from feedline.sources._streamed._text import CsvFormat
 from feedline.sources._tables._cells import TEXT, CellTypeInference, convert, is_about_types, merge_cells
-from feedline.sources._tables._dialect import BadQuote, CsvHeader, Dialect, find_header, records, split
+from feedline.sources._tables._dialect import (
+    BadQuote,
+    CsvHeader,
+    Dialect,
+    check_row,
+    find_header,
+    fits_unquoted,
+    records,
+    repeats_header,
+    split,
+)
 from feedline.sources._tables._open import open_table
 from feedline.sources._tables._source import column_names
-from feedline.sources._tables._text import BadRow, RowIndex, Text, TextSource, at_end, check_text
+from feedline.sources._tables._text import BadRow, RowIndex, Text, TextSource, at_end
 from feedline.sources._tables._types import Type
 from feedline.storage._file import File
 
@@ -28,14 +42,24 @@ def read_csv(
     delimiter: str | None = None,
     names: Sequence[str] | None = None,
     raw: bool = False,
+    stream: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """The rows of CSV files, each a dict of `columns` (default: all).
 
     The `delimiter` is found in each file unless it is given. `names` names the columns of files without a header.
-    With `raw`, every cell stays text.
+    With `raw`, every cell stays text. So it does with `stream`, where nothing is indexed and the data is endless.
     """
+    if check_flag("stream", stream):
+        make = functools.partial(CsvFormat, delimiter=_check_delimiter(delimiter), names=column_names(names, "names"))
+        return stream_table(FORMAT, paths, columns, storage_options, make)
     return Dataset(open_table(FORMAT, paths, columns, storage_options, delimiter=delimiter, names=names, raw=raw))
+
+
+def _check_delimiter(delimiter: Any) -> str | None:
+    if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise ConfigError(f'delimiter={delimiter!r} must be one character, such as ";" or "\\t"')
+    return delimiter
 
 
 class CsvSource(TextSource):
@@ -46,9 +70,8 @@ class CsvSource(TextSource):
     def __init__(
         self, files: Sequence[File], columns: Any, *, delimiter: Any = None, names: Any = None, raw: bool = False
     ) -> None:
-        if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
-            raise ConfigError(f'delimiter={delimiter!r} must be one character, such as ";" or "\\t"')
-        super().__init__(files, _index, columns, raw, delimiter=delimiter, names=column_names(names, "names"))
+        delimiter, names = _check_delimiter(delimiter), column_names(names, "names")
+        super().__init__(files, _index, columns, raw, delimiter=delimiter, names=names)
         self.types = {name: TEXT if column.kind == "null" else column for name, column in self.types.items()}
 
     def _remarks(self, index: Mapping[str, Any]) -> list[str]:
@@ -72,17 +95,7 @@ class CsvSource(TextSource):
         return columns if self.raw else {name: convert(column, self.types[name]) for name, column in columns.items()}
 
     def _check(self, text: str, index: Mapping[str, Any]) -> None:
-        _check_row(split(text, Dialect(*index["dialect"])), text, len(index["names"]), index["encoding"])
-
-
-def _check_row(cells: list[str] | BadQuote, text: str, width: int, encoding: str) -> None:
-    check_text(text, encoding)
-    if isinstance(cells, BadQuote):
-        raise cells
-    if len(cells) < width:
-        raise BadRow(f"has {len(cells)} of the {width} fields that a row needs")
-    if len(cells) > width and any(map(str.strip, cells[width:])):
-        raise BadRow(f"has {len(cells)} fields, not {width}; put a field that holds the delimiter in quotes")
+        check_row(split(text, Dialect(*index["dialect"])), text, len(index["names"]), index["encoding"])
 
 
 def _index(stored: File, settings: str) -> dict[str, Any]:
@@ -96,23 +109,13 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
     if header.dialect.delimiter == "\t":
         with contextlib.suppress(_StrayQuote):
             return _scan(text, header, options["columns"], probing=True)
-        if _fits_unquoted(text, header):
+        if fits_unquoted(text, header, text.lines):
             header.dialect = header.dialect._replace(quoted=False)
     return _scan(text, header, options["columns"], probing=False)
 
 
 class _StrayQuote(Exception):
     pass
-
-
-def _fits_unquoted(text: Text, header: CsvHeader) -> bool:
-    """Whether fewer rows are bad without quoting than with it."""
-
-    def count_bad(dialect: Dialect) -> int:
-        rows = (row for row in records(text, text.lines(), dialect) if row.start >= header.body and not row.is_blank)
-        return sum(isinstance(row.cells, BadQuote) or len(row.cells) != len(header.cells) for row in rows)
-
-    return count_bad(header.dialect._replace(quoted=False)) < count_bad(header.dialect)
 
 
 def _scan(text: Text, header: CsvHeader, columns: list[str] | None, *, probing: bool) -> dict[str, Any]:
@@ -133,10 +136,10 @@ def _scan(text: Text, header: CsvHeader, columns: list[str] | None, *, probing: 
             cells, row, start, stop, line = record
             if not bare and last and record.is_blank and isinstance(cells, list) and len(cells) >= width > 1:
                 bare = line
-            if record.is_blank or (width > 1 and _repeats_header(cells, header)):
+            if record.is_blank or (width > 1 and repeats_header(cells, header)):
                 continue
             try:
-                _check_row(cells, row, width, text.encoding)
+                check_row(cells, row, width, text.encoding)
             except BadRow as error:
                 if probing and isinstance(error, BadQuote) and row.endswith(("\n", "\r")):
                     raise _StrayQuote from None
@@ -156,13 +159,6 @@ def _scan(text: Text, header: CsvHeader, columns: list[str] | None, *, probing: 
         types[header.names[place]] = column.dump()
         notes += [note] if note else []
     return index | {"names": header.names, "types": types, "dialect": list(header.dialect), "notes": notes}
-
-
-def _repeats_header(cells: list[str] | BadQuote, header: CsvHeader) -> bool:
-    """Where files were joined, the header comes again, perhaps after a byte-order mark."""
-    if not isinstance(cells, list) or cells[1:] != header.cells[1:]:
-        return False
-    return cells[0].lstrip("\ufeff").strip('"') == header.cells[0]
 
 
 FORMAT = Format(

@@ -33,9 +33,13 @@ class Format:
     table_source: Callable[..., Any] | None = None  # for tables: takes the files, `columns` and the options
     finder: Callable[[Any, Mapping[str, Any] | None], list[File]] | None = None  # where suffixes do not say enough
 
-    def find_files(self, paths: Any, storage_options: Mapping[str, Any] | None) -> list[File]:
+    def find_files(
+        self, paths: Any, storage_options: Mapping[str, Any] | None, *, names_only: bool = False
+    ) -> list[File]:
         if self.finder is not None:
             return self.finder(paths, storage_options)
         if self.table_source is not None:
-            return find_table_files(paths, self.suffixes, storage_options)
-        return resolve(paths, self.suffixes, storage_options, compressed=not self.file_per_sample)
+            return find_table_files(paths, self.suffixes, storage_options, names_only=names_only)
+        return resolve(
+            paths, self.suffixes, storage_options, compressed=not self.file_per_sample, names_only=names_only
+        )

@@ -6,8 +6,7 @@ import re
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from feedline._checks import check_flag
 from feedline.dataset._columns import Columns
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._form import LISTED, Form
@@ -16,6 +15,7 @@ from feedline.plan._types import Ids
 from feedline.sources._format import Format, ReaderOption
 from feedline.sources._huggingface._hub import Split, find_split
 from feedline.sources._huggingface._images import HfImageSource
+from feedline.sources._huggingface._stream import stream_split
 from feedline.sources._huggingface._table import HfTable
 from feedline.sources._huggingface._tars import HfTarSource
 from feedline.sources._layouts._logs import UUID, follow_logs
@@ -50,17 +50,18 @@ def read_hf(
     revision: str | None = None,
     columns: Sequence[str] | None = None,
     raw: bool = False,
+    stream: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """One split of a Hub dataset, or of a local folder or zip archive. `ds.classes` has the names of its labels.
 
     `revision` is a branch, tag or commit. The token is the one that you logged in with, or `storage_options["token"]`.
-    With `raw`, each row is as `datasets` gives it, but with its media undecoded.
+    With `raw`, each row is as `datasets` gives it, but with its media undecoded. With `stream` it is so too,
+    nothing is indexed, and the data is endless.
     """
-    if not isinstance(raw, bool | np.bool_):
-        raise ConfigError(f"raw={raw!r} must be True or False")
+    raw, stream = check_flag("raw", raw), check_flag("stream", stream)
     found = find_split(name, split, config, revision, check_options(storage_options))
-    return Dataset(HfSource(found, columns, raw=bool(raw)))
+    return _open_stream(found, columns) if stream else Dataset(HfSource(found, columns, raw=raw))
 
 
 class HfSource(SourceWrapper):
@@ -69,13 +70,7 @@ class HfSource(SourceWrapper):
     _inner: HfTable | HfImageSource | HfTarSource
 
     def __init__(self, split: Split, columns: Any = None, *, raw: bool = False) -> None:
-        harmless = _UNSUPPORTED | {"header": ("infer", None if split.settings.get("names") else 0)}
-        if used := [name for name, value in split.settings.items() if name in harmless and value not in harmless[name]]:
-            raise SourceError(f"the dataset's card sets {format_names(used)}, which read_hf does not follow; {_STREAM}")
-        if ignored := [name for name in ("skipinitialspace", "dialect") if split.settings.get(name)]:
-            warn_caller(
-                f"the dataset's card sets {format_names(ignored)}, which read_hf ignores; to follow it, {_STREAM}"
-            )
+        _check_settings(split)
         asked = column_names(columns) or split.settings.get("columns")
         super().__init__(inner := _open(split, asked, raw))
         available = list(inner.types) if isinstance(inner, HfTable) else inner.names
@@ -115,13 +110,38 @@ class HfSource(SourceWrapper):
         return None if parts is None else [*parts, self.fingerprint, *self.names]
 
 
-def _open(split: Split, columns: list[str] | None, raw: bool) -> HfTable | HfImageSource | HfTarSource:
+def _check_settings(split: Split) -> None:
+    harmless = _UNSUPPORTED | {"header": ("infer", None if split.settings.get("names") else 0)}
+    if used := [name for name, value in split.settings.items() if name in harmless and value not in harmless[name]]:
+        raise SourceError(f"the dataset's card sets {format_names(used)}, which read_hf does not follow; {_STREAM}")
+    if ignored := [name for name in ("skipinitialspace", "dialect") if split.settings.get(name)]:
+        warn_caller(f"the dataset's card sets {format_names(ignored)}, which read_hf ignores; to follow it, {_STREAM}")
+
+
+def _format_of(split: Split) -> Format:
     if (found := BY_HF_BUILDER.get(split.format)) is None:
         *others, last = (known.title for known in BY_HF_BUILDER.values())
         raise SourceError(
             f"the dataset's format is {split.format!r}, and read_hf reads {', '.join(others)} and {last}; {_STREAM}"
         )
-    if found.file_per_sample:
+    return found
+
+
+def _open_stream(split: Split, columns: Any) -> Dataset:
+    _check_settings(split)
+    if (found := _format_of(split)).file_per_sample:
+        raise ConfigError(
+            "the dataset has a file for each sample, and so opens from its list of files anyway; leave out stream=True"
+        )
+    files = resolve(split.paths, found.suffixes, split.storage_options, compressed=True, names_only=True)
+    if found.table_source is not None:
+        files = _live_files(files, found, split, names_only=True)
+    asked = column_names(columns) or split.settings.get("columns")
+    return stream_split(split, found, files, asked, **_card_options(found, split))
+
+
+def _open(split: Split, columns: list[str] | None, raw: bool) -> HfTable | HfImageSource | HfTarSource:
+    if (found := _format_of(split)).file_per_sample:
 
         def open_metadata(paths: list[str]) -> HfTable:
             return _open_table(format_of(paths[0]), resolve(paths, (), split.storage_options), None, split, raw)
@@ -133,7 +153,7 @@ def _open(split: Split, columns: list[str] | None, raw: bool) -> HfTable | HfIma
     return _open_table(found, _live_files(files, found, split), columns, split, raw)
 
 
-def _live_files(files: list[File], found: Format, split: Split) -> list[File]:
+def _live_files(files: list[File], found: Format, split: Split, *, names_only: bool = False) -> list[File]:
     """`datasets` knows no table logs, and would take dead files and the log itself for data."""
     if log := next((file for file in files if _LOG_FILE.search(file.url)), None):
         raise SourceError(f"{log} is part of a table's log, not data; read the table with fl.read_parquet")
@@ -143,20 +163,23 @@ def _live_files(files: list[File], found: Format, split: Split) -> list[File]:
     dead, _ = follow_logs(files, {names_of(split.root)}, parquet=found.name == "parquet", whole=False)
     if not (live := [file for file in files if file.url not in dead]):
         raise SourceError(f"the table's log lists none of the split's files in {split.root} as live")
-    return resolve(live, (), split.storage_options) if dead else files
+    return resolve(live, (), split.storage_options, names_only=names_only) if dead else files
 
 
-def _open_table(found: Format | None, files: list[File], columns: list[str] | None, split: Split, raw: bool) -> HfTable:
-    assert found is not None
-    options = {
+def _card_options(found: Format, split: Split) -> dict[str, Any]:
+    return {
         option.name: value
         for option in found.options
         if option.card and (value := split.settings.get(option.card, option.card_default)) != option.card_default
     }
 
+
+def _open_table(found: Format | None, files: list[File], columns: list[str] | None, split: Split, raw: bool) -> HfTable:
+    assert found is not None
+
     def open_files(stored: bool) -> TableSource:
         assert found.table_source is not None
-        table: TableSource = found.table_source(files, columns, raw=stored, **options)
+        table: TableSource = found.table_source(files, columns, raw=stored, **_card_options(found, split))
         return table
 
     return HfTable(open_files, split.features, split.settings, raw=raw, parsed=found.name in ("jsonl", "csv"))

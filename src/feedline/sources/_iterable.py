@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from feedline.dataset._dataset import Dataset
+from feedline.dataset._iterable_stream import IterableStream
 from feedline.dataset._iterators import may_rewind
-from feedline.dataset._stream import Stream, StreamItems
+from feedline.dataset._stream_stages import StreamItems
 from feedline.errors import ConfigError
 
 
@@ -28,7 +29,7 @@ def from_iterable(
             make = functools.partial(_itself, make)
         if not callable(make):
             raise ConfigError(f"fl.from_iterable takes a function or a re-iterable object, not {make!r:.80}")
-        return Dataset._of(StreamItems(), Stream.of(make, None))
+        return Dataset._of(StreamItems(), IterableStream.of(make, None))
     if not callable(make):
         raise ConfigError("with shards, pass a function that opens one: fl.from_iterable(open_shard, shards=[...])")
     # A set's order differs between processes.
@@ -38,13 +39,13 @@ def from_iterable(
         or not (listed := tuple(shards))
     ):
         raise ConfigError("shards must be a list with one entry for each shard, such as list(range(16))")
-    return Dataset._of(StreamItems(), Stream.of(make, listed))
+    return Dataset._of(StreamItems(), IterableStream.of(make, listed))
 
 
 def from_varying_iterable(make: Any) -> Dataset:
     """For other libraries' datasets, which are free to give other items in each pass."""
     stream = from_iterable(make)._order
-    assert isinstance(stream, Stream)
+    assert isinstance(stream, IterableStream)
     return Dataset._of(StreamItems(), dataclasses.replace(stream, first_items=None))
 
 

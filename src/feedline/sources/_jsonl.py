@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from feedline._checks import check_flag
 from feedline.dataset._dataset import Dataset
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._format import Format
+from feedline.sources._streamed._shards import stream_table
+from feedline.sources._streamed._text import JsonlFormat
 from feedline.sources._tables._json import infer, parse, parse_checked, row_texts
 from feedline.sources._tables._open import open_table
 from feedline.sources._tables._text import MAX_COLUMNS, BadRow, RowIndex, Text, TextSource, at_end
@@ -26,12 +29,16 @@ def read_jsonl(
     *,
     columns: Sequence[str] | None = None,
     raw: bool = False,
+    stream: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """The objects of JSON Lines files, each a dict of `columns` (default: every key that any row has).
 
-    With `raw`, each row is as `json.loads` gives it.
+    With `raw`, each row is as `json.loads` gives it. With `stream`, they are so too, nothing is indexed,
+    and the data is endless.
     """
+    if check_flag("stream", stream):
+        return stream_table(FORMAT, paths, columns, storage_options, JsonlFormat)
     return Dataset(open_table(FORMAT, paths, columns, storage_options, raw=raw))
 
 

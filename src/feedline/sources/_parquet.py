@@ -4,16 +4,18 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 
+from feedline._checks import check_flag
 from feedline.dataset._dataset import Dataset
 from feedline.errors import SourceError
 from feedline.sources._format import Format
+from feedline.sources._streamed._columnar import ParquetFormat
+from feedline.sources._streamed._shards import stream_table
 from feedline.sources._tables._column_buffers import (
     depends_on_values,
     expanded_bytes,
@@ -23,23 +25,30 @@ from feedline.sources._tables._column_buffers import (
 )
 from feedline.sources._tables._columnar import ColumnarSource
 from feedline.sources._tables._open import open_table
-from feedline.sources._tables._ranges import copying_file, merge_ranges, unchanged
+from feedline.sources._tables._parquet_file import (
+    chunk_ranges,
+    chunks_of,
+    count_chunks,
+    decoded_bytes,
+    has_int96,
+    parse_footer,
+    read_footer,
+    read_table,
+    unwrap_times,
+)
+from feedline.sources._tables._ranges import copying_file, unchanged
 from feedline.sources._tables._schema import blame_file, schema_logicals, schema_notes, schema_types
-from feedline.sources._tables._sniff import read_head
 from feedline.sources._tables._source import block_bounds
 from feedline.sources._tables._types import Type
 from feedline.storage._compression import decompress
 from feedline.storage._file import File
-from feedline.storage._read import read_once, read_through
+from feedline.storage._read import read_through
 from feedline.storage._store import size_text
 
 MAX_ROW_GROUP_BYTES = 16 << 30
 
-_MAGIC = b"PAR1"
-_TAIL_BYTES = 1 << 16
 # Strings that take less room than this, on average, are mostly numbers in a dictionary.
 _REPEATING_VALUE_BYTES = 16
-_VALUE_BYTES = {"INT64": 8, "DOUBLE": 8, "INT96": 8, "BOOLEAN": 1}
 
 
 def read_parquet(
@@ -47,12 +56,16 @@ def read_parquet(
     *,
     columns: Sequence[str] | None = None,
     raw: bool = False,
+    stream: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """The rows of Parquet files, each a dict of `columns` (default: all). No other column is read.
 
-    With `raw`, each row is as pyarrow's `to_pylist` gives it.
+    With `raw`, each row is as pyarrow's `to_pylist` gives it. With `stream`, they are so too, nothing is indexed,
+    and the data is endless.
     """
+    if check_flag("stream", stream):
+        return stream_table(FORMAT, paths, columns, storage_options, ParquetFormat)
     return Dataset(open_table(FORMAT, paths, columns, storage_options, raw=raw))
 
 
@@ -69,7 +82,7 @@ class ParquetSource(ColumnarSource):
 
     def _rows_kind(self, number: int) -> str:
         """An earlier release may have left wrapped times in the cache."""
-        is_suspect = _has_times(self._indexes[number]["types"]) and _has_int96(self._metadata(number))
+        is_suspect = _has_times(self._indexes[number]["types"]) and has_int96(self._metadata(number))
         return f"{self.index_kind} int96" if is_suspect else self.index_kind
 
     def _decode(self, number: int, block: int, names: Sequence[str]) -> Any:
@@ -83,7 +96,7 @@ class ParquetSource(ColumnarSource):
         if not self._files[number].remote or index["compressed"]:
             return []
         chunks = [chunk for name in names for chunk in range(*index["chunks"][name])]
-        return _chunk_ranges(self._metadata(number), range(*index["bounds"][block : block + 2]), chunks)
+        return chunk_ranges(self._metadata(number), range(*index["bounds"][block : block + 2]), chunks)
 
     def _metadata(self, number: int) -> Any:
         return _parse_footer(_Footer(self._files[number].identity, self._indexes[number]["footer"]))
@@ -97,7 +110,7 @@ class _Footer:
 
 @functools.lru_cache(maxsize=64)
 def _parse_footer(footer: _Footer) -> Any:
-    return pq.read_metadata(pa.BufferReader(_MAGIC + bytes(footer.data)))
+    return parse_footer(footer.data)
 
 
 def _uuids(metadata: Any) -> list[bool]:
@@ -110,43 +123,17 @@ def _read_groups(
     with unchanged([file]), copying_file(file, ranges) as stream:
         _check_size(file, groups[0], sum(_repeated_bytes(stream, metadata, group, names) for group in groups))
         reader = pq.ParquetFile(stream, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
-        table = _read_table(reader, groups, names)
+        table = read_table(reader, groups, names)
         return (
-            _unwrap_times(table, stream, metadata, groups)
-            if _has_times(table.schema.types) and _has_int96(metadata)
+            unwrap_times(table, stream, metadata, groups)
+            if _has_times(table.schema.types) and has_int96(metadata)
             else table
         )
 
 
-def _read_table(reader: Any, groups: Sequence[int], names: Sequence[str]) -> Any:
-    try:
-        return reader.read_row_groups(list(groups), columns=list(names), use_threads=False).select(names)
-    except pa.ArrowNotImplementedError:  # pyarrow 17 cannot join the nested dictionaries of several row groups
-        if len(groups) == 1:
-            raise
-    return pa.concat_tables(_read_table(reader, [group], names) for group in groups)
-
-
 def _has_times(types: object) -> bool:
-    """A test that costs less than `_has_int96`, for which a footer must be parsed."""
+    """A test that costs less than `has_int96`, for which a footer must be parsed."""
     return "timestamp[ns" in str(types)
-
-
-def _has_int96(metadata: Any) -> bool:
-    return any(metadata.schema.column(leaf).physical_type == "INT96" for leaf in range(metadata.num_columns))
-
-
-def _unwrap_times(table: Any, stream: Any, metadata: Any, groups: Sequence[int]) -> Any:
-    """pyarrow reads INT96 as nanoseconds, which wrap round outside the years 1677 to 2262. Microseconds do not."""
-    reader = pq.ParquetFile(stream, metadata=metadata, pre_buffer=False, coerce_int96_timestamp_unit="us")
-    for place, part in enumerate(table.schema):
-        if reader.schema_arrow.field(part.name).type != part.type:
-            coarse = _read_table(reader, groups, [part.name]).column(0)
-            try:
-                coarse.cast(part.type)
-            except pa.ArrowInvalid:
-                table = table.set_column(place, part.name, coarse)
-    return table
 
 
 def _repeated_bytes(stream: Any, metadata: Any, number: int, names: Sequence[str]) -> int:
@@ -173,31 +160,21 @@ def _check_size(file: File, group: int, size: int) -> None:
         )
 
 
-def _chunk_ranges(metadata: Any, groups: Iterable[int], chunks: Sequence[int]) -> list[tuple[int, int]]:
-    ranges = []
-    for group in map(metadata.row_group, groups):
-        for chunk in map(group.column, chunks):
-            start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
-            ranges.append((start, start + chunk.total_compressed_size))
-    return merge_ranges(ranges)
-
-
 def _index(stored: File, settings: str) -> dict[str, Any]:
     file = decompress(stored)
-    footer = _footer(file)
+    footer = read_footer(file, functools.partial(read_through, file))
     with blame_file(file, "is a damaged Parquet file"):
         metadata = _parse_footer(_Footer(stored.identity, footer))
         schema = metadata.schema.to_arrow_schema()
         types = schema_types(file, schema, json.loads(settings)["columns"])
         logical = schema_logicals(schema, types, _uuids(metadata))
-        firsts = list(itertools.accumulate((_chunk_count(part.type) for part in schema), initial=0))
-        chunks = {name: firsts[place : place + 2] for place, name in enumerate(schema.names) if name in types}
+        chunks = {name: [span.start, span.stop] for name, span in chunks_of(schema).items() if name in types}
 
         rows, sizes, asked_sizes = [], [], []
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
             parts = [group.column(chunk) for chunk in range(group.num_columns)]
-            decoded = [_decoded_bytes(part) for part in parts]
+            decoded = [decoded_bytes(part) for part in parts]
             rows.append(group.num_rows)
             sizes.append(sum(decoded))
             asked_sizes.append(sum(sum(decoded[slice(*span)]) for span in chunks.values()))
@@ -224,35 +201,11 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
     }
 
 
-def _footer(file: File) -> bytes:
-    tail = read_once(file, [max(file.size - _TAIL_BYTES, 0)], [file.size])[0] if file.size else b""
-    size = int.from_bytes(tail[-8:-4], "little") + 8
-    if not tail.endswith(_MAGIC) or size + len(_MAGIC) > file.size:
-        head = read_head(file, "parquet")
-        if head and not head.startswith(_MAGIC):
-            raise SourceError(f"{file} is not a Parquet file: it starts with {head[:24]!r}")
-        raise SourceError(
-            f"{file} is truncated: its {file.size:,} bytes end without a Parquet footer; copy or download it again"
-        )
-    return tail[-size:] if size <= len(tail) else read_through(file, file.size - size, file.size)
-
-
-def _chunk_count(arrow: Any) -> int:
-    """How many of Parquet's own columns store one Arrow column."""
-    arrow = plain_type(arrow)
-    return sum(_chunk_count(arrow.field(part).type) for part in range(arrow.num_fields)) or 1
-
-
-def _decoded_bytes(chunk: Any) -> int:
-    size: int = max(chunk.total_uncompressed_size, chunk.num_values * _VALUE_BYTES.get(chunk.physical_type, 4))
-    return size
-
-
 def _from_statistics(column: Type, arrow: Any, chunks: Iterator[Any]) -> Type | None:
     """`column`, with what a row group's statistics say about missing and huge values; `None` if they leave it open."""
     arrow = plain_type(arrow)
     if not depends_on_values(column):
-        list(itertools.islice(chunks, _chunk_count(arrow)))
+        list(itertools.islice(chunks, count_chunks(arrow)))
         return column
     if column.kind == "record":
         fields = {}
@@ -278,7 +231,7 @@ def _from_statistics(column: Type, arrow: Any, chunks: Iterator[Any]) -> Type | 
 
 
 def _from_values(column: Type, file: File, metadata: Any, group: int, name: str, chunks: Sequence[int]) -> Type:
-    for array in _read_groups(file, metadata, [group], [name], _chunk_ranges(metadata, [group], chunks))[0].chunks:
+    for array in _read_groups(file, metadata, [group], [name], chunk_ranges(metadata, [group], chunks))[0].chunks:
         column = observed_type(array, column)
     return column
 

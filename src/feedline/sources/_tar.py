@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import check_choice
+from feedline._checks import check_choice, check_flag
 from feedline.dataset._columns import Columns
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._form import LISTED, Form
@@ -16,6 +16,8 @@ from feedline.dataset._protocols import Layout, Source
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._format import Format, ReaderOption
+from feedline.sources._streamed._shards import open_stream
+from feedline.sources._streamed._tar import TarFormat
 from feedline.sources._tar_census import describe_oddities, read_keys, take_census
 from feedline.sources._tar_fields import DECODINGS, decoder
 from feedline.sources._tar_index import MAX_MEMBER_BYTES, explain_size, index_shards
@@ -32,14 +34,19 @@ _LARGE_SAMPLE_BYTES = 64 << 10
 _MAX_GAP = 4096
 
 
-def read_tar(paths: Any, *, decode: str = "common", storage_options: Mapping[str, Any] | None = None) -> Dataset:
+def read_tar(
+    paths: Any, *, decode: str = "common", stream: bool = False, storage_options: Mapping[str, Any] | None = None
+) -> Dataset:
     """Samples from tar shards, as `{"__key__": str, "jpg": bytes, "cls": int, "json": object, "txt": str, ...}`.
 
     Members of one shard whose paths agree up to the first dot of the base name make a sample, and the rest of each name
     is its field. `cls`, `json`, `txt` and `npy` are decoded; other fields stay bytes. With `decode="webdataset"`, so
-    is all else that WebDataset decodes, except images and pickles.
+    is all else that WebDataset decodes, except images and pickles. With `stream`, nothing is indexed, and the data is
+    endless.
     """
     check_choice("decode", decode, DECODINGS)
+    if check_flag("stream", stream):
+        return open_stream(FORMAT.find_files(paths, storage_options, names_only=True), TarFormat(decode))
     return Dataset(TarSource(FORMAT.find_files(paths, storage_options), decode=decode))
 
 

@@ -11,18 +11,15 @@ import numpy as np
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._indexing import FileIndexes, index_files
+from feedline.sources._tar_names import split_member
 from feedline.sources._tar_scan import HARD_LINK, REGULAR, SPARSE, SYMBOLIC_LINK, ShardMembers, list_members
 from feedline.storage._compression import decompress
 from feedline.storage._file import File
 from feedline.storage._read import read_ranges
 from feedline.storage._store import local_store
-from feedline.storage._urls import is_junk
 
 MAX_MEMBER_BYTES = 2 << 30
 
-_FILES = (*REGULAR, HARD_LINK, SYMBOLIC_LINK, SPARSE)
-_JUNK_FOLDERS = (".ipynb_checkpoints", ".git", ".AppleDouble", ".Trashes")
-_NO_DATA = ("", "COPYING", "LICENSE", "NOTICE", "README")  # the first is a folder, in the oldest format
 _MAX_LINK_HOPS = 16
 _BLOCK_BYTES = 32 << 20
 _COMPARED_BYTES = 16 << 20
@@ -86,20 +83,14 @@ def _index_shard(stored: File, *, keep: bool) -> dict[str, Any]:
     unnamed: list[str] = []
     samples: dict[str, int] = {}
     names: dict[str, int] = {}
-    junk_folders: dict[str, bool] = {}
     rows: list[int] = []
     for row, (path, kind) in enumerate(zip(listing.paths, listing.kinds.tolist(), strict=True)):
-        folder, slash, base = path.rpartition("/")
-        stem, dot, field = base.partition(".")
-        if folder not in junk_folders:
-            junk_folders[folder] = any(map(_is_junk_folder, folder.split("/")))
-        if junk_folders[folder] or is_junk(base) or kind not in _FILES:
+        if (name := split_member(path, kind)) is None:
             continue
-        if dot and (field := field.lower()) != "__key__":
-            sample = samples.setdefault(folder + slash + stem, len(samples))
-            rows += (sample, names.setdefault(field, len(names)), row)
-        elif base not in _NO_DATA and kind != SYMBOLIC_LINK:
+        if (field := name[1]) is None:
             unnamed.append(path)
+        else:
+            rows += (samples.setdefault(name[0], len(samples)), names.setdefault(field, len(names)), row)
     members = np.array(rows, np.int64).reshape(-1, 3)
     sample_of, fields, row_of = members[np.lexsort((members[:, 1], members[:, 0]))].T
     starts, sizes = _find_data(file, listing, row_of)
@@ -127,11 +118,6 @@ def _index_shard(stored: File, *, keep: bool) -> dict[str, Any]:
         "bytes": np.array([file.size]),
         "packed": np.array([file is not stored]),  # compressed; the name is part of the stored format
     }
-
-
-def _is_junk_folder(name: str) -> bool:
-    """Not every hidden folder: an archive may carry the path that its files came from, such as `.cache/`."""
-    return name in _JUNK_FOLDERS if name.startswith(".") else is_junk(name)
 
 
 def _find_data(file: File, listing: ShardMembers, rows: Ids) -> tuple[Ids, Ids]:

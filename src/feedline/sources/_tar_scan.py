@@ -21,6 +21,7 @@ _FAULTS = {
     "truncated": "is truncated: it ends at byte {size:,}, before the archive does; fetch or write it again",
     "damaged": "is damaged: there is no valid tar header after byte {at:,}; fetch or write it again",
     "oversized": "passes the limit of 4,096 bytes for a name or 1 MiB for extended headers after byte {at:,}",
+    "sparse": "has a sparse member after byte {at:,}; write the archive again without `--sparse`",
     "unreadable": "cannot be read after byte {at:,}; check the disk, and that nothing is changing the file",
 }
 
@@ -62,14 +63,19 @@ def list_members(file: File, keep: bool) -> ShardMembers:
             span, keep = (_MIN_WINDOW, False) if skipping else (min(span * 4, _MAX_WINDOW), keep)
             at = reached
     if reason != "end":
-        if at == 0 and (reason == "damaged" or file.size < 512):
-            raise SourceError(f"{file} is not a tar archive")
-        raise SourceError(f"{file} {_FAULTS[reason].format(at=at, size=file.size)}")
+        raise scan_error(file, reason, at, file.size)
     if keep and not stream:
         _cache.arrays("scanned1", [file], dict, shared=False)
     words = text.decode(errors="surrogateescape").split("\0")[:-1]
     paths = [path.removeprefix("./") for path in words[::2]]
     return ShardMembers(paths, words[1::2], *np.frombuffer(numbers, np.int64).reshape(-1, 3).T)
+
+
+def scan_error(file: File, reason: str, at: int, size: int) -> SourceError:
+    """For a walk that stopped at byte `at` of an archive of `size` bytes."""
+    if at == 0 and (reason == "damaged" or size < 512):
+        return SourceError(f"{file} is not a tar archive")
+    return SourceError(f"{file} {_FAULTS[reason].format(at=at, size=size)}")
 
 
 def _pass_sparse(file: File, at: int) -> tuple[bytes, int]:

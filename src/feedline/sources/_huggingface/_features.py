@@ -119,6 +119,14 @@ def inferred_feature(stored: Type) -> Any:
     return {"_type": "Value", "dtype": stored.name} if stored.kind == "float" and stored.form == "number" else None
 
 
+def schema_features(notes: str | None, get_fields: Callable[[], Any]) -> dict[str, Any]:
+    """The features that `datasets` noted in a schema, or else those that its fields imply."""
+    try:
+        return dict(json.loads(notes or "")["info"]["features"])
+    except (ValueError, LookupError, TypeError):
+        return {field.name: found for field in get_fields() if (found := json_features(field))}
+
+
 def json_features(field: Any) -> Any:
     """The features of those parts of an Arrow field that have the JSON extension type, or `None`."""
     import pyarrow as pa

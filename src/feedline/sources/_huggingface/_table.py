@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +16,8 @@ from feedline.sources._csv import CsvSource
 from feedline.sources._huggingface._features import (
     Cast,
     inferred_feature,
-    json_features,
     plan_cast,
+    schema_features,
 )
 from feedline.sources._tables._cells import convert
 from feedline.sources._tables._columnar import ColumnarSource
@@ -44,6 +44,10 @@ _NO_TEXT = frozenset({
 })  # fmt: skip
 
 
+def no_text_of(settings: Mapping[str, Any]) -> Collection[str]:
+    return _NO_TEXT if settings.get("keep_default_na", True) and settings.get("na_filter", True) else ()
+
+
 class HfTable(SourceWrapper):
     """`open_files(raw)` opens the files. `features` are the card's, or else those in the files' own schema.
 
@@ -64,7 +68,7 @@ class HfTable(SourceWrapper):
         # A text file's typed reader would warn of guesses that the features overrule.
         table = open_files(raw or (parsed and bool(features)))
         self._raw = raw
-        self._no_text = _NO_TEXT if settings.get("keep_default_na", True) and settings.get("na_filter", True) else ()
+        self._no_text = no_text_of(settings)
         self.features = dict(features) or _stored_features(table)
         self._casts: dict[str, Cast] = {}
         for name, stored in table.types.items():
@@ -179,8 +183,6 @@ def _joined(planned: Type, seen: Type) -> Type:
 def _stored_features(table: TableSource) -> dict[str, Any]:
     if not isinstance(table, ColumnarSource):
         return {}
-    try:
-        return dict(json.loads(table.features() or "")["info"]["features"])
-    except (ValueError, LookupError, TypeError):
-        schema = table._schema(table._first or 0)[0]
-        return {field.name: found for field in schema if field.name in table.types and (found := json_features(field))}
+    return schema_features(
+        table.features(), lambda: [f for f in table._schema(table._first or 0)[0] if f.name in table.types]
+    )

@@ -21,7 +21,7 @@ class HfTarSource(SourceWrapper):
         super().__init__(TarSource(files, fill=True, decode="webdataset" if raw else "common"))
         self._raw = raw
         self.names = [*self._inner.field_names, *(["__url__"] if raw else [])]
-        self._media = {name for name in self.names if name.rpartition(".")[2].lower() in split.media}
+        self._media = split.media
         self.fingerprint = self._inner.fingerprint
 
     def read(self, ids: Ids, wanted: Container[Any] | None = None) -> Columns:
@@ -31,20 +31,18 @@ class HfTarSource(SourceWrapper):
             return rows
         columns = rows._by_name
         for name, values in columns.items():
-            if name in self._media:
-                cells = zip(columns["__key__"], values, strict=True)
-                columns[name] = [
-                    None if data is None else {"bytes": data, "path": f"{key}.{name}"} for key, data in cells
-                ]
-            else:
-                columns[name] = list(map(_as_lists, values))
+            cells = zip(columns["__key__"], values, strict=True)
+            columns[name] = [as_raw(key, name, value, self._media) for key, value in cells]
         return Columns._of(columns | {"__url__": [self._locate_(index)[0] for index in ids.tolist()]}, len(ids))
 
     def _form_(self) -> Form:
         return dict.fromkeys(self.names, LISTED) if self._raw else self._inner._form_()
 
 
-def _as_lists(value: Any) -> Any:
+def as_raw(key: str, name: str, value: Any, media: Container[str]) -> Any:
+    """A member's value as `datasets` gives it. `media` are the suffixes of images, sounds and such."""
+    if value is not None and name.rpartition(".")[2].lower() in media:
+        return {"bytes": value, "path": f"{key}.{name}"}
     if isinstance(value, dict):
         return {name: part.tolist() if isinstance(part, np.ndarray) else part for name, part in value.items()}
     if isinstance(value, list):

@@ -26,10 +26,12 @@ class PartitionFile(File):
     partition: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)  # numbers as NumPy scalars
 
 
-def find_table_files(paths: Any, suffixes: Sequence[str], options: Mapping[str, Any] | None) -> list[File]:
+def find_table_files(
+    paths: Any, suffixes: Sequence[str], options: Mapping[str, Any] | None, *, names_only: bool = False
+) -> list[File]:
     several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping)
     paths = list(paths) if several and not isinstance(paths, set | frozenset) else paths
-    files = resolve(paths, suffixes, options, compressed=True)
+    files = resolve(paths, suffixes, options, compressed=True, names_only=names_only)
     given = [plain_path(path) for path in (paths if several else [paths]) if not isinstance(path, File)]
     if not given:
         return files
@@ -43,7 +45,8 @@ def find_table_files(paths: Any, suffixes: Sequence[str], options: Mapping[str, 
                 f"the table's log lists none of the files of {redact(given[0])} as live; "
                 "to read them all the same, pass a list of files"
             )
-        files = resolve(files, (), options)  # their names, which are in the fingerprint, must not depend on dead files
+        # Their names, which are in the fingerprint, must not depend on dead files.
+        files = resolve(files, (), options, names_only=names_only)
 
     places = {*targets, *(names_of(file.url)[:-1] for file in files)}
     shared = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*places, strict=False))]

@@ -5,7 +5,7 @@ import csv
 import importlib.util
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -116,7 +116,7 @@ class CsvHeader:
 
 def find_header(text: Text, delimiter: str | None, names: Sequence[str] | None) -> CsvHeader | None:
     """`None` for a blank file."""
-    sample = _sample(text)
+    sample = sample_lines(text)
     if sample and (hint := _HINT.fullmatch(sample[0][0])):
         delimiter, sample = delimiter or hint[1], sample[1:]
     if sample and sample[0][0].startswith("```"):
@@ -152,6 +152,33 @@ def find_header(text: Text, delimiter: str | None, names: Sequence[str] | None) 
     return CsvHeader(dialect, _names(text, cells[:count], record.line, notes), cells, record.stop, notes)
 
 
+def check_row(cells: list[str] | BadQuote, text: str, width: int, encoding: str) -> None:
+    check_text(text, encoding)
+    if isinstance(cells, BadQuote):
+        raise cells
+    if len(cells) < width:
+        raise BadRow(f"has {len(cells)} of the {width} fields that a row needs")
+    if len(cells) > width and any(map(str.strip, cells[width:])):
+        raise BadRow(f"has {len(cells)} fields, not {width}; put a field that holds the delimiter in quotes")
+
+
+def fits_unquoted(text: Text, header: CsvHeader, lines: Callable[[], Iterable[Line]]) -> bool:
+    """Whether fewer rows are bad without quoting than with it."""
+
+    def count_bad(dialect: Dialect) -> int:
+        rows = (row for row in records(text, lines(), dialect) if row.start >= header.body and not row.is_blank)
+        return sum(isinstance(row.cells, BadQuote) or len(row.cells) != len(header.cells) for row in rows)
+
+    return count_bad(header.dialect._replace(quoted=False)) < count_bad(header.dialect)
+
+
+def repeats_header(cells: list[str] | BadQuote, header: CsvHeader) -> bool:
+    """Where files were joined, the header comes again, perhaps after a byte-order mark."""
+    if not isinstance(cells, list) or cells[1:] != header.cells[1:]:
+        return False
+    return cells[0].lstrip("\ufeff").strip('"') == header.cells[0]
+
+
 def _may_be_title(rows: list[tuple[list[str], Record]]) -> bool:
     """Whether the first row is a phrase that a blank line sets off from what could be a header."""
     if len(rows) < 2:
@@ -164,7 +191,7 @@ def _may_be_title(rows: list[tuple[list[str], Record]]) -> bool:
     return is_set_off and is_followed and " " in first.text.strip() and not any(map(is_number, below))
 
 
-def _sample(text: Text) -> list[Line]:
+def sample_lines(text: Text) -> list[Line]:
     """The first lines, from the first that is not blank."""
     sample: list[Line] = []
     with contextlib.closing(text.lines()) as lines:

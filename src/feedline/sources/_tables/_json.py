@@ -71,12 +71,15 @@ def _is_too_deep(row: Any) -> bool:
 
 def row_texts(text: Text) -> Iterator[Line]:
     """The lines that are not blank, or the objects of a file that is an array of them or is indented."""
+    return document_rows(text) if is_document(text) else (line for line in text.lines() if line[0].strip(SPACE))
+
+
+def is_document(text: Text) -> bool:
     with text.open() as stream:
-        is_document = _DOCUMENT.match(stream.read(4096))
-    return _document_rows(text) if is_document else (line for line in text.lines() if line[0].strip(SPACE))
+        return bool(_DOCUMENT.match(stream.read(4096)))
 
 
-def _document_rows(text: Text) -> Iterator[Line]:
+def document_rows(text: Text) -> Iterator[Line]:
     with text.open() as stream:
         cursor = _JsonScanner(text, stream)
         if cursor.peek() != "[":

@@ -19,7 +19,10 @@ _SIGNATURES = {
 
 def read_head(file: File, expected: str) -> bytes:
     """The file's first bytes, unless they show it to be of another format."""
-    head = read_once(file, [0], [min(file.size, 512)])[0] if file.size else b""
+    return check_head(file, read_once(file, [0], [min(file.size, 512)])[0] if file.size else b"", expected)
+
+
+def check_head(file: File, head: bytes, expected: str) -> bytes:
     if head.startswith(LFS_MAGIC):
         raise SourceError(lfs_message(file))
     if head[257:263] in (b"ustar\x00", b"ustar "):

@@ -46,13 +46,21 @@ class Text:
         self.file = decompress(stored)
         self.compressed = self.file is not stored
         self.encoding, self.start = table_encoding(read_head(self.file, expected))
-        # Bytes that are no text survive the round trip, so that they spoil one row rather than the file.
-        self._errors = "surrogateescape" if self.encoding == "utf-8" else "surrogatepass"
+
+    @functools.cached_property
+    def _errors(self) -> str:
+        """Bytes that are no text survive the round trip, so that they spoil one row rather than the file."""
+        return "surrogateescape" if self.encoding == "utf-8" else "surrogatepass"
+
+    @contextlib.contextmanager
+    def _open_bytes(self) -> Iterator[Any]:
+        with open_file(self.file, cached=False) as stream:
+            stream.seek(self.start)
+            yield stream
 
     @contextlib.contextmanager
     def open(self) -> Iterator[io.TextIOWrapper]:
-        with open_file(self.file, cached=False) as stream:
-            stream.seek(self.start)
+        with self._open_bytes() as stream:
             try:
                 yield io.TextIOWrapper(stream, self.encoding, self._errors, newline="")
             except UnicodeDecodeError as error:

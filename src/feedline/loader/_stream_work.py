@@ -1,0 +1,104 @@
+"""What a loader does for a stream's lanes: the threads that read them, and their chunks on its workers."""
+
+import collections
+import time
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from feedline.dataset._chunk import Chunk, ChunkRows, run_chunk
+from feedline.dataset._runner import StageRunner
+from feedline.dataset._stream_stages import Gathering
+from feedline.loader._job import LoadJob, run_seeded
+from feedline.loader._task import LoadResult, LoadTask
+from feedline.report._trace import Trace
+from feedline.schedule._windows import Window, WindowReader
+from feedline.workers._context import NO_SAMPLE, current
+from feedline.workers._open import open_pool
+from feedline.workers._pool import WorkerPool
+
+_READERS = 16  # threads, which mostly wait for a server
+
+
+class ChunkResult(NamedTuple):
+    rows: ChunkRows
+    trace: Trace
+    notes: dict[str, str]
+
+
+class StreamJob:
+    """A `LoadJob` that also runs chunks."""
+
+    def __init__(self, job: LoadJob) -> None:
+        self._job = job
+        self._stages = {node.number: node for node in job.content.walk()}
+
+    def __call__(self, task: LoadTask | Chunk) -> LoadResult | ChunkResult:
+        if isinstance(task, LoadTask):
+            return self._job(task)
+        trace, cpu = Trace(current().worker, 0, time.time(), yields=0), time.thread_time()
+        (rows, runner), notes = run_seeded(
+            lambda: self._attempt(task), seeded=self._job.seeded, inline=self._job.inline
+        )
+        trace.ended, trace.cpu, trace.stages = time.time(), time.thread_time() - cpu, runner.times
+        return ChunkResult(rows, trace, notes)
+
+    def _attempt(self, chunk: Chunk) -> tuple[ChunkRows, StageRunner]:
+        stage, runner = self._stages[chunk.stage], StageRunner(seeded=self._job.seeded)
+        assert isinstance(stage, Gathering)
+        return run_chunk(chunk, stage, runner), runner
+
+    def blame(self, task: LoadTask | Chunk, stage: int, sample: int) -> str:
+        if isinstance(task, LoadTask):
+            return self._job.blame(task, stage, sample)
+        node, files = self._stages.get(stage), sorted({place.file or f"shard {place.shard}" for place in task.places})
+        if sample != NO_SAMPLE and 0 <= sample < len(task.places):
+            who = str(task.places[sample])
+        else:
+            who = f"one of {len(task.places)} samples of {' and '.join(files[:3])}"
+        return who if node is None else f"{who} in {node.label}"
+
+
+class _ReadJob:
+    def __call__(self, task: WindowReader) -> Window:
+        current().mark(1, 0)  # with a sample, a stall is reported at once: a reader cannot be run twice
+        return task.read()
+
+    def blame(self, task: WindowReader, stage: int, sample: int) -> str:
+        return task.describe()
+
+
+class StreamServices:
+    """The `LaneServices` of one prefetcher. `results` holds the traces and notes that it has yet to pass on."""
+
+    def __init__(self, pool: WorkerPool, workers: int, timeout: float | None, tolerance: int | None) -> None:
+        self._pool, self._timeout, self.workers, self.tolerance = pool, timeout, workers, tolerance
+        self._readers: WorkerPool | None = None
+        self._submitted: set[Future[Any]] = set()
+        self._closed = False
+        self.results: collections.deque[tuple[Trace, dict[str, str]]] = collections.deque()
+
+    def read(self, reader: WindowReader) -> "Future[Window]":
+        if self._readers is None:
+            self._readers = open_pool(
+                "thread", _ReadJob(), workers=_READERS * bool(self.workers), timeout=self._timeout
+            )
+            if self._closed:
+                self._readers.close()
+        return self._readers.submit(reader)
+
+    def run(self, chunk: Chunk) -> "Future[Any]":
+        self._submitted.add(future := self._pool.submit(chunk))
+        future.add_done_callback(self._submitted.discard)
+        return future
+
+    def unwrap(self, result: ChunkResult) -> tuple[ChunkRows, float]:
+        rows, trace, notes = result
+        self.results.append((trace, notes))
+        return rows, trace.ended - trace.started
+
+    def close(self) -> None:
+        self._closed = True
+        for future in self._submitted.copy():
+            future.cancel()
+        if self._readers is not None:
+            self._readers.close()

@@ -1,0 +1,183 @@
+"""A lane whose rows are found by counting: records become chunks, and the chunks' results are numbered in order."""
+
+import bisect
+import collections
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from feedline.dataset._chunk import ChunkRows, Failure
+from feedline.dataset._origin import PackedOrigin
+from feedline.dataset._stream import RawRecord, Stream
+from feedline.dataset._token_run import RowPieces, TokenRun
+from feedline.errors import FeedlineError, SampleError, SourceError
+from feedline.plan._types import Keys
+from feedline.schedule._bookmarks import REACH, Anchor, Bookmark, Bookmarks, stride_of
+from feedline.schedule._stream_reader import Item
+from feedline.schedule._windows import Window
+
+_DAMAGE = "reading a shard"
+_BARREN_RECORDS = 100_000  # in a row, after which a lane says why it is slow
+
+
+class ChunkPlace(NamedTuple):
+    anchor: Anchor
+    record: int  # its first, in the window
+    records: int
+    size: int  # bytes
+    damage: list[str]
+    ends_cycle: int | None  # the window's cycle, if the chunk is its last
+    cycle: int
+
+
+class _Counted(NamedTuple):
+    start: int
+    stop: int
+    place: ChunkPlace
+    result: ChunkRows
+
+
+class CountedLane:
+    """Random access to the rows at and after a floor that only rises. `LaneRunner` does its reading and its tasks."""
+
+    def __init__(self, stream: Stream, number: int, bookmarks: Bookmarks, floor: int, tolerance: int | None) -> None:
+        """`tolerance` is how many failures in a row may be skipped; `None` if none may."""
+        self.stream, self.number, self._bookmarks, self._tolerance = stream, number, bookmarks, tolerance
+        self.stride, self._floor = stride_of(stream), floor
+        self.start = bookmarks.before(number, floor)
+        self.count = self.start.given
+        self.wanted = 0  # the count that the rows asked for need
+        self.error: BaseException | None = None  # it is raised only for a row that lies beyond it
+        self.window: Window | None = None
+        self.records: collections.deque[RawRecord] = collections.deque()  # the window's that are in no chunk yet
+        self.running: collections.deque[tuple[ChunkPlace, Future[Any]]] = collections.deque()
+        self._skip = self.start.record
+        self._counted: collections.deque[_Counted] = collections.deque()
+        self._failures: collections.deque[Failure] = collections.deque()  # each at its row
+        self._fruitful_cycle: int | None = None
+        self._barren_records = 0
+
+    def take_window(self, window: Window) -> None:
+        self.window, self.records = window, collections.deque(window.records[self._skip :])
+        window.records.clear()  # so that each is freed with its chunk
+        self._skip = 0
+
+    def cut_chunk(self, size: int) -> tuple[ChunkPlace, list[RawRecord], Keys]:
+        """About `size` bytes of the window's records, unless the stages fix the size."""
+        window, left, chunk, filled = self.window, self.records, [], 0
+        assert window is not None
+        first = len(window.keys) - len(left)
+        size, most = (self.stream.gathering and self.stream.gathering.closed_chunks) or (size, size)
+        while left and filled < size:
+            chunk.append(record := left.popleft())
+            filled += min(max(record.size, 64), most)
+        if not left:
+            self.window = None
+        damage, ended = [] if first else window.damage, None if left else window.cycle
+        place = ChunkPlace(window.anchor, first, len(chunk), filled, damage, ended, window.cycle)
+        return place, chunk, window.keys[first : first + len(chunk)]
+
+    def collect(self, result_of: Callable[[ChunkPlace, "Future[Any]"], ChunkRows]) -> None:
+        """Counts the chunks that are done, in order."""
+        while self.running and self.running[0][1].done() and self.error is None:
+            place, future = self.running.popleft()
+            try:
+                self._count(place, result_of(place, future))
+            except FeedlineError as error:
+                self.error = error
+
+    def _count(self, place: ChunkPlace, result: ChunkRows) -> None:
+        failures = [*(Failure(0, message, _DAMAGE) for message in place.damage), *result.failures]
+        self._failures += (failure._replace(at=(self.count + failure.at) // self.stride) for failure in failures)
+        if self._fruitful_cycle is None:
+            self._fruitful_cycle = place.cycle - (not self.count)
+        if result.count_added:
+            self._counted.append(_Counted(self.count, self.count + result.count_added, place, result))
+            self.count += result.count_added
+            self._fruitful_cycle, self._barren_records = place.cycle, 0
+        elif place.ends_cycle is not None and place.ends_cycle > self._fruitful_cycle + 1:
+            causes = f"; the last failure: {self._failures[-1].message}" if self._failures else ""
+            raise SourceError(
+                f"lane {self.number} of {self.stream.lanes} of the stream gave no row in a whole cycle, because its "
+                f"shards are empty or its samples were all left out; mend that, or use shuffle(lanes=) with fewer lanes"
+                + causes
+            )
+        elif self._barren_records <= _BARREN_RECORDS < self._barren_records + place.records:
+            warnings.warn(
+                f"a lane of the stream has left out {_BARREN_RECORDS:,} samples in a row, and the loader waits for "
+                "it; check the stream's filter",
+                stacklevel=1,
+            )
+        self._barren_records += 0 if result.count_added else place.records
+        if self.count - result.count_added <= self._floor * self.stride:
+            self._forget()
+
+    def forget_before(self, floor: int) -> None:
+        if floor > self._floor:
+            self._floor = floor
+            self._forget()
+
+    def _forget(self) -> None:
+        counted, needed = self._counted, self._floor * self.stride
+        while len(counted) > 1 and counted[0].stop <= needed:
+            counted.popleft()
+        while self._failures and self._failures[0].at < self._floor:
+            self._failures.popleft()
+        if counted and counted[0].start <= needed:
+            start, _, place, result = counted[0]
+            index = bisect.bisect_right(result.counts, needed - start) - 1
+            bookmark = Bookmark(start + result.counts[index], place.anchor, place.record + result.records[index])
+            self._bookmarks.add(self.number, bookmark)
+
+    def is_settled(self) -> bool:
+        """Whether the rows that are wanted are there, or never will be."""
+        return self.count >= self.wanted or self.error is not None or self._stumbled()
+
+    def _stumbled(self) -> bool:
+        """Whether the next row has more failures before it than may be skipped."""
+        row, count = self.count // self.stride, 0
+        for failure in reversed(self._failures):
+            if failure.at != row or row < self._floor + REACH:
+                break
+            count += 1
+        return count > (self._tolerance or 0)
+
+    def failures_before(self, row: int) -> list[Failure]:
+        """What was skipped between the row before and this one."""
+        found = [failure for failure in self._failures if failure.at == row]
+        if found and self._tolerance is None:
+            raise _error_of(found[0])
+        return found
+
+    def get(self, row: int) -> Item | None:
+        start, stop = row * self.stride, (row + 1) * self.stride
+        if row < 0:
+            return None
+        if stop > self.count:
+            if self._stumbled():
+                one = next(failure for failure in self._failures if failure.at == self.count // self.stride)
+                many = f"more than max_errors={self._tolerance} samples in a row failed; the first: "
+                raise _error_of(one if self._tolerance is None else one._replace(message=many + one.message))
+            assert self.error is not None
+            raise self.error
+        pieces, origin, sample = None, None, self.number + row * self.stream.lanes
+        for first, last, _, result in self._counted:
+            if last <= start:
+                continue
+            if not isinstance(result.rows, TokenRun):
+                return sample, *result.rows[start - first]
+            if pieces is None or origin is None:
+                pieces, origin = RowPieces([], [], []), PackedOrigin([])
+            result.rows.cut(max(start - first, 0), min(stop, last) - first, pieces, origin)
+            if stop <= last:
+                break
+        return sample, pieces, origin
+
+
+def _error_of(failure: Failure) -> FeedlineError:
+    if failure.stage == _DAMAGE:
+        return SourceError(failure.message)
+    error = SampleError(failure.message)
+    error.stage = failure.stage
+    return error

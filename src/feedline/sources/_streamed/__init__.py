@@ -1,0 +1,1 @@
+"""The readers of `stream=True`: each goes through a shard once, with no index."""

@@ -1,0 +1,257 @@
+"""Parquet and Arrow files, read from front to back. Rows stay in Arrow's batches until a chunk is parsed."""
+
+import contextlib
+import functools
+import io
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from feedline.dataset._stream import Bundle
+from feedline.errors import FeedlineError, SampleError, SourceError
+from feedline.plan._dealing import WHOLE, Pieces
+from feedline.sources._streamed._shards import Part, ShardFormat, StoredRecord, check_columns
+from feedline.sources._tables import _arrow_file, _parquet_file
+from feedline.sources._tables._ranges import merge_ranges
+from feedline.sources._tables._schema import blame_file, schema_types
+from feedline.sources._tables._sniff import check_head
+from feedline.sources._tables._validate import validated
+from feedline.storage._file import File
+from feedline.storage._forward import ForwardFile, Unreadable, read_exactly
+
+Convert: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+# From a file and the schema of its wanted columns: what to do with each of its rows, if anything.
+ConvertFor: TypeAlias = Callable[[File, Any], Convert | None]
+
+_BATCH_BYTES = 1 << 18  # damage costs the batch in which it shows, so this is part of the stored order
+_SHARED_FOOTERS = 16
+_ROW_BITS = 32  # an Arrow record's start is its batch's number, and then its row there
+
+
+class _Batch(NamedTuple):
+    rows: Any
+    convert: Convert | None
+
+
+class _ColumnarFormat(ShardFormat):
+    in_bytes = False
+
+    def __init__(self, columns: list[str] | None, convert_for: ConvertFor | None = None) -> None:
+        self._columns, self._convert_for = columns, convert_for
+        self.settings = [type(self).__name__.removesuffix("Format").lower(), columns]
+
+    def _choose(self, file: File, schema: Any) -> tuple[list[str], Convert | None]:
+        check_columns(file, self._columns, schema.names)
+        schema_types(file, schema, self._columns)
+        names = [name for name in self._columns or schema.names if name in schema.names]
+        wanted = pa.schema(map(schema.field, names), schema.metadata)
+        return names, self._convert_for(file, wanted) if self._convert_for else None
+
+    def bundle(self, values: list[Any]) -> Bundle:
+        groups: dict[int, tuple[_Batch, list[int], list[int]]] = {}
+        for place, (batch, row) in enumerate(values):
+            if (group := groups.get(id(batch))) is None:
+                group = groups[id(batch)] = batch, [], []
+            group[1].append(row)
+            group[2].append(place)
+        return _ChosenRows(len(values), list(groups.values()))
+
+
+class _ChosenRows:
+    """Some rows of some batches. It pickles as those rows alone."""
+
+    def __init__(self, count: int, groups: list[tuple[_Batch, list[int] | None, list[int]]] | Any) -> None:
+        self._count, self._groups = count, groups
+
+    def _taken(self) -> Iterator[tuple[_Batch, list[int] | None, list[int]]]:
+        for batch, rows, places in self._groups:
+            try:
+                if rows is not None and batch.rows.num_columns:
+                    batch, rows = batch._replace(rows=batch.rows.take(pa.array(rows, pa.int64()))), None
+            except pa.ArrowNotImplementedError:  # for views and run-end encoding
+                pass
+            yield batch, rows, places
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ChosenRows, (self._count, list(self._taken()))
+
+    def __call__(self) -> list[Any]:
+        result: list[Any] = [None] * self._count
+        for (batch, convert), rows, places in self._taken():
+            found: list[Any] | None = None
+            if not batch.num_columns:
+                found = [{} for _ in places]
+            elif rows is None:
+                with contextlib.suppress(ValueError, ArithmeticError):  # which row it was shows below
+                    found = batch.to_pylist()
+            for index, place in enumerate(places):
+                try:
+                    row = found[index] if found else batch.slice(rows[index] if rows else index, 1).to_pylist()[0]
+                    result[place] = row if convert is None else convert(row)
+                except FeedlineError:
+                    raise
+                except (ValueError, ArithmeticError) as error:
+                    result[place] = SampleError(f"{type(error).__name__}: {error}")
+        return result
+
+
+class _FooterKey:
+    """Lanes that read parts of one file share its footer, which may take megabytes."""
+
+    def __init__(self, source: ForwardFile) -> None:
+        self.source: Any = source
+        self._identity = source.file.identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _FooterKey) and self._identity == other._identity
+
+
+@functools.lru_cache(maxsize=_SHARED_FOOTERS)
+def _metadata(footer: _FooterKey) -> Any:
+    source, footer.source = footer.source, None
+    try:
+        data = _parquet_file.read_footer(source.file, source.read)
+    except SourceError:
+        if source.codec:
+            raise _compressed(source) from None
+        raise
+    with blame_file(source.file, "is a damaged Parquet file"):
+        return _parquet_file.parse_footer(data)
+
+
+def _compressed(source: ForwardFile) -> Unreadable:
+    return Unreadable(
+        f"{source.file} is compressed as a whole with {source.codec}, and its format has a footer that a stream cannot "
+        "reach then; decompress it, or read it without stream=True"
+    )
+
+
+class ParquetFormat(_ColumnarFormat):
+    """A record's start is its row in the file."""
+
+    def count_pieces(self, source: ForwardFile) -> Pieces:
+        groups = _metadata(_FooterKey(source)).num_row_groups
+        return Pieces(groups, groups)
+
+    def open(self, source: ForwardFile, part: int, parts: int, offset: int) -> Part:
+        metadata = _metadata(_FooterKey(source))
+        groups = metadata.num_row_groups
+        edges = [0, *itertools.accumulate(metadata.row_group(group).num_rows for group in range(groups))]
+        # A few parts that are empty cost less than reading every row group twice.
+        by_group = 4 * groups >= 3 * parts
+        start, stop = (edges[groups * n // parts] if by_group else edges[-1] * n // parts for n in (part, part + 1))
+        return Part(self._records(source, metadata, edges, max(start, offset), stop), start)
+
+    def _records(
+        self, source: ForwardFile, metadata: Any, edges: list[int], start: int, stop: int
+    ) -> Iterator[StoredRecord]:
+        file = source.file
+        with blame_file(file, "is a damaged Parquet file"):
+            schema = metadata.schema.to_arrow_schema()
+            names, convert = self._choose(file, schema)
+            chunks = [
+                chunk for name, span in _parquet_file.chunks_of(schema).items() if name in names for chunk in span
+            ]
+            groups = [n for n, (low, high) in enumerate(itertools.pairwise(edges)) if max(low, start) < min(high, stop)]
+            source.plan(_parquet_file.chunk_ranges(metadata, groups, chunks))
+            stream = pa.PythonFile(source.open_stored(), mode="r")
+            reader = pq.ParquetFile(
+                stream, metadata=metadata, pre_buffer=False, buffer_size=_BATCH_BYTES, page_checksum_verification=True
+            )
+            has_int96 = _parquet_file.has_int96(metadata)
+            for group in groups:
+                row, stored = edges[group], metadata.row_group(group)
+                size = sum(_parquet_file.decoded_bytes(stored.column(chunk)) for chunk in chunks) // stored.num_rows + 1
+                if ranges := _parquet_file.chunk_ranges(metadata, [group], chunks):
+                    source.forget_before(ranges[0][0])
+                batches: Iterable[Any]
+                if has_int96:
+                    table = _parquet_file.read_table(reader, [group], names)
+                    batches = _parquet_file.unwrap_times(table, stream, metadata, [group]).to_batches()
+                else:
+                    batches = reader.iter_batches(_BATCH_BYTES // size + 1, [group], names, use_threads=False)
+                for found in batches:
+                    batch, last = _Batch(found.select(names), convert), row + found.num_rows
+                    for number in range(max(row, start), min(last, stop)):
+                        yield (batch, number - row), number, number + 1, size
+                    if (row := last) >= stop:
+                        return
+                if row != edges[group + 1]:
+                    raise ValueError(f"row group {group} does not have the rows that it declares")
+
+
+class ArrowFormat(_ColumnarFormat):
+    def count_pieces(self, source: ForwardFile) -> Pieces:
+        if not source.head.startswith(_arrow_file.FILE_MAGIC):
+            return WHOLE
+        with _blame_arrow(source):
+            batches = self._open_file(source).num_record_batches
+        return Pieces(batches, batches)
+
+    def _open_file(self, source: ForwardFile) -> Any:
+        return _arrow_file.open_reader(pa.PythonFile(source.open_stored(), mode="r"), True, [], None)
+
+    def open(self, source: ForwardFile, part: int, parts: int, offset: int) -> Part:
+        head = check_head(source.file, read_exactly(source.open_contents(), 512), "arrow")
+        if head.startswith(_arrow_file.FILE_MAGIC) and source.codec:
+            raise _compressed(source)
+        with _blame_arrow(source):
+            if not head.startswith(_arrow_file.FILE_MAGIC):
+                source.plan_contents(0)
+                reader = _arrow_file.open_reader(
+                    pa.PythonFile(_Exact(source.open_contents()), mode="r"), False, [], None
+                )
+                return Part(self._records(source, reader.schema, enumerate(reader), offset), 0, is_whole=True)
+            reader = self._open_file(source)
+            count, spans = reader.num_record_batches, _arrow_file.find_contents(source.file, source.read)[1]
+            is_whole = parts == 1 or 4 * count < 3 * parts
+            first, last = (0, count) if is_whole else (count * part // parts, count * (part + 1) // parts)
+            numbers = range(max(first, offset >> _ROW_BITS), last)
+            source.plan(merge_ranges(spans[numbers.start : last]))
+
+            def batches() -> Iterator[tuple[int, Any]]:
+                for number in numbers:
+                    source.forget_before(spans[number][0])
+                    yield number, reader.get_batch(number)
+
+            return Part(self._records(source, reader.schema, batches(), offset), 0 if is_whole else None, is_whole)
+
+    def _records(
+        self, source: ForwardFile, schema: Any, batches: Iterator[tuple[int, Any]], offset: int
+    ) -> Iterator[StoredRecord]:
+        with _blame_arrow(source):
+            names, convert = self._choose(source.file, schema)
+            for number, found in batches:
+                first, count = number << _ROW_BITS, found.num_rows
+                if first + count <= offset or not count:
+                    continue
+                arrays = [validated(found.column(name), full=True) for name in names]
+                if any(len(array) != count for array in arrays):
+                    raise ValueError("a column does not have the rows that its batch declares")
+                batch = _Batch(pa.RecordBatch.from_arrays(arrays, names), convert)
+                size = _arrow_file.stored_bytes(arrays) // count + 1
+                for row in range(max(offset - first, 0), count):
+                    yield (batch, row), first + row, first + row + 1, size
+
+
+def _blame_arrow(source: ForwardFile) -> contextlib.AbstractContextManager[None]:
+    return blame_file(source.file, "is truncated or damaged, or is not an Arrow file")
+
+
+class _Exact(io.RawIOBase):
+    """pyarrow takes a short read for the end."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        return read_exactly(self._stream, size)

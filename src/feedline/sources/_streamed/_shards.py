@@ -1,0 +1,180 @@
+"""A list of files as a stream, and what a format provides for it."""
+
+import dataclasses
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.dataset._content import digest
+from feedline.dataset._dataset import Dataset
+from feedline.dataset._file_stream import FileStream, Shards, Unhurried
+from feedline.dataset._origin import RecordOrigin
+from feedline.dataset._stream import Bundle, RawRecord
+from feedline.dataset._stream_stages import StreamItems
+from feedline.errors import ConfigError, SourceError
+from feedline.plan._dealing import MANY_SHARDS, WHOLE, Pieces, Turn
+from feedline.sources._format import Format
+from feedline.sources._layouts._find import PartitionFile
+from feedline.sources._tables._source import column_names, format_names
+from feedline.storage._file import UNKNOWN, File, Missing
+from feedline.storage._forward import ForwardFile, ReadPace, Unreadable
+from feedline.storage._stat import stat_local, stat_remote
+from feedline.storage._versions import changed, take_witness
+from feedline.workers._context import current
+
+# A record's value, where it starts and stops in the format's own measure, and its size in bytes.
+StoredRecord = tuple[Any, int, int, int]
+
+
+class Part(NamedTuple):
+    records: Iterator[StoredRecord]
+    first_row: int | None  # of the part in its file, if that is known
+    is_whole: bool = False  # the file cannot be cut, so these are all its records, of which a part takes every n-th
+
+
+class ShardFormat(ABC):
+    """Where records start and how large they count decide the order, so both are a stored format."""
+
+    windows = (2 << 20, 8 << 20)
+    in_bytes = True  # whether a record's start is a byte of the decompressed file
+    settings: Any  # all else that decides the rows
+
+    @abstractmethod
+    def count_pieces(self, source: ForwardFile) -> Pieces: ...
+
+    @abstractmethod
+    def open(self, source: ForwardFile, part: int, parts: int, offset: int) -> Part:
+        """The records that start at or after `offset`, which is 0 or the stop of one of them."""
+
+    @abstractmethod
+    def bundle(self, values: list[Any]) -> Bundle: ...
+
+
+def open_stream(files: list[File], found: ShardFormat, *, columns: Any = None, classes: Any = None) -> Dataset:
+    """`columns` chooses among the partition columns."""
+    shards = FileShards(files, found, columns)
+    return Dataset._of(StreamItems(identity=shards.identity, classes=classes), FileStream.of(shards))
+
+
+def stream_table(
+    found: Format,
+    paths: Any,
+    columns: Any,
+    storage_options: Mapping[str, Any] | None,
+    make_reader: Callable[[list[str] | None], ShardFormat],
+) -> Dataset:
+    asked = column_names(columns)
+    return open_stream(found.find_files(paths, storage_options, names_only=True), make_reader(asked), columns=asked)
+
+
+class FileShards(Shards):
+    def __init__(self, files: list[File], found: ShardFormat, columns: list[str] | None) -> None:
+        self._files, self._format, self._columns = files, found, columns
+        self._opened: dict[int, File] = {}
+        self._pieces: Pieces | None = None
+        unknown = [shard for shard, file in enumerate(files) if file.size == UNKNOWN]
+        if unknown and len(files) < MANY_SHARDS:
+            self._opened = dict(zip(unknown, _look_up([files[shard] for shard in unknown]), strict=True))
+        self.names, self.windows = list(map(str, files)), found.windows
+        self.sizes = [self._opened.get(shard, file).size for shard, file in enumerate(files)]
+        self.identity = digest([file.name for file in files], found.settings)
+
+    def _file(self, shard: int) -> File:
+        """The version that this process reads, in every cycle."""
+        if shard not in self._opened:
+            file = listed = self._files[shard]
+            if listed.size == UNKNOWN or not listed.remote:
+                [file] = _look_up([listed])
+            if listed.size not in (UNKNOWN, file.size):
+                raise changed(file)
+            self._opened[shard] = (
+                file if file.remote else dataclasses.replace(file, witness=take_witness(file, 1 << 18))
+            )
+        return self._opened[shard]
+
+    def size_of(self, shard: int) -> int:
+        return self._file(shard).size
+
+    def count_pieces(self) -> Pieces:
+        if self._pieces is None:
+            largest = int(np.argmax(self.sizes)) if len(self.sizes) < MANY_SHARDS else 0
+            try:
+                with self._open(largest, Unhurried()) as source:
+                    self._pieces = self._format.count_pieces(source)
+            except Unreadable as error:
+                raise SourceError(str(error)) from None
+            except SourceError:  # damage, which a loader reports or skips
+                self._pieces = WHOLE
+        return self._pieces
+
+    def _open(self, shard: int, pace: ReadPace) -> ForwardFile:
+        try:
+            return ForwardFile(self._file(shard), pace)
+        except SourceError as error:
+            raise Unreadable(str(error)) from None
+
+    def read(self, turn: Turn, offset: int, row: int, pace: ReadPace) -> Generator[RawRecord, None, None]:
+        _, shard, part, parts = turn
+        with self._open(shard, pace) as source:
+            records, first_row, is_whole = self._format.open(source, part, parts, offset)
+            row, name, in_bytes = row if offset else first_row or 0, self.names[shard], self._format.in_bytes
+            counted_from, stride = part if first_row is None else 0, parts if is_whole else 1
+            for value, start, stop, size in records:
+                if stride == 1 or row % stride == part:
+                    place = RecordOrigin(shard, row, name, start if in_bytes else None, counted_from)
+                    yield RawRecord(value, place, start, stop, size)
+                row += 1
+
+    def bundle(self, records: list[RawRecord]) -> Bundle:
+        bundle = self._format.bundle([record.value for record in records])
+        partitions = {shard: self._partition(shard) for shard in {record.place.shard for record in records}}
+        if not any(partitions.values()):
+            return bundle
+        added = [partitions[record.place.shard] for record in records]
+        return functools.partial(_with_partitions, bundle, added, self._columns)
+
+    def _partition(self, shard: int) -> dict[str, Any]:
+        file = self._files[shard]
+        values = file.partition if isinstance(file, PartitionFile) else {}
+        return {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in values.items()
+            if name in (self._columns or values)
+        }
+
+
+def check_columns(file: File, columns: list[str] | None, stored: list[str]) -> None:
+    """A row lacks the columns that its file lacks, as under `raw=True`. No pass tells whether any file has them."""
+    stored = [*stored, *(file.partition if isinstance(file, PartitionFile) else ())]
+    if absent := [name for name in columns or () if name not in stored]:
+        message = f"{file} has no column {format_names(absent)}; its columns are {format_names(stored)}"
+        if absent == columns:
+            raise ConfigError(message)
+        current().warn("absent columns", message)
+
+
+def _look_up(files: list[File]) -> list[File]:
+    urls = [file.url for file in files]
+    found = stat_remote(urls, files[0].options) if files[0].remote else list(map(stat_local, urls))
+    for listed, file in zip(files, found, strict=True):
+        if not isinstance(file, File):
+            raise SourceError(f"{listed} is a folder, not a file") if file else Missing(f"{listed} does not exist")
+    return [
+        dataclasses.replace(listed, size=file.size, stamp=file.stamp, seekable=file.seekable)
+        for listed, file in zip(files, found, strict=True)
+        if isinstance(file, File)
+    ]
+
+
+def _with_partitions(bundle: Bundle, added: list[dict[str, Any]], columns: list[str] | None) -> list[Any]:
+    """A column that a file stores is not taken from its folder's name."""
+    rows = []
+    for row, more in zip(bundle(), added, strict=True):
+        if isinstance(row, dict):
+            row |= {name: value for name, value in more.items() if name not in row}
+            row = row if columns is None else {name: row[name] for name in columns if name in row}
+        rows.append(row)
+    return rows
