@@ -39,7 +39,7 @@ lock: .venv-lock/requirements
 	$(COMPILE) .venv-lock/frameworks.in --output-file requirements/constraints.txt
 	$(COMPILE) .venv-lock/minimum.in --output-file requirements/constraints-minimum.txt
 
-bench: .venv-bench/built .venv-bench/requirements
+bench: .venv-bench/built .venv-bench/requirements .venv-bench/tokenizers-1/installed
 	.venv-bench/bin/python -m benchmarks $(if $(IMAGES),--images "$(IMAGES)") $(ARGS)
 
 fuzz: .venv-demo/built
@@ -80,10 +80,10 @@ endef
 .venv-test/frameworks: requirements/constraints.txt requirements/frameworks.txt .venv-test/requirements
 	$(call install_locked,frameworks)
 
-# Transformers needs tokenizers 0.x, so 1.x gets a folder of its own, which one test puts on the path.
-.venv-test/tokenizers-1/installed: requirements/tokenizers-1.txt | .venv-test/pyvenv.cfg
+# Transformers needs tokenizers 0.x, so 1.x gets a folder of its own, which tests and benchmarks put on the path.
+.venv-%/tokenizers-1/installed: requirements/tokenizers-1.txt | .venv-%/pyvenv.cfg
 	rm -rf $(@D)
-	.venv-test/bin/pip install --quiet --no-deps --target $(@D) --requirement $<
+	.venv-$*/bin/pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@
 
 .venv-minimum/requirements: requirements/constraints-minimum.txt $(LISTS) | .venv-minimum/pyvenv.cfg

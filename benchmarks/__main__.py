@@ -20,6 +20,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", metavar="TEXT", help="only the comparisons whose title holds this text")
     parser.add_argument("--scratch", metavar="DIR", help="keep generated data here between runs")
     parser.add_argument("--against", metavar="COMMIT", help="also run this commit, in crops, png and memory")
+    parser.add_argument("--tokenizer", metavar="DIR", help="the files of a tokenizer, such as GPT-2's, for text")
     args = parser.parse_args()
     if unknown := set(args.names) - set(NAMES):
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}")
@@ -28,7 +29,8 @@ if __name__ == "__main__":
         os.makedirs(scratch, exist_ok=True)
         os.environ.update(OFFLINE, FEEDLINE_CACHE=os.path.join(temporary, "cache"))
         images, against = args.images and os.path.abspath(args.images), args.against and earlier.build(args.against)
-        options = Options(images, args.seconds, args.rounds, scratch, args.only, against)
+        tokenizer = args.tokenizer and os.path.abspath(args.tokenizer)
+        options = Options(images, args.seconds, args.rounds, scratch, args.only, against, tokenizer)
         results = [importlib.import_module(f"benchmarks.bench_{name}").run(options) for name in args.names or NAMES]
     if failures := [result for result in results if result]:
         raise SystemExit("\n".join(failures))

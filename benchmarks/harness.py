@@ -33,6 +33,7 @@ class Options:
     scratch: str  # a folder for generated data
     only: str | None = None
     against: str | None = None  # the environment that holds an earlier commit's build
+    tokenizer: str | None = None  # a folder with tokenizer.json and tokenizer_config.json
 
     def wants(self, title: str) -> bool:
         return not self.only or self.only in title
@@ -61,10 +62,10 @@ def cpu_seconds() -> float:
     return total
 
 
-def memory_mb() -> float:
+def memory_mb(*, children: bool = True) -> float:
     """Summed proportional set size of this process and its descendants."""
     total = 0
-    for process in _family():
+    for process in _family() if children else [psutil.Process()]:
         try:
             info = process.memory_full_info()
         except psutil.Error:

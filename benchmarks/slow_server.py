@@ -1,6 +1,7 @@
 """A loopback HTTP server that adds a delay to every request, and spends as little CPU as it can.
 
-It shares the cores with the loader that it serves, which a real object store does not.
+It shares the cores with the loader that it serves, which a real object store does not. It invents files: a name such
+as `invented/00123.tar` is answered with the folder's `any.tar`.
 """
 
 import asyncio
@@ -15,6 +16,8 @@ import urllib.request
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
+_INVENTED = re.compile(r"^/invented/\d+")
+_LONG_BODY = 8 << 20  # which is sent as the client takes it, and not held in memory
 _RANGE = re.compile(rb"\r\nrange: bytes=(\d+)-(\d*)", re.IGNORECASE)
 
 
@@ -62,7 +65,7 @@ class _Connection(asyncio.Protocol):
             names = [entry.name + "/" * entry.is_dir() for entry in os.scandir(self.folder + path)]
             self.page("\n".join(f'<a href="{quote(name)}"></a>' for name in names))
         else:
-            with open(self.folder + path, "rb", buffering=0) as file:
+            with open(self.folder + _INVENTED.sub("/any", path), "rb", buffering=0) as file:
                 self.file(file.fileno(), _RANGE.search(request))
 
     def page(self, text: str) -> None:
@@ -80,8 +83,15 @@ class _Connection(asyncio.Protocol):
                 # The head leaves in the body's first packet, as a web server sends it.
                 if not (head := head[self.socket.send(head, getattr(socket, "MSG_MORE", 0) * (stop > start)) :]):
                     start += os.sendfile(self.socket.fileno(), fd, start, stop - start)
-        if head or start < stop:
+        if stop - start > _LONG_BODY:
+            self.transport.write(head)
+            self.sending = asyncio.create_task(self.send_long(os.dup(fd), start, stop))
+        elif head or start < stop:
             self.transport.write(head + os.pread(fd, stop - start, start))
+
+    async def send_long(self, fd: int, start: int, stop: int) -> None:
+        with open(fd, "rb") as file, contextlib.suppress(OSError, RuntimeError):  # the client may hang up
+            await asyncio.get_running_loop().sendfile(self.transport, file, start, stop - start)
 
 
 async def _main(folder: str, delay: float) -> None:

@@ -151,6 +151,8 @@ class Prefetcher:
                     raise
                 self._ungroup(planned.slots[0])
             else:
+                # The links refer to each other, and would hold the batch until the garbage collector next runs.
+                self._entries[0].links.clear()
                 self._accept(self._entries.popleft().planned, result)
             finally:
                 del future  # it holds the error, whose traceback holds this frame

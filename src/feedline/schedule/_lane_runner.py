@@ -212,9 +212,10 @@ class LaneRunner:
     def _start_chunk(self, supply: _Supply) -> None:
         lane, stage = supply.lane, supply.lane.stream.gathering
         assert lane.window is not None
-        half = len(lane.window.keys) // 2
+        # Among many lanes a window lasts long, and to read all their next ones early would take much memory.
+        due = len(lane.window.keys) // (2 + len(self._supplies) // 16)
         place, records, keys = lane.cut_chunk(supply.record.chunk_bytes)
-        is_due = len(lane.records) <= half and self._services.workers and isinstance(supply.reader, FileWindows)
+        is_due = len(lane.records) <= due and self._services.workers and isinstance(supply.reader, FileWindows)
         if is_due and supply.reading is None:
             self._start_reading(supply)
         chunk = Chunk(stage.number if stage else 0, lane.stream.bundle(records), [one.place for one in records], keys)

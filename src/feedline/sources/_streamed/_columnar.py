@@ -1,5 +1,6 @@
 """Parquet and Arrow files, read from front to back. Rows stay in Arrow's batches until a chunk is parsed."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -26,7 +27,9 @@ Convert: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 # From a file and the schema of its wanted columns: what to do with each of its rows, if anything.
 ConvertFor: TypeAlias = Callable[[File, Any], Convert | None]
 
-_BATCH_BYTES = 1 << 18  # damage costs the batch in which it shows, so this is part of the stored order
+# Damage costs the batch or small row group in which it shows, so these are part of the stored order.
+_BATCH_BYTES = 1 << 18
+_SMALL_GROUP_BYTES = 8 << 20
 _SHARED_FOOTERS = 16
 _ROW_BITS = 32  # an Arrow record's start is its batch's number, and then its row there
 
@@ -132,6 +135,22 @@ def _compressed(source: ForwardFile) -> Unreadable:
     )
 
 
+def _read_group(source: ForwardFile, metadata: Any, group: int, names: list[str], row_bytes: int) -> Iterator[Any]:
+    """A row group's batches. A reader holds its pages three times over, so a small group is read to its end at once."""
+    stream = pa.PythonFile(source.open_stored(), mode="r")
+    is_small = metadata.row_group(group).num_rows * row_bytes <= _SMALL_GROUP_BYTES
+    options = {"pre_buffer": False, "buffer_size": 0 if is_small else _BATCH_BYTES, "page_checksum_verification": True}
+    reader = pq.ParquetFile(stream, metadata=metadata, **options)
+    if _parquet_file.has_int96(metadata):
+        table = _parquet_file.read_table(reader, [group], names)
+        return iter(_parquet_file.unwrap_times(table, stream, metadata, [group]).to_batches())
+    batches: Iterator[Any] = reader.iter_batches(_BATCH_BYTES // row_bytes + 1, [group], names, use_threads=False)
+    if not is_small:
+        return batches
+    held = collections.deque(batches)
+    return (held.popleft() for _ in range(len(held)))
+
+
 class ParquetFormat(_ColumnarFormat):
     """A record's start is its row in the file."""
 
@@ -160,23 +179,12 @@ class ParquetFormat(_ColumnarFormat):
             ]
             groups = [n for n, (low, high) in enumerate(itertools.pairwise(edges)) if max(low, start) < min(high, stop)]
             source.plan(_parquet_file.chunk_ranges(metadata, groups, chunks))
-            stream = pa.PythonFile(source.open_stored(), mode="r")
-            reader = pq.ParquetFile(
-                stream, metadata=metadata, pre_buffer=False, buffer_size=_BATCH_BYTES, page_checksum_verification=True
-            )
-            has_int96 = _parquet_file.has_int96(metadata)
             for group in groups:
                 row, stored = edges[group], metadata.row_group(group)
                 size = sum(_parquet_file.decoded_bytes(stored.column(chunk)) for chunk in chunks) // stored.num_rows + 1
                 if ranges := _parquet_file.chunk_ranges(metadata, [group], chunks):
                     source.forget_before(ranges[0][0])
-                batches: Iterable[Any]
-                if has_int96:
-                    table = _parquet_file.read_table(reader, [group], names)
-                    batches = _parquet_file.unwrap_times(table, stream, metadata, [group]).to_batches()
-                else:
-                    batches = reader.iter_batches(_BATCH_BYTES // size + 1, [group], names, use_threads=False)
-                for found in batches:
+                for found in _read_group(source, metadata, group, names, size):
                     batch, last = _Batch(found.select(names), convert), row + found.num_rows
                     for number in range(max(row, start), min(last, stop)):
                         yield (batch, number - row), number, number + 1, size
