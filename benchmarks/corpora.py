@@ -14,6 +14,7 @@ from benchmarks.harness import Options
 from benchmarks.photos import photo_paths, source_name
 
 DOCUMENT_BYTES = {"web": 3_000, "long": 200_000}  # on average
+_RARE_WORDS = 0.03  # with this share, GPT-2's tokenizers are about as fast as on English prose
 
 
 def invented(url: str, count: int, suffix: str) -> str:
@@ -48,10 +49,14 @@ def _documents(options: Options, mean: int, total: int) -> Iterator[str]:
     vocabulary = json.loads(Path(options.tokenizer, "tokenizer.json").read_text())["model"]["vocab"]
     words = [f" {word[1:]}" for word in sorted(vocabulary, key=vocabulary.get) if word[0] == "Ġ" and word[1:].isascii()]
     words = np.array([",", ".", *words[:30], "\n", "\u2019s", "s", *words[30:]], object)
+    endings = np.array(sorted(piece for piece in vocabulary if piece.isascii() and piece.islower() and piece.isalpha()))
     rng, odds = np.random.default_rng(0), np.cumsum(1 / (np.arange(len(words)) + 3))
     while total > 0:
         count = int(rng.lognormal(np.log(mean / 4.7) - 0.5, 1)) + 1
-        text = "".join(words[np.searchsorted(odds, rng.random(count) * odds[-1])])
+        chosen = words[np.searchsorted(odds, rng.random(count) * odds[-1])]
+        rare = np.flatnonzero(rng.random(count) < _RARE_WORDS)
+        chosen[rare] += rng.choice(endings, len(rare)).astype(object)
+        text = "".join(chosen)
         total -= len(text)
         yield text
 

@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.dataset._origin import Origin, RecordOrigin
+from feedline.dataset._columns import Columns
+from feedline.dataset._origin import Origins, OriginTable
+from feedline.dataset._records import Bundle
 from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
-from feedline.dataset._stream import Bundle
-from feedline.dataset._stream_stages import DROPPED, ChunkItem, Gathering
+from feedline.dataset._stream_stages import ChunkItems, Gathering
 from feedline.dataset._token_run import TokenRun
 from feedline.dataset._tree import get_children, is_tensor
 from feedline.errors import SampleError
 from feedline.plan._types import Keys
 
-_ROW_IDS = 1 << 32
 _OBJECT_BYTES = 64
 _WEIGHED_ROWS = 4
 
@@ -23,7 +23,7 @@ _WEIGHED_ROWS = 4
 class Chunk(NamedTuple):
     stage: int  # the number of the last `Gathering`
     bundle: Bundle
-    places: list[RecordOrigin]
+    origins: OriginTable
     keys: Keys
 
 
@@ -38,7 +38,8 @@ class Failure(NamedTuple):
 class ChunkRows(NamedTuple):
     """What a chunk adds to its lane. A lane counts rows, or tokens if its rows run on from chunk to chunk."""
 
-    rows: list[tuple[Any, Origin]] | TokenRun
+    rows: list[Any] | TokenRun
+    origins: Origins  # of the rows, or of the run's documents
     count_added: int
     # The records from which the lane can go on, and the count before each.
     records: list[int]
@@ -48,74 +49,64 @@ class ChunkRows(NamedTuple):
 
 
 def run_chunk(chunk: Chunk, stage: Gathering | None, runner: StageRunner) -> ChunkRows:
-    items, failures = [], []
-    for record, (value, place, key) in enumerate(zip(chunk.bundle(), chunk.places, chunk.keys.tolist(), strict=True)):
-        if isinstance(value, SampleError):
-            failures.append(Failure(record, f"{place} failed in reading: {value}", "reading"))
-        else:
-            items.append(ChunkItem(value, place, key, record))
-    rows: list[tuple[Any, Origin]] | TokenRun
+    samples = chunk.bundle()
+    items = ChunkItems(samples, np.arange(len(chunk.keys)), chunk.keys, chunk.origins)
+    bad = [] if isinstance(samples, Columns) else [row for row, one in enumerate(samples) if type(one) is SampleError]
+    failures = [Failure(row, f"{chunk.origins[row]} failed in reading: {samples[row]}", "reading") for row in bad]
+    if bad:
+        items = items.keep(np.delete(items.ids, bad))
     if stage is not None:
-        items = _examined(stage, items, runner, failures)
+        items = _selected(stage, items, runner, failures)
+    rows: list[Any] | TokenRun
     if stage is not None and stage.row_tokens:
-        rows = TokenRun([item.value for item in items], [item.origin for item in items])
-        counts, nbytes = rows.bounds, rows.nbytes
+        rows = stage.join(items.samples)
+        counts, nbytes = rows.bounds, sum(map(len, rows.values)) + _weigh(rows.kept)
     else:
         items = items if stage is None else stage.gather(items)
-        rows, counts = [(item.value, item.origin) for item in items], list(range(len(items) + 1))
-        nbytes = (
-            sum(_weigh(value) for value, _ in rows[:_WEIGHED_ROWS]) * len(rows) // min(len(rows) or 1, _WEIGHED_ROWS)
-        )
-    records = [0] if stage is not None and stage.closed_chunks else [item.record for item in items]
-    failures.sort(key=lambda failure: failure.at)
-    before = np.searchsorted(records, [failure.at for failure in failures]).tolist() if failures else []
-    is_closed = stage is not None and stage.closed_chunks is not None
-    failures = [one._replace(at=0 if is_closed else counts[at]) for one, at in zip(failures, before, strict=True)]
-    return ChunkRows(rows, counts[-1], records, counts[: len(records)], failures, nbytes)
+        rows = list(items.samples)
+        counts, nbytes = list(range(len(rows) + 1)), _weigh(rows)
+    if stage is not None and stage.closed_chunks:
+        records, places = [0], [0] * len(failures)
+    else:
+        failures.sort(key=lambda failure: failure.at)
+        records, places = items.ids.tolist(), [counts[items.ids.searchsorted(failure.at)] for failure in failures]
+    failures = [failure._replace(at=place) for failure, place in zip(failures, places, strict=True)]
+    return ChunkRows(rows, items.origins, counts[-1], records, counts[: len(records)], failures, nbytes)
 
 
-def _examined(
-    stage: Gathering, items: list[ChunkItem], runner: StageRunner, failures: list[Failure]
-) -> list[ChunkItem]:
+def _selected(stage: Gathering, items: ChunkItems, runner: StageRunner, failures: list[Failure]) -> ChunkItems:
     if stage.below is not None:
-        items = stage.below.gather(_examined(stage.below, items, runner, failures))
-    if not items:
-        return []
-    # A document's id is its place in the chunk, by which a worker that dies is blamed. Packed rows lie past those.
-    numbers = [
-        item.record if isinstance(item.origin, RecordOrigin) else _ROW_IDS + row for row, item in enumerate(items)
-    ]
-    runner.items = {number: item.value for number, item in zip(numbers, items, strict=True)}
-    runner.origins = {number: item.origin for number, item in zip(numbers, items, strict=True)}
-    ids, keys = np.array(numbers), np.array([item.key for item in items], np.uint64)
+        items = stage.below.gather(_selected(stage.below, items, runner, failures))
+    if not len(items.ids):
+        return items
+    runner.items, runner.origins = items, items
 
-    def examine(request: Request) -> list[Any]:
-        samples = stage.children[0].fetch(request, runner)
-        return list(runner.call_each(stage, request, stage.examine, samples, user=stage.is_users))
+    def select(request: Request) -> tuple[Any, Any]:
+        return stage.select(stage.children[0].fetch(request, runner), request, runner)
 
-    request = Request(ids, keys, keys, ids)
+    request = Request(items.ids, items.keys, items.keys, items.ids)
     try:
-        results = examine(request)
+        rows, samples = select(request)
     except SampleError:
-        results = []
-        for row, item in enumerate(items):
+        rows, samples = [], []
+        for row, sample in enumerate(items.ids.tolist()):
             try:
-                results += examine(request.take(slice(row, row + 1)))
+                samples += (found := select(request.take(slice(row, row + 1)))[1])
+                rows += [row] * len(found)
             except SampleError as error:
-                results.append(DROPPED)
-                failures.append(Failure(item.record, str(error), error.stage))
-    pairs = zip(results, items, strict=True)
-    return [ChunkItem(value, item.origin, item.key, item.record) for value, item in pairs if value is not DROPPED]
+                failures.append(Failure(sample, str(error), error.stage))
+    return items.keep(np.array(rows, np.int64), samples)
 
 
 def _weigh(value: Any) -> int:
-    """Roughly the bytes that a sample holds."""
+    """Roughly the bytes that a value holds."""
     if isinstance(value, np.ndarray) or is_tensor(value):
         return int(value.nbytes)
     if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, list):
-        return len(value) * _weigh(value[0]) if value else 0
+        some = value[:_WEIGHED_ROWS]
+        return sum(map(_weigh, some)) * len(value) // max(len(some), 1)
     if (children := get_children(value)) is not None:
         return sum(map(_weigh, itertools.islice(children.values(), 256)))
     if isinstance(size := getattr(value, "size", None), tuple) and len(size) == 2:  # a Pillow image

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from feedline._checks import check_optional_int
@@ -12,8 +12,9 @@ from feedline.dataset._content import digest
 from feedline.dataset._location import Location, make_location
 from feedline.dataset._order import Order, Pass
 from feedline.dataset._origin import RecordOrigin
+from feedline.dataset._records import Bundle, RecordTable
 from feedline.dataset._shuffle import check_lanes
-from feedline.dataset._stream import Bundle, RawRecord, Stream
+from feedline.dataset._stream import Stream
 from feedline.errors import SourceError, StateError
 from feedline.plan._dealing import Deal, Pieces, Turn
 from feedline.storage._file import UNKNOWN
@@ -40,14 +41,14 @@ class Shards(ABC):
     def size_of(self, shard: int) -> int: ...
 
     @abstractmethod
-    def read(self, turn: Turn, offset: int, row: int, pace: ReadPace) -> Generator[RawRecord, None, None]:
-        """A part's records from `offset` on, where the one numbered `row` lies. Offset 0 is the part's start.
+    def read(self, turn: Turn, offset: int, row: int, pace: ReadPace) -> Iterator[RecordTable]:
+        """A part's records, some at a time, from `offset` on, where the one numbered `row` lies. Offset 0 is its start.
 
         A `SourceError` other than `Unreadable` is damage, which every reading meets after the same record.
         """
 
     @abstractmethod
-    def bundle(self, records: list[RawRecord]) -> Bundle: ...
+    def bundle(self, records: RecordTable) -> Bundle: ...
 
 
 class Unhurried:
@@ -90,7 +91,7 @@ class FileStream(Stream):
         window = window or _default_window(self.shards, deal.lanes)
         return dataclasses.replace(self, deal=deal, lanes=deal.lanes, window=window, shuffled=True)
 
-    def peek(self) -> Iterator[RawRecord]:
+    def peek(self) -> Iterator[RecordTable]:
         damage = None
         for shard in range(len(self.shards.names)):
             try:
@@ -102,7 +103,7 @@ class FileStream(Stream):
         if damage is not None:
             raise damage
 
-    def bundle(self, records: list[RawRecord]) -> Bundle:
+    def bundle(self, records: RecordTable) -> Bundle:
         return self.shards.bundle(records)
 
     def locate(self, place: RecordOrigin, tokens: range | None) -> Location:
@@ -114,8 +115,8 @@ class FileStream(Stream):
         if turn not in self.part_rows:
             count = 0
             with contextlib.suppress(SourceError):
-                for _ in self.shards.read(turn, 0, 0, Unhurried()):
-                    count += 1
+                for records in self.shards.read(turn, 0, 0, Unhurried()):
+                    count += len(records.table)
             self.part_rows[turn] = count
         return self.part_rows[turn]
 

@@ -14,15 +14,15 @@ from feedline.dataset._iterators import read_items
 from feedline.dataset._location import Location, make_location
 from feedline.dataset._order import Order, Pass
 from feedline.dataset._origin import RecordOrigin
+from feedline.dataset._records import Bundle, RecordTable, records_of_items
 from feedline.dataset._shuffle import check_lanes
-from feedline.dataset._stream import Bundle, RawRecord, Stream
+from feedline.dataset._stream import Stream
 from feedline.dataset._tree import copy_sample
 from feedline.errors import ConfigError
 from feedline.plan._lanes import floor_power_of_two
 
 _DEFAULT_BUFFER = 1024
 _MOST_DEFAULT_LANES = 64
-ITEM_BYTES = 4096  # what an item is taken to weigh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,13 +66,13 @@ class IterableStream(Stream):
             return dataclasses.replace(self, times=None)
         return dataclasses.replace(self, times=self.times * check_int("a stream's times", times))
 
-    def peek(self) -> Iterator[RawRecord]:
+    def peek(self) -> Iterator[RecordTable]:
         for shard, entry in enumerate(self.shards or ()):
             for row, value in zip(itertools.count(), read_items(functools.partial(self.make, entry))):
-                yield RawRecord(copy_sample(value), RecordOrigin(shard, row), row, row + 1, ITEM_BYTES)
+                yield records_of_items([copy_sample(value)], [RecordOrigin(shard, row)])
 
-    def bundle(self, records: list[RawRecord]) -> Bundle:
-        return functools.partial(list, [record.value for record in records])
+    def bundle(self, records: RecordTable) -> Bundle:
+        return functools.partial(list, records.pop_values())
 
     def locate(self, place: RecordOrigin, tokens: range | None) -> Location:
         from feedline.storage._urls import redact

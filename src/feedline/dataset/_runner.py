@@ -59,8 +59,8 @@ class StageRunner:
     def __init__(self, *, seeded: bool, items: Mapping[int, Any] | None = None, watch_draws: bool = False) -> None:
         self.context = current()
         self.seeded = seeded
-        self.items = items or {}  # a stream's raw items, which travel with the task
-        self.origins: Mapping[int, object] = {}  # where they lie
+        self.items: Any = items or {}  # a stream's raw items, which travel with the task
+        self.origins: Any = {}  # whose `get` tells where an id lies
         self.watch_draws = watch_draws
         self.drew: set[int] = set()  # the stages that were seen to draw from the global generators
         self.times: dict[int, float] = {}

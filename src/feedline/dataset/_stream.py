@@ -2,29 +2,16 @@
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 from feedline.dataset._location import Location
 from feedline.dataset._order import Front, LeafOrder, Pass
 from feedline.dataset._origin import Origin, PackedOrigin, RecordOrigin
+from feedline.dataset._records import Bundle, RecordTable
 from feedline.dataset._stream_stages import Gathering
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
-
-
-class RawRecord(NamedTuple):
-    """An item as it was read, which may still have to be parsed."""
-
-    value: Any
-    place: RecordOrigin
-    start: int  # where it lies in its shard, in the format's own measure
-    stop: int
-    size: int  # in bytes, towards a window's size
-
-
-# Some records on their way to a worker. Called, it gives their samples, and an exception in place of each bad one.
-Bundle: TypeAlias = Callable[[], list[Any]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,11 +50,11 @@ class Stream(LeafOrder):
     def shuffle(self, lanes: int | None, window: int | None) -> "Stream": ...
 
     @abstractmethod
-    def peek(self) -> Iterator[RawRecord]:
+    def peek(self) -> Iterator[RecordTable]:
         """The records in stored order, for a look at the first few."""
 
     @abstractmethod
-    def bundle(self, records: list[RawRecord]) -> Bundle: ...
+    def bundle(self, records: RecordTable) -> Bundle: ...
 
     @abstractmethod
     def locate(self, place: RecordOrigin, tokens: range | None) -> Location: ...

@@ -4,27 +4,28 @@ Under `mode="concat"` a lane counts tokens, and its rows run on from chunk to ch
 rows, and rows that a `filter` must see, are made within closed chunks.
 """
 
+import collections
 import contextlib
 import itertools
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline.dataset._chunk import Chunk, Failure, run_chunk
-from feedline.dataset._columns import Columns
+from feedline.dataset._columns import Columns, materialize
 from feedline.dataset._content import Content
-from feedline.dataset._origin import PackedOrigin
+from feedline.dataset._origin import Origin, PackedOrigin
 from feedline.dataset._pack_options import PackOptions
 from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
 from feedline.dataset._stream import Stream
-from feedline.dataset._stream_stages import DROPPED, ChunkItem, Gathering
-from feedline.dataset._token_fields import ADDED, PROBED_DOCUMENTS, PackedFields, blank_rows, is_blank
-from feedline.dataset._token_run import Document, RowPieces, TokenRun
-from feedline.dataset._tree import copy_sample, field_of
+from feedline.dataset._stream_stages import ROW_IDS, ChunkItems, Gathering
+from feedline.dataset._token_fields import ADDED, PROBED_DOCUMENTS, PackedFields, TokenField, blank_rows, is_blank
+from feedline.dataset._token_run import PackedRow, TokenRun, join_bytes
+from feedline.dataset._tree import copy_column, field_of
 from feedline.errors import ConfigError, SampleError
 from feedline.plan import _packing
 from feedline.plan._keys import fold, fold_each
@@ -38,7 +39,7 @@ _TOKEN_BYTES = 4
 _PROBED_TOKENS = 4096  # no field is this long by chance
 _PROBED_RECORDS = 1_000
 _MOST_PROBED_RECORDS = 100_000
-_MOST_PROBE_FAILURES = 100
+_PROBED_FAILURES = 100
 
 
 def pack_stream(content: Content, stream: Stream, options: PackOptions) -> "StreamPacked":
@@ -52,24 +53,21 @@ def pack_stream(content: Content, stream: Stream, options: PackOptions) -> "Stre
 def _probes(content: Content, stream: Stream, field: str) -> list[Any]:
     """The first few documents that are not empty. Those that fail are left for the loader to report or skip."""
     samples, failures, seen, tokens, stage = list[Any](), list[Failure](), 0, 0, Gathering(content)
-    with contextlib.closing(record for record in stream.peek()) as records:
-        while seen < (_PROBED_RECORDS if samples else _MOST_PROBED_RECORDS) and len(failures) < _MOST_PROBE_FAILURES:
-            if len(samples) >= PROBED_DOCUMENTS or tokens >= _PROBED_TOKENS:
-                break
-            if not (some := list(itertools.islice(records, 1 + seen // 4))):
-                break
-            keys = fold_each(fold("probe"), np.arange(seen, seen := seen + len(some)))
-            chunk = Chunk(stage.number, stream.bundle(some), [record.place for record in some], keys)
-            result = run_chunk(chunk, stage, StageRunner(seeded=stage.needs_seeds))
-            failures += result.failures
-            assert isinstance(result.rows, list)
-            for sample, _ in result.rows:
-                if not (isinstance(sample, Mapping) and field in sample and is_blank(sample[field])):
-                    samples.append(sample)
-                    with contextlib.suppress(TypeError, LookupError):
-                        tokens += len(sample[field])
+    for record in (some.take(slice(row, row + 1)) for some in stream.peek() for row in range(len(some.table))):
+        chunk = Chunk(stage.number, stream.bundle(record), record.origins(), fold_each(fold("probe"), [seen]))
+        result, seen = run_chunk(chunk, stage, StageRunner(seeded=stage.needs_seeds)), seen + 1
+        failures += result.failures
+        assert isinstance(result.rows, list)
+        for sample in result.rows:
+            if not (isinstance(sample, Mapping) and field in sample and is_blank(sample[field])):
+                samples.append(sample)
+                with contextlib.suppress(TypeError, LookupError):
+                    tokens += len(sample[field])
+        is_enough = len(samples) >= PROBED_DOCUMENTS or tokens >= _PROBED_TOKENS or len(failures) >= _PROBED_FAILURES
+        if is_enough or seen >= (_PROBED_RECORDS if samples else _MOST_PROBED_RECORDS):
+            break
     if samples:
-        return samples[:PROBED_DOCUMENTS]
+        return samples
     if failures:
         raise SampleError(failures[0].message)
     raise ConfigError(f"the stream's first {seen:,} samples leave no document to pack; check its files and its filter")
@@ -95,63 +93,95 @@ class StreamPacked(Gathering):
     def classes(self) -> None:
         return None
 
-    def examine(self, sample: Any) -> Any:
+    def select(self, samples: Iterable[Any], request: Request, runner: StageRunner) -> tuple[Sequence[int], Any]:
+        rows = materialize(samples)
+        began = time.perf_counter()
+        try:
+            return self._check(rows)
+        except Exception:
+            collections.deque(runner.call_each(self, request, lambda row: self._check([row]), rows, user=False), 0)
+            raise
+        finally:
+            runner.record(self.number, time.perf_counter() - began, 0.0, NO_SAMPLE)
+
+    def _check(self, rows: Any) -> tuple[Sequence[int], Columns]:
+        """Of the documents that are not empty: the fields that rows get, as arrays that can be joined."""
         options, fields = self._options, self._fields
-        length = len(tokens) if (tokens := field_of(sample, options.field)) is not None else 0
-        if not length:
-            return DROPPED
-        if length > options.length and options.overlong == "error":
+        lengths = [0 if tokens is None else len(tokens) for tokens in _column(rows, options.field)]
+        places: Sequence[int] = range(len(rows))
+        if not all(lengths):
+            places = [row for row in places if lengths[row]]
+            rows, lengths = [rows[row] for row in places], [lengths[row] for row in places]
+        longest = max(lengths, default=0)
+        if longest > options.length and options.overlong == "error":
             raise SampleError(
-                f"it has {length:,} tokens, more than length={options.length}; "
+                f"it has {longest:,} tokens, more than length={options.length}; "
                 'raise length, filter such documents out, or use overlong="split" or "truncate"'
             )
-        if not fields.known.issuperset(sample):
-            fields.check_others(sample, length, lambda: "it")
-        used, values = min(length, options.length) if options.overlong == "truncate" else length, []
-        for name, field in fields.per_token.items():
-            array = np.asarray(field_of(sample, name))
-            if array.shape != (length, *field.shape):
-                raise SampleError(
-                    f"it has {length} tokens and the shape {array.shape} in {name!r}; "
-                    "give each per-token field one value for each token"
-                )
-            values.append(array[:used].astype(field.dtype, casting="same_kind", copy=False))
-        return Document(used, values, fields.kept_values(sample))
+        if not (isinstance(rows, Columns) and fields.known.issuperset(rows._by_name)):
+            for row, length in zip(rows, lengths, strict=True):
+                if not fields.known.issuperset(row):
+                    fields.check_others(row, length, lambda: "it")
+        columns = {name: _arrays(name, field, _column(rows, name), lengths) for name, field in fields.per_token.items()}
+        if longest > options.length and options.overlong == "truncate":
+            columns = {name: [array[: options.length] for array in arrays] for name, arrays in columns.items()}
+        return places, Columns._of(columns | {name: _column(rows, name, True) for name in options.keep}, len(places))
 
-    def gather(self, items: list[ChunkItem]) -> list[ChunkItem]:
-        run, length = TokenRun([item.value for item in items], [item.origin for item in items]), self._options.length
-        rows: list[ChunkItem] = []
-        for spans in _best_fit(run, length) if self._options.mode == "best_fit" else _end_to_end(run, length):
-            row, origin = RowPieces([], [], []), PackedOrigin([])
-            for start, stop in spans:
-                run.cut(start, stop, row, origin)
-            rows.append(ChunkItem(row, origin, fold(items[0].key, "row", len(rows)), items[0].record))
-        return rows
+    def join(self, samples: Any) -> TokenRun:
+        bounds = [0, *itertools.accumulate(map(len, _column(samples, self._options.field)))]
+        values = [join_bytes(_column(samples, name)) for name in self._fields.per_token]
+        return TokenRun(bounds, values, [_column(samples, name) for name in self._options.keep])
+
+    def gather(self, items: ChunkItems) -> ChunkItems:
+        run, length = self.join(items.samples), self._options.length
+        plan = list(_best_fit(run, length) if self._options.mode == "best_fit" else _end_to_end(run, length))
+        rows = [PackedRow([(run, *span) for span in spans]) for spans in plan]
+        origins: list[Origin] = [PackedOrigin([(run.bounds, items.origins, *span) for span in spans]) for spans in plan]
+        numbers = np.arange(len(rows))
+        return ChunkItems(rows, ROW_IDS + numbers, fold_each(fold(*items.keys[:1].tolist(), "rows"), numbers), origins)
 
     def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         runner.context.mark(self.number, NO_SAMPLE)
         began, length, fields = time.perf_counter(), self._options.length, self._fields.per_token
-        rows: list[RowPieces] = [runner.items[item] for item in request.origin.tolist()]
-        counts = np.array([count for row in rows for count in row.counts], np.int64)
-        segments = np.array([len(row.counts) for row in rows])
-        owners, before = np.repeat(np.arange(len(rows)), segments), np.cumsum(counts) - counts
-        places = owners * length + before - np.repeat(before[np.cumsum(segments) - segments], segments)
+        rows: list[PackedRow] = list(super().fetch(request, runner))
+        segments = [row.count_tokens() for row in rows]
+        counts = np.array(list(itertools.chain.from_iterable(segments)), np.int64)
+        starts = (itertools.accumulate(own[:-1], initial=row * length) for row, own in enumerate(segments))
+        places = np.array(list(itertools.chain.from_iterable(starts)), np.int64)
         is_full = counts.sum() == len(rows) * length
         columns: dict[str, Any] = {}
         for number, (name, field) in enumerate(fields.items()):
             columns[name] = array = blank_rows(field, len(rows), length, filled=not is_full)
-            flat = array.reshape(-1, *field.shape)
-            for start, row in zip(itertools.count(0, length), rows):
-                for run in row.values:
-                    flat[start : (start := start + len(run[number]))] = run[number]
+            out = array.reshape(-1).view(np.uint8).data
+            for at, row in zip(itertools.count(0, array[0].nbytes), rows):
+                for run, start, stop in row.spans:
+                    data = run.bytes_of(number, start, stop)
+                    out[at : (at := at + len(data))] = data
             if field.first is not None:
-                flat[places] = field.first
+                array.reshape(-1, *field.shape)[places] = field.first
         columns |= {name: blank_rows(None, len(rows), length) for name in ADDED}
-        _packing.number_tokens(owners, places, counts, *(columns[name].reshape(-1) for name in ADDED))
+        _packing.number_tokens(places // length, places, counts, *(columns[name].reshape(-1) for name in ADDED))
         for number, name in enumerate(self._options.keep):
-            columns[name] = [[copy_sample(kept[number]) for kept in row.kept] for row in rows]
+            columns[name] = [copy_column(row.list_kept(number)) for row in rows]
         runner.record(self.number, time.perf_counter() - began, 0.0, NO_SAMPLE)
         return Columns._of(columns, len(rows))
+
+
+def _column(rows: Any, name: str, is_optional: bool = False) -> list[Any]:
+    if isinstance(rows, Columns) and name in rows._by_name:
+        return list(rows._by_name[name])
+    return [row[name] if name in row else None if is_optional else field_of(row, name) for row in rows]
+
+
+def _arrays(name: str, field: TokenField, values: list[Any], lengths: list[int]) -> list[Any]:
+    arrays = list(map(np.asarray, values))
+    for array, length in zip(arrays, lengths, strict=True):
+        if array.shape[1:] != field.shape or not array.ndim or len(array) != length:
+            raise SampleError(
+                f"it has {length} tokens and the shape {array.shape} in {name!r}; "
+                "give each per-token field one value for each token"
+            )
+    return [array.astype(field.dtype, "C", "same_kind", False, False) for array in arrays]
 
 
 def _end_to_end(run: TokenRun, length: int) -> Iterator[list[tuple[int, int]]]:

@@ -7,20 +7,47 @@ Up to the last `filter` or `pack`, workers run the stages on chunks of a lane, a
 back to the trainer, which hands them out as rows. To the stages above, such a node is a source of items like the first.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
+from feedline.dataset._columns import Columns, materialize
 from feedline.dataset._content import Content, digest
 from feedline.dataset._location import Location, make_location
 from feedline.dataset._map import name_of
-from feedline.dataset._origin import Origin
+from feedline.dataset._origin import Origin, OriginTable
 from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
-from feedline.dataset._tree import copy_sample
-from feedline.plan._types import Ids
+from feedline.dataset._token_run import TokenRun
+from feedline.dataset._tree import copy_column, copy_sample
+from feedline.plan._types import Ids, Keys
 
 STREAM_IDS = 2**48  # the ids that a stream takes up in a mix
-DROPPED = object()
+ROW_IDS = 1 << 32  # in a chunk, the ids of packed rows start here
+
+
+class ChunkItems:
+    """What is left of a chunk. A document's id is its record's place there, by which a worker that dies is blamed."""
+
+    def __init__(self, samples: Any, ids: Ids, keys: Keys, origins: OriginTable | list[Origin]) -> None:
+        self.samples, self.ids, self.keys, self.origins = samples, ids, keys, origins
+
+    def keep(self, rows: Ids, samples: Any = None) -> "ChunkItems":
+        """Some of them, perhaps with other samples."""
+        samples = [self.samples[row] for row in rows.tolist()] if samples is None else samples
+        origins = self.origins
+        origins = origins.take(rows) if isinstance(origins, OriginTable) else [origins[row] for row in rows.tolist()]
+        return ChunkItems(samples, self.ids[rows], self.keys[rows], origins)
+
+    def copy_samples(self, ids: Ids) -> Any:
+        """A stage that fails halfway must not have changed them for the next try."""
+        if len(ids) < len(self.ids):
+            return [copy_sample(self.samples[row]) for row in self.ids.searchsorted(ids).tolist()]
+        if not isinstance(self.samples, Columns):
+            return list(map(copy_sample, self.samples))
+        return Columns._of({name: copy_column(column) for name, column in self.samples._by_name.items()}, len(ids))
+
+    def get(self, sample: int) -> Origin:
+        return self.origins[int(self.ids.searchsorted(sample))]
 
 
 class StreamItems(Content):
@@ -29,6 +56,8 @@ class StreamItems(Content):
         self._identity, self._classes = identity or digest("stream"), classes
 
     def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
+        if isinstance(runner.items, ChunkItems):
+            return runner.items.copy_samples(request.origin)  # type: ignore[no-any-return]
         return [copy_sample(runner.items[item]) for item in request.origin.tolist()]
 
     def fingerprint(self) -> str:
@@ -47,18 +76,10 @@ class StreamItems(Content):
         return None
 
 
-class ChunkItem(NamedTuple):
-    value: Any
-    origin: Origin
-    key: int
-    record: int  # in the chunk
-
-
 class Gathering(StreamItems):
-    """Examines each sample of the content below, and makes items of the results. This base keeps them all."""
+    """Selects among the samples of the content below, and makes items of those. This base keeps them all."""
 
     words = ""  # its part of the recipe
-    is_users = False  # whether `examine` runs the user's code
     row_tokens = 0  # the length of rows that run on from chunk to chunk, where the lane counts tokens
     # If results depend on where chunks are cut: the bytes of a chunk, and the most that one record counts for.
     closed_chunks: tuple[int, int] | None = None
@@ -78,18 +99,21 @@ class Gathering(StreamItems):
     def recipe(self) -> str:
         return ("" if self.below is None else self.below.recipe()) + self.words
 
-    def examine(self, sample: Any) -> Any:
-        """It may return `DROPPED`."""
-        return sample
+    def select(self, samples: Iterable[Any], request: Request, runner: StageRunner) -> tuple[Sequence[int], Any]:
+        """The places of the samples that go on, and those samples. One that is bad raises a `SampleError`."""
+        return range(len(request.ids)), materialize(samples)
 
-    def gather(self, items: list[ChunkItem]) -> list[ChunkItem]:
-        """From the examined samples of a chunk."""
+    def gather(self, items: ChunkItems) -> ChunkItems:
+        """From all the selected samples of a chunk."""
         return items
+
+    def join(self, samples: Any) -> TokenRun:
+        """In place of `gather`, where the lane counts tokens."""
+        raise NotImplementedError
 
 
 class Filtered(Gathering):
     words = ".filter()"
-    is_users = True
 
     def __init__(self, content: Content, fn: Callable[[Any], object]) -> None:
         super().__init__(content)
@@ -97,5 +121,7 @@ class Filtered(Gathering):
         self.holds_gil = self.needs_seeds = True
         self.user_stages += 1
 
-    def examine(self, sample: Any) -> Any:
-        return sample if self.fn(sample) else DROPPED
+    def select(self, samples: Iterable[Any], request: Request, runner: StageRunner) -> tuple[Sequence[int], Any]:
+        judged = runner.call_each(self, request, lambda sample: (sample, bool(self.fn(sample))), samples)
+        kept = {row: sample for row, (sample, is_kept) in enumerate(judged) if is_kept}
+        return list(kept), list(kept.values())

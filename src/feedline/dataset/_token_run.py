@@ -1,46 +1,59 @@
-"""Tokenised documents of a stream, and the pieces of them that make a packed row."""
+"""Tokenised documents of a stream, and the spans of them that make a packed row."""
 
-import bisect
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.dataset._origin import Origin, PackedOrigin
+from feedline.dataset._origin import documents_in
 
 
-class Document(NamedTuple):
-    length: int
-    values: list[NDArray[Any]]  # for each field with a value for each token
-    kept: tuple[Any, ...]
-
-
-class RowPieces(NamedTuple):
-    """A packed row before it is laid out."""
-
-    values: list[list[NDArray[Any]]]  # runs of tokens, each with an array for each field
-    counts: list[int]  # the tokens of each segment
-    kept: list[tuple[Any, ...]]  # for each segment
-
-
-class TokenRun:
+class TokenRun(NamedTuple):
     """Documents end to end. Document i has the tokens from `bounds[i]` to `bounds[i + 1]`."""
 
-    def __init__(self, documents: Sequence[Document], origins: list[Origin]) -> None:
-        self.bounds = [0, *itertools.accumulate(document.length for document in documents)]
-        self.values = [np.concatenate(field) for field in zip(*(one.values for one in documents), strict=True)]
-        self.kept, self.origins = [document.kept for document in documents], origins
-        self.nbytes = sum(field.nbytes for field in self.values)
+    bounds: list[int]
+    values: list[NDArray[np.uint8]]  # the bytes of each field that has a value for each token
+    kept: list[list[Any]]  # for each kept field, each document's value
 
-    def cut(self, start: int, stop: int, row: RowPieces, origin: PackedOrigin) -> None:
-        """Adds these tokens to a row."""
-        row.values.append([field[start:stop] for field in self.values])
-        bounds, document = self.bounds, bisect.bisect_right(self.bounds, start) - 1
-        while start < stop:
-            first, end = bounds[document], min(bounds[document + 1], stop)
-            row.counts.append(end - start)
-            row.kept.append(self.kept[document])
-            origin.pieces.append((self.origins[document], start - first, end - first))
-            start, document = end, document + 1
+    def bytes_of(self, field: int, start: int, stop: int) -> memoryview:
+        width = len(self.values[field]) // self.bounds[-1]
+        return self.values[field].data[start * width : stop * width]
+
+
+class PackedRow:
+    """A packed row before it is laid out. A span is a run, a start and a stop; only those tokens are pickled."""
+
+    __slots__ = ("spans",)
+
+    def __init__(self, spans: list[tuple[TokenRun, int, int]]) -> None:
+        self.spans = spans
+
+    def count_tokens(self) -> list[int]:
+        """Of each segment."""
+        counts: list[int] = []
+        for run, start, stop in self.spans:
+            documents = documents_in(run.bounds, start, stop)
+            inner = run.bounds[documents.start + 1 : documents.stop]
+            counts += map(operator.sub, [*inner, stop], [start, *inner])
+        return counts
+
+    def list_kept(self, field: int) -> list[Any]:
+        spans = self.spans
+        return [run.kept[field][index] for run, start, stop in spans for index in documents_in(run.bounds, start, stop)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        first, bounds = self.spans[0][0], [0, *itertools.accumulate(self.count_tokens())]
+        values = [
+            join_bytes([run.bytes_of(field, start, stop) for run, start, stop in self.spans])
+            for field in range(len(first.values))
+        ]
+        run = TokenRun(bounds, values, list(map(self.list_kept, range(len(first.kept)))))
+        return PackedRow, ([(run, 0, bounds[-1])],)
+
+
+def join_bytes(buffers: Sequence[Any]) -> NDArray[np.uint8]:
+    """NumPy would give up the GIL for each buffer that it copies, and then wait to get it back."""
+    return np.frombuffer(bytearray().join(buffers), np.uint8)

@@ -100,6 +100,13 @@ def copy_sample(sample: Any) -> Any:
     return sample if type(sample) in _ATOMS else map_leaves(_copy_leaf, sample, lists=False)
 
 
+def copy_column(values: Any) -> Any:
+    """`copy_sample` for each of a field's values."""
+    if isinstance(values, np.ndarray):
+        return values.copy()
+    return list(values) if _ATOMS.issuperset(map(type, values)) else list(map(copy_sample, values))
+
+
 def _key_of(sample: Any, field: Any) -> Any:
     if isinstance(sample, tuple | list):
         if isinstance(field, int):

@@ -12,7 +12,7 @@ from feedline.loader._job import LoadJob, run_seeded
 from feedline.loader._task import LoadResult, LoadTask
 from feedline.report._trace import Trace
 from feedline.schedule._windows import Window, WindowReader
-from feedline.workers._context import NO_SAMPLE, current
+from feedline.workers._context import current
 from feedline.workers._open import open_pool
 from feedline.workers._pool import WorkerPool
 
@@ -50,11 +50,10 @@ class StreamJob:
     def blame(self, task: LoadTask | Chunk, stage: int, sample: int) -> str:
         if isinstance(task, LoadTask):
             return self._job.blame(task, stage, sample)
-        node, files = self._stages.get(stage), sorted({place.file or f"shard {place.shard}" for place in task.places})
-        if sample != NO_SAMPLE and 0 <= sample < len(task.places):
-            who = str(task.places[sample])
-        else:
-            who = f"one of {len(task.places)} samples of {' and '.join(files[:3])}"
+        node, files = self._stages.get(stage), " and ".join(task.origins.files.values()) or "the stream"
+        who = (
+            str(task.origins[sample]) if 0 <= sample < len(task.keys) else f"one of {len(task.keys)} samples of {files}"
+        )
         return who if node is None else f"{who} in {node.label}"
 
 

@@ -49,7 +49,7 @@ _pipelines: dict[str, list[int]] = collections.defaultdict(list)
 
 
 class Bookmarks:
-    """Those of one stream. A planner's thread adds to them while others read, so a lane's list is only replaced."""
+    """Those of one stream. Threads read them while one adds, so a lane's list grows at its end or is replaced."""
 
     def __init__(self, front: Front) -> None:
         stream, stage = front.stream, front.stream.gathering
@@ -77,6 +77,9 @@ class Bookmarks:
 
     def _insert(self, lane: int, bookmark: Bookmark) -> None:
         known = self._by_lane.get(lane, [])
+        if 0 < len(known) < _KEPT and known[-1] < bookmark:
+            known.append(bookmark)
+            return
         place = bisect.bisect_left(known, bookmark)
         if known[place : place + 1] != [bookmark]:
             before, after = [*known[:place], bookmark], known[place:]

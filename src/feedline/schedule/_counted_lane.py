@@ -7,16 +7,20 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from feedline.dataset._chunk import ChunkRows, Failure
 from feedline.dataset._origin import PackedOrigin
-from feedline.dataset._stream import RawRecord, Stream
-from feedline.dataset._token_run import RowPieces, TokenRun
+from feedline.dataset._records import SIZE, RecordTable
+from feedline.dataset._stream import Stream
+from feedline.dataset._token_run import PackedRow
 from feedline.errors import FeedlineError, SampleError, SourceError
 from feedline.plan._types import Keys
 from feedline.schedule._bookmarks import REACH, Anchor, Bookmark, Bookmarks, stride_of
 from feedline.schedule._stream_reader import Item
 from feedline.schedule._windows import Window
 
+_LEAST_BYTES = 64  # that a record counts for in a chunk
 _DAMAGE = "reading a shard"
 _BARREN_RECORDS = 100_000  # in a row, after which a lane says why it is slow
 
@@ -27,7 +31,7 @@ class ChunkPlace(NamedTuple):
     records: int
     size: int  # bytes
     damage: list[str]
-    ends_cycle: int | None  # the window's cycle, if the chunk is its last
+    ends_window: bool
     cycle: int
 
 
@@ -50,33 +54,32 @@ class CountedLane:
         self.wanted = 0  # the count that the rows asked for need
         self.error: BaseException | None = None  # it is raised only for a row that lies beyond it
         self.window: Window | None = None
-        self.records: collections.deque[RawRecord] = collections.deque()  # the window's that are in no chunk yet
+        self.next_record = self.start.record  # the first of the window that is in no chunk yet
+        self._filled = np.zeros(1, np.int64)  # the bytes before each record of the window
+        self._closed_chunks = stream.gathering.closed_chunks if stream.gathering else None
         self.running: collections.deque[tuple[ChunkPlace, Future[Any]]] = collections.deque()
-        self._skip = self.start.record
         self._counted: collections.deque[_Counted] = collections.deque()
         self._failures: collections.deque[Failure] = collections.deque()  # each at its row
         self._fruitful_cycle: int | None = None
         self._barren_records = 0
 
     def take_window(self, window: Window) -> None:
-        self.window, self.records = window, collections.deque(window.records[self._skip :])
-        window.records.clear()  # so that each is freed with its chunk
-        self._skip = 0
+        most = (self._closed_chunks or (0, window.records.table[:, SIZE].max(initial=0)))[1]
+        sizes = np.minimum(np.maximum(window.records.table[:, SIZE], _LEAST_BYTES), max(most, 1))
+        self.window, self._filled = window, np.concatenate([[0], np.cumsum(sizes)])
 
-    def cut_chunk(self, size: int) -> tuple[ChunkPlace, list[RawRecord], Keys]:
+    def cut_chunk(self, size: int) -> tuple[ChunkPlace, RecordTable, Keys]:
         """About `size` bytes of the window's records, unless the stages fix the size."""
-        window, left, chunk, filled = self.window, self.records, [], 0
+        window, first, filled = self.window, self.next_record, self._filled
         assert window is not None
-        first = len(window.keys) - len(left)
-        size, most = (self.stream.gathering and self.stream.gathering.closed_chunks) or (size, size)
-        while left and filled < size:
-            chunk.append(record := left.popleft())
-            filled += min(max(record.size, 64), most)
-        if not left:
-            self.window = None
-        damage, ended = [] if first else window.damage, None if left else window.cycle
-        place = ChunkPlace(window.anchor, first, len(chunk), filled, damage, ended, window.cycle)
-        return place, chunk, window.keys[first : first + len(chunk)]
+        size, count = (self._closed_chunks or (size,))[0], len(window.keys)
+        first = min(first, count)
+        stop = self.next_record = min(int(filled.searchsorted(filled[first] + size)), count)
+        if stop == count:
+            self.window, self.next_record = None, 0
+        damage, size = [] if first else window.damage, int(filled[stop] - filled[first])
+        place = ChunkPlace(window.anchor, first, stop - first, size, damage, stop == count, window.cycle)
+        return place, window.records.take(slice(first, stop)), window.keys[first:stop]
 
     def collect(self, result_of: Callable[[ChunkPlace, "Future[Any]"], ChunkRows]) -> None:
         """Counts the chunks that are done, in order."""
@@ -96,7 +99,7 @@ class CountedLane:
             self._counted.append(_Counted(self.count, self.count + result.count_added, place, result))
             self.count += result.count_added
             self._fruitful_cycle, self._barren_records = place.cycle, 0
-        elif place.ends_cycle is not None and place.ends_cycle > self._fruitful_cycle + 1:
+        elif place.ends_window and place.cycle > self._fruitful_cycle + 1:
             causes = f"; the last failure: {self._failures[-1].message}" if self._failures else ""
             raise SourceError(
                 f"lane {self.number} of {self.stream.lanes} of the stream gave no row in a whole cycle, because its "
@@ -145,6 +148,8 @@ class CountedLane:
 
     def failures_before(self, row: int) -> list[Failure]:
         """What was skipped between the row before and this one."""
+        if not self._failures:
+            return []
         found = [failure for failure in self._failures if failure.at == row]
         if found and self._tolerance is None:
             raise _error_of(found[0])
@@ -161,18 +166,18 @@ class CountedLane:
                 raise _error_of(one if self._tolerance is None else one._replace(message=many + one.message))
             assert self.error is not None
             raise self.error
-        pieces, origin, sample = None, None, self.number + row * self.stream.lanes
+        sample, spans, origins = self.number + row * self.stream.lanes, [], []
         for first, last, _, result in self._counted:
             if last <= start:
                 continue
-            if not isinstance(result.rows, TokenRun):
-                return sample, *result.rows[start - first]
-            if pieces is None or origin is None:
-                pieces, origin = RowPieces([], [], []), PackedOrigin([])
-            result.rows.cut(max(start - first, 0), min(stop, last) - first, pieces, origin)
+            if isinstance(result.rows, list):
+                return sample, result.rows[start - first], result.origins[start - first]
+            span = max(start - first, 0), min(stop, last) - first
+            spans.append((result.rows, *span))
+            origins.append((result.rows.bounds, result.origins, *span))
             if stop <= last:
                 break
-        return sample, pieces, origin
+        return sample, PackedRow(spans), PackedOrigin(origins)  # type: ignore[arg-type]
 
 
 def _error_of(failure: Failure) -> FeedlineError:

@@ -213,12 +213,14 @@ class LaneRunner:
         lane, stage = supply.lane, supply.lane.stream.gathering
         assert lane.window is not None
         # Among many lanes a window lasts long, and to read all their next ones early would take much memory.
-        due = len(lane.window.keys) // (2 + len(self._supplies) // 16)
+        due = len(lane.window.keys) - len(lane.window.keys) // (2 + len(self._supplies) // 16)
         place, records, keys = lane.cut_chunk(supply.record.chunk_bytes)
-        is_due = len(lane.records) <= due and self._services.workers and isinstance(supply.reader, FileWindows)
+        is_due = (
+            place.record + place.records >= due and self._services.workers and isinstance(supply.reader, FileWindows)
+        )
         if is_due and supply.reading is None:
             self._start_reading(supply)
-        chunk = Chunk(stage.number if stage else 0, lane.stream.bundle(records), [one.place for one in records], keys)
+        chunk = Chunk(stage.number if stage else 0, lane.stream.bundle(records), records.origins(), keys)
         future = _attempt(lambda: _run_here(chunk)) if stage is None else self._services.run(chunk)
         lane.running.append((place, future))
         supply.running_bytes += place.size

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.dataset._dataset import Dataset
-from feedline.dataset._stream import Bundle
+from feedline.dataset._records import SHARD, Bundle, RecordTable
 from feedline.errors import ConfigError, SampleError
 from feedline.plan._dealing import Pieces
 from feedline.sources._format import Format
@@ -108,12 +108,11 @@ class _Converted(ShardFormat):
         return self._inner.count_pieces(source)
 
     def open(self, source: ForwardFile, part: int, parts: int, offset: int) -> Part:
-        found, url = self._inner.open(source, part, parts, offset), str(source.file)
-        return found._replace(records=(((value, url), start, stop, size) for value, start, stop, size in found.records))
+        return self._inner.open(source, part, parts, offset)
 
-    def bundle(self, values: list[Any]) -> Bundle:
-        inner = self._inner.bundle([value for value, _ in values])
-        return functools.partial(_convert_all, inner, [url for _, url in values], self._convert)
+    def bundle(self, records: RecordTable) -> Bundle:
+        urls = [records.files[shard] for shard in records.table[:, SHARD].tolist()]
+        return functools.partial(_convert_all, self._inner.bundle(records), urls, self._convert)
 
 
 def _convert_all(bundle: Bundle, urls: list[str], convert: Any) -> list[Any]:

@@ -5,16 +5,18 @@ import contextlib
 import functools
 import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedline.dataset._stream import Bundle
+from feedline.dataset._columns import Columns
+from feedline.dataset._records import INDEX, PAYLOAD, Bundle, RecordTable
 from feedline.errors import FeedlineError, SampleError, SourceError
 from feedline.plan._dealing import WHOLE, Pieces
-from feedline.sources._streamed._shards import Part, ShardFormat, StoredRecord, check_columns
+from feedline.sources._streamed._shards import Part, RecordBlock, ShardFormat, check_columns
 from feedline.sources._tables import _arrow_file, _parquet_file
 from feedline.sources._tables._ranges import merge_ranges
 from feedline.sources._tables._schema import blame_file, schema_types
@@ -28,7 +30,7 @@ Convert: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 ConvertFor: TypeAlias = Callable[[File, Any], Convert | None]
 
 # Damage costs the batch or small row group in which it shows, so these are part of the stored order.
-_BATCH_BYTES = 1 << 18
+_BATCH_BYTES = 1 << 19
 _SMALL_GROUP_BYTES = 8 << 20
 _SHARED_FOOTERS = 16
 _ROW_BITS = 32  # an Arrow record's start is its batch's number, and then its row there
@@ -53,52 +55,65 @@ class _ColumnarFormat(ShardFormat):
         wanted = pa.schema(map(schema.field, names), schema.metadata)
         return names, self._convert_for(file, wanted) if self._convert_for else None
 
-    def bundle(self, values: list[Any]) -> Bundle:
-        groups: dict[int, tuple[_Batch, list[int], list[int]]] = {}
-        for place, (batch, row) in enumerate(values):
-            if (group := groups.get(id(batch))) is None:
-                group = groups[id(batch)] = batch, [], []
-            group[1].append(row)
-            group[2].append(place)
-        return _ChosenRows(len(values), list(groups.values()))
+    def bundle(self, records: RecordTable) -> Bundle:
+        which, groups = records.table[:, PAYLOAD], list[tuple[_Batch, Any]]()
+        order = np.argsort(which, kind="stable")
+        rows, edges = records.table[order, INDEX], np.cumsum(np.bincount(which)).tolist()
+        for payload, (first, last) in enumerate(itertools.pairwise([0, *edges])):
+            if first < last:
+                groups.append((records.payloads[payload], rows[first:last]))
+        return _ChosenRows(groups, np.argsort(order).tolist())
 
 
 class _ChosenRows:
-    """Some rows of some batches. It pickles as those rows alone."""
+    """Some rows of some batches, and for each sample its place among them. It pickles as those rows alone."""
 
-    def __init__(self, count: int, groups: list[tuple[_Batch, list[int] | None, list[int]]] | Any) -> None:
-        self._count, self._groups = count, groups
+    def __init__(self, groups: list[tuple[_Batch, Any]], places: list[int]) -> None:
+        self._groups, self._places = groups, places
 
-    def _taken(self) -> Iterator[tuple[_Batch, list[int] | None, list[int]]]:
-        for batch, rows, places in self._groups:
+    def _take(self) -> list[_Batch]:
+        batches = []
+        for batch, rows in self._groups:
             try:
-                if rows is not None and batch.rows.num_columns:
-                    batch, rows = batch._replace(rows=batch.rows.take(pa.array(rows, pa.int64()))), None
+                if rows is not None:
+                    has_columns = batch.rows.num_columns
+                    batch = batch._replace(
+                        rows=batch.rows.take(rows) if has_columns else batch.rows.slice(0, len(rows))
+                    )
+                batches.append(batch)
             except pa.ArrowNotImplementedError:  # for views and run-end encoding
-                pass
-            yield batch, rows, places
+                batches += [batch._replace(rows=batch.rows.slice(row, 1)) for row in rows.tolist()]
+        return batches
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ChosenRows, (self._count, list(self._taken()))
+        groups = [(batch, None) for batch in self._take()]
+        return _ChosenRows, (groups, self._places)
 
-    def __call__(self) -> list[Any]:
-        result: list[Any] = [None] * self._count
-        for (batch, convert), rows, places in self._taken():
-            found: list[Any] | None = None
-            if not batch.num_columns:
-                found = [{} for _ in places]
-            elif rows is None:
-                with contextlib.suppress(ValueError, ArithmeticError):  # which row it was shows below
-                    found = batch.to_pylist()
-            for index, place in enumerate(places):
-                try:
-                    row = found[index] if found else batch.slice(rows[index] if rows else index, 1).to_pylist()[0]
-                    result[place] = row if convert is None else convert(row)
-                except FeedlineError:
-                    raise
-                except (ValueError, ArithmeticError) as error:
-                    result[place] = SampleError(f"{type(error).__name__}: {error}")
-        return result
+    def __call__(self) -> Sequence[Any]:
+        batches = self._take()
+        names = batches[0].rows.schema.names if batches else []
+        if names and all(convert is None and rows.schema.names == names for rows, convert in batches):
+            with contextlib.suppress(ValueError, ArithmeticError):  # which row it was shows below
+                columns = {
+                    name: [rows.column(place).to_pylist() for rows, _ in batches] for place, name in enumerate(names)
+                }
+                return Columns._of({name: self._arrange(parts) for name, parts in columns.items()}, len(self._places))
+        return self._arrange(list(map(_rows_of, batches)))
+
+    def _arrange(self, parts: list[list[Any]]) -> list[Any]:
+        return list(map(list(itertools.chain.from_iterable(parts)).__getitem__, self._places))
+
+
+def _rows_of(batch: _Batch) -> list[Any]:
+    try:
+        rows: list[Any] = batch.rows.to_pylist() if batch.rows.num_columns else [{} for _ in range(batch.rows.num_rows)]
+        return rows if batch.convert is None else list(map(batch.convert, rows))
+    except FeedlineError:
+        raise
+    except (ValueError, ArithmeticError) as error:
+        if batch.rows.num_rows == 1:
+            return [SampleError(f"{type(error).__name__}: {error}")]
+    return [_rows_of(batch._replace(rows=batch.rows.slice(row, 1)))[0] for row in range(batch.rows.num_rows)]
 
 
 class _FooterKey:
@@ -143,7 +158,7 @@ def _read_group(source: ForwardFile, metadata: Any, group: int, names: list[str]
     reader = pq.ParquetFile(stream, metadata=metadata, **options)
     if _parquet_file.has_int96(metadata):
         table = _parquet_file.read_table(reader, [group], names)
-        return iter(_parquet_file.unwrap_times(table, stream, metadata, [group]).to_batches())
+        return iter(list(_parquet_file.unwrap_times(table, stream, metadata, [group]).to_batches()))
     batches: Iterator[Any] = reader.iter_batches(_BATCH_BYTES // row_bytes + 1, [group], names, use_threads=False)
     if not is_small:
         return batches
@@ -169,7 +184,7 @@ class ParquetFormat(_ColumnarFormat):
 
     def _records(
         self, source: ForwardFile, metadata: Any, edges: list[int], start: int, stop: int
-    ) -> Iterator[StoredRecord]:
+    ) -> Iterator[RecordBlock]:
         file = source.file
         with blame_file(file, "is a damaged Parquet file"):
             schema = metadata.schema.to_arrow_schema()
@@ -186,8 +201,8 @@ class ParquetFormat(_ColumnarFormat):
                     source.forget_before(ranges[0][0])
                 for found in _read_group(source, metadata, group, names, size):
                     batch, last = _Batch(found.select(names), convert), row + found.num_rows
-                    for number in range(max(row, start), min(last, stop)):
-                        yield (batch, number - row), number, number + 1, size
+                    if len(numbers := np.arange(max(row, start), min(last, stop))):
+                        yield RecordBlock(batch, max(start - row, 0), numbers, numbers + 1, size)
                     if (row := last) >= stop:
                         return
                 if row != edges[group + 1]:
@@ -232,7 +247,7 @@ class ArrowFormat(_ColumnarFormat):
 
     def _records(
         self, source: ForwardFile, schema: Any, batches: Iterator[tuple[int, Any]], offset: int
-    ) -> Iterator[StoredRecord]:
+    ) -> Iterator[RecordBlock]:
         with _blame_arrow(source):
             names, convert = self._choose(source.file, schema)
             for number, found in batches:
@@ -242,10 +257,10 @@ class ArrowFormat(_ColumnarFormat):
                 arrays = [validated(found.column(name), full=True) for name in names]
                 if any(len(array) != count for array in arrays):
                     raise ValueError("a column does not have the rows that its batch declares")
-                batch = _Batch(pa.RecordBatch.from_arrays(arrays, names), convert)
+                batch = _Batch(pa.RecordBatch.from_arrays(arrays, names) if names else found.select([]), convert)
                 size = _arrow_file.stored_bytes(arrays) // count + 1
-                for row in range(max(offset - first, 0), count):
-                    yield (batch, row), first + row, first + row + 1, size
+                numbers = np.arange(max(offset, first), first + count)
+                yield RecordBlock(batch, max(offset - first, 0), numbers, numbers + 1, size)
 
 
 def _blame_arrow(source: ForwardFile) -> contextlib.AbstractContextManager[None]:

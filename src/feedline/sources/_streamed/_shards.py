@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,7 @@ import numpy as np
 from feedline.dataset._content import digest
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._file_stream import FileStream, Shards, Unhurried
-from feedline.dataset._origin import RecordOrigin
-from feedline.dataset._stream import Bundle, RawRecord
+from feedline.dataset._records import COLUMNS, INDEX, PART, ROW, SHARD, SIZE, START, STOP, Bundle, RecordTable
 from feedline.dataset._stream_stages import StreamItems
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._dealing import MANY_SHARDS, WHOLE, Pieces, Turn
@@ -25,12 +24,45 @@ from feedline.storage._stat import stat_local, stat_remote
 from feedline.storage._versions import changed, take_witness
 from feedline.workers._context import current
 
+_BLOCK_BYTES, _BLOCK_RECORDS = 1 << 17, 512
+
 # A record's value, where it starts and stops in the format's own measure, and its size in bytes.
 StoredRecord = tuple[Any, int, int, int]
 
 
+class RecordBlock(NamedTuple):
+    """Consecutive records: the entries of `payload` from `first` on. The rest is as in `StoredRecord`, for each."""
+
+    payload: Any
+    first: int
+    starts: Any
+    stops: Any
+    sizes: Any
+
+
+def in_blocks(records: Iterator[StoredRecord]) -> Iterator[RecordBlock]:
+    """The records before an error still come."""
+    while True:
+        block, room, failure = [], _BLOCK_BYTES, None
+        try:
+            for record in records:
+                block.append(record)
+                if (room := room - record[3]) <= 0 or len(block) == _BLOCK_RECORDS:
+                    break
+        except SourceError as error:
+            failure = error
+        if block:
+            values, *places = zip(*block, strict=True)
+            payload, block, values, record = list(values), [], (), (None, 0, 0, 0)  # the payload alone holds them
+            yield RecordBlock(payload, 0, *places)
+        elif failure is None:
+            return
+        if failure is not None:
+            raise failure
+
+
 class Part(NamedTuple):
-    records: Iterator[StoredRecord]
+    blocks: Iterator[RecordBlock]
     first_row: int | None  # of the part in its file, if that is known
     is_whole: bool = False  # the file cannot be cut, so these are all its records, of which a part takes every n-th
 
@@ -50,7 +82,7 @@ class ShardFormat(ABC):
         """The records that start at or after `offset`, which is 0 or the stop of one of them."""
 
     @abstractmethod
-    def bundle(self, values: list[Any]) -> Bundle: ...
+    def bundle(self, records: RecordTable) -> Bundle: ...
 
 
 def open_stream(files: list[File], found: ShardFormat, *, columns: Any = None, classes: Any = None) -> Dataset:
@@ -116,24 +148,24 @@ class FileShards(Shards):
         except SourceError as error:
             raise Unreadable(str(error)) from None
 
-    def read(self, turn: Turn, offset: int, row: int, pace: ReadPace) -> Generator[RawRecord, None, None]:
+    def read(self, turn: Turn, offset: int, row: int, pace: ReadPace) -> Iterator[RecordTable]:
         _, shard, part, parts = turn
         with self._open(shard, pace) as source:
-            records, first_row, is_whole = self._format.open(source, part, parts, offset)
-            row, name, in_bytes = row if offset else first_row or 0, self.names[shard], self._format.in_bytes
-            counted_from, stride = part if first_row is None else 0, parts if is_whole else 1
-            for value, start, stop, size in records:
-                if stride == 1 or row % stride == part:
-                    place = RecordOrigin(shard, row, name, start if in_bytes else None, counted_from)
-                    yield RawRecord(value, place, start, stop, size)
-                row += 1
+            blocks, first_row, is_whole = self._format.open(source, part, parts, offset)
+            row = row if offset else first_row or 0
+            for payload, first, starts, stops, sizes in blocks:
+                table, numbers = np.zeros((len(starts), COLUMNS), np.int64), np.arange(len(starts))
+                table[:, INDEX], table[:, ROW], table[:, SHARD] = first + numbers, row + numbers, shard
+                table[:, START], table[:, STOP], table[:, SIZE] = starts, stops, sizes
+                table[:, PART], row = part if first_row is None else 0, row + len(table)
+                if len(table := table[table[:, ROW] % parts == part] if is_whole and parts > 1 else table):
+                    yield RecordTable([payload], table, {shard: self.names[shard]}, self._format.in_bytes)
 
-    def bundle(self, records: list[RawRecord]) -> Bundle:
-        bundle = self._format.bundle([record.value for record in records])
-        partitions = {shard: self._partition(shard) for shard in {record.place.shard for record in records}}
+    def bundle(self, records: RecordTable) -> Bundle:
+        bundle, partitions = self._format.bundle(records), {shard: self._partition(shard) for shard in records.files}
         if not any(partitions.values()):
             return bundle
-        added = [partitions[record.place.shard] for record in records]
+        added = [partitions[shard] for shard in records.table[:, SHARD].tolist()]
         return functools.partial(_with_partitions, bundle, added, self._columns)
 
     def _partition(self, shard: int) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline._native import files as native
-from feedline.dataset._stream import Bundle
+from feedline.dataset._records import Bundle, RecordTable
 from feedline.errors import FeedlineError, SampleError, SourceError
 from feedline.plan._dealing import WHOLE, Pieces
-from feedline.sources._streamed._shards import Part, ShardFormat, StoredRecord
+from feedline.sources._streamed._shards import Part, ShardFormat, StoredRecord, in_blocks
 from feedline.sources._tar_fields import decoder
 from feedline.sources._tar_index import MAX_MEMBER_BYTES, explain_size
 from feedline.sources._tar_names import split_member
@@ -175,14 +175,14 @@ class TarFormat(ShardFormat):
             raise SourceError(f"{source.file} is empty; fetch or write it again")
         if parts == 1 or _largest_first_member(source) is None:
             source.plan_contents(offset)
-            return Part(_samples(source, offset, None), 0, is_whole=True)
+            return Part(in_blocks(_samples(source, offset, None)), 0, is_whole=True)
         start, stop = offset or _find_cut(source, part, parts), _find_cut(source, part + 1, parts)
         source.plan_contents(start, stop)
         is_last = stop == source.file.size
-        return Part(_samples(source, start, None if is_last else stop) if start < stop else iter(()), None)
+        return Part(in_blocks(_samples(source, start, None if is_last else stop)) if start < stop else iter(()), None)
 
-    def bundle(self, values: list[Any]) -> Bundle:
-        return functools.partial(_decode_all, values, self._decode)
+    def bundle(self, records: RecordTable) -> Bundle:
+        return functools.partial(_decode_all, records.pop_values(), self._decode)
 
 
 def _decode_all(values: list[tuple[str, dict[str, Any]]], decoding: str) -> list[Any]:

@@ -6,10 +6,10 @@ import io
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from feedline.dataset._stream import Bundle
+from feedline.dataset._records import Bundle, RecordTable
 from feedline.errors import SampleError, SourceError
 from feedline.plan._dealing import WHOLE, Pieces
-from feedline.sources._streamed._shards import Part, ShardFormat, StoredRecord, check_columns
+from feedline.sources._streamed._shards import Part, RecordBlock, ShardFormat, StoredRecord, check_columns, in_blocks
 from feedline.sources._tables._dialect import (
     BadQuote,
     CsvHeader,
@@ -87,8 +87,8 @@ class JsonlFormat(ShardFormat):
         source.plan_contents(text.start, stop)
         return Part(_records(text, _lines_before(text, stop, skip=is_inside)), None)
 
-    def bundle(self, values: list[Any]) -> Bundle:
-        return functools.partial(_parse_all, values, self._columns)
+    def bundle(self, records: RecordTable) -> Bundle:
+        return functools.partial(_parse_all, records.pop_values(), self._columns)
 
 
 def _can_be_cut(text: Text) -> bool:
@@ -103,11 +103,9 @@ def _lines_before(text: Text, stop: int, *, skip: bool) -> Generator[Line, None,
             return
 
 
-def _records(text: Text, lines: Iterator[Line]) -> Iterator[StoredRecord]:
-    encoding = text.encoding
-    for line, start, stop, _ in lines:
-        if line[0] == "{" or line.strip(SPACE):
-            yield (line, encoding), start, stop, stop - start
+def _records(text: Text, lines: Iterator[Line]) -> Iterator[RecordBlock]:
+    filled = (line for line in lines if line[0][0] == "{" or line[0].strip(SPACE))
+    return in_blocks(((line, text.encoding), start, stop, stop - start) for line, start, stop, _ in filled)
 
 
 def _parse_all(values: list[tuple[str, str]], columns: list[str] | None) -> list[Any]:
@@ -147,7 +145,7 @@ class CsvFormat(ShardFormat):
             header.dialect = header.dialect._replace(quoted=False)
         text.start = max(header.body, offset)
         source.plan_contents(text.start)
-        return Part(self._rows(text, header), 0, is_whole=True)
+        return Part(in_blocks(self._rows(text, header)), 0, is_whole=True)
 
     def _rows(self, text: Text, header: CsvHeader) -> Iterator[StoredRecord]:
         width, dialect = len(header.names), header.dialect
@@ -165,5 +163,5 @@ class CsvFormat(ShardFormat):
             except BadRow as error:
                 yield SampleError(f"the line {at_end(error, row)}"), start, stop, stop - start
 
-    def bundle(self, values: list[Any]) -> Bundle:
-        return functools.partial(list, values)
+    def bundle(self, records: RecordTable) -> Bundle:
+        return functools.partial(list, records.pop_values())
