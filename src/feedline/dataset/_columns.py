@@ -61,6 +61,17 @@ class Columns(Sequence[dict[Any, Any]]):
         return f"<feedline.Columns: {self._count} rows of {list(self._by_name)}>"
 
 
+class Ragged(list[Any]):
+    """A column of arrays that lie end to end in `flat`, so that `pack` need not join them. Nothing may change it."""
+
+    def __init__(self, flat: Any, bounds: list[int]) -> None:
+        super().__init__(map(flat.__getitem__, map(slice, bounds, bounds[1:])))
+        self.flat, self.bounds = flat, bounds
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
 def _check_column(name: Any, values: Any) -> Any:
     if isinstance(values, Columns):
         return values

@@ -13,9 +13,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.dataset._chunk import Chunk, Failure, run_chunk
-from feedline.dataset._columns import Columns, materialize
+from feedline.dataset._columns import Columns, Ragged, materialize
 from feedline.dataset._content import Content
 from feedline.dataset._origin import Origin, PackedOrigin
 from feedline.dataset._pack_options import PackOptions
@@ -75,6 +76,7 @@ def _probes(content: Content, stream: Stream, field: str) -> list[Any]:
 
 class StreamPacked(Gathering):
     label = "packing"
+    lays_out = True
 
     def __init__(self, content: Content, options: PackOptions, fields: PackedFields) -> None:
         super().__init__(content)
@@ -129,7 +131,7 @@ class StreamPacked(Gathering):
 
     def join(self, samples: Any) -> TokenRun:
         bounds = [0, *itertools.accumulate(map(len, _column(samples, self._options.field)))]
-        values = [join_bytes(_column(samples, name)) for name in self._fields.per_token]
+        values = [_join(_column(samples, name)) for name in self._fields.per_token]
         return TokenRun(bounds, values, [_column(samples, name) for name in self._options.keep])
 
     def gather(self, items: ChunkItems) -> ChunkItems:
@@ -169,11 +171,19 @@ class StreamPacked(Gathering):
 
 def _column(rows: Any, name: str, is_optional: bool = False) -> list[Any]:
     if isinstance(rows, Columns) and name in rows._by_name:
-        return list(rows._by_name[name])
+        values = rows._by_name[name]
+        return values if isinstance(values, list) else list(values)
     return [row[name] if name in row else None if is_optional else field_of(row, name) for row in rows]
 
 
+def _join(arrays: list[Any]) -> NDArray[np.uint8]:
+    return arrays.flat.reshape(-1).view(np.uint8) if isinstance(arrays, Ragged) else join_bytes(arrays)
+
+
 def _arrays(name: str, field: TokenField, values: list[Any], lengths: list[int]) -> list[Any]:
+    is_joined = isinstance(values, Ragged) and (values.flat.dtype, values.flat.shape[1:]) == (field.dtype, field.shape)
+    if is_joined and list(map(len, values)) == lengths:
+        return values
     arrays = list(map(np.asarray, values))
     for array, length in zip(arrays, lengths, strict=True):
         if array.shape[1:] != field.shape or not array.ndim or len(array) != length:

@@ -12,6 +12,7 @@ from typing import Any
 
 from feedline.dataset._columns import Columns, materialize
 from feedline.dataset._content import Content, digest
+from feedline.dataset._joined import Concatenated
 from feedline.dataset._location import Location, make_location
 from feedline.dataset._map import name_of
 from feedline.dataset._origin import Origin, OriginTable
@@ -79,6 +80,7 @@ class StreamItems(Content):
 class Gathering(StreamItems):
     """Selects among the samples of the content below, and makes items of those. This base keeps them all."""
 
+    lays_out = False  # whether `fetch` makes a whole batch, at little cost
     words = ""  # its part of the recipe
     row_tokens = 0  # the length of rows that run on from chunk to chunk, where the lane counts tokens
     # If results depend on where chunks are cut: the bytes of a chunk, and the most that one record counts for.
@@ -86,6 +88,8 @@ class Gathering(StreamItems):
 
     def __init__(self, content: Content) -> None:
         super().__init__(content, identity=content.fingerprint(), classes=content.classes())
+        # Its chunks and the batches above it are separate tasks, which need not suit the same backend.
+        self.chunks_hold_gil, self.holds_gil = self.holds_gil, False
         while not isinstance(content, StreamItems):
             content = content.children[0]
         self.below = content if isinstance(content, Gathering) else None
@@ -112,13 +116,20 @@ class Gathering(StreamItems):
         raise NotImplementedError
 
 
+def is_laid_out(content: Content) -> bool:
+    """Whether a batch of it needs nothing beyond laying out the packed rows of streams."""
+    if isinstance(content, Concatenated):
+        return all(map(is_laid_out, content.children))
+    return isinstance(content, Gathering) and content.lays_out
+
+
 class Filtered(Gathering):
     words = ".filter()"
 
     def __init__(self, content: Content, fn: Callable[[Any], object]) -> None:
         super().__init__(content)
         self.fn, self.label = fn, f"filter `{name_of(fn)}`"
-        self.holds_gil = self.needs_seeds = True
+        self.chunks_hold_gil = self.needs_seeds = True
         self.user_stages += 1
 
     def select(self, samples: Iterable[Any], request: Request, runner: StageRunner) -> tuple[Sequence[int], Any]:

@@ -1,6 +1,7 @@
 """A loader's running workers, and the thread that moves batches to a device."""
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -87,6 +88,10 @@ class Executor:
         self._pool = open_pool(
             self.backend, routed, workers=self.workers, timeout=self.timeout, init=options.worker_init
         )
+        self._batch_pool = self._pool
+        if (backend := options.batch_backend()) != self.backend:
+            here = dataclasses.replace(job, seeded=False, inline=False)
+            self._batch_pool = open_pool(backend, here, workers=self.workers, timeout=self.timeout)
         self._mover = open_pool("thread", _MoveJob(self.delivery), workers=1, timeout=None) if self.moves else None
 
     @contextlib.contextmanager
@@ -103,7 +108,7 @@ class Executor:
             )
 
     def load(self, task: LoadTask) -> "Future[Any]":
-        return self._pool.submit(task)
+        return self._batch_pool.submit(task)
 
     def serve_lanes(self) -> "StreamServices":
         from feedline.loader._stream_work import StreamServices
@@ -119,6 +124,7 @@ class Executor:
 
     def close(self) -> None:
         self._pool.close()
+        self._batch_pool.close()
         if self._mover is not None:
             self._mover.close()
         self.delivery.close()

@@ -7,6 +7,7 @@ from typing import Any
 from feedline._checks import check_amount, check_callable, check_choice, check_int, check_optional_int
 from feedline.batching._policy import FixedSize, PoolPolicy
 from feedline.dataset._protocols import declares
+from feedline.dataset._stream_stages import Gathering, is_laid_out
 from feedline.delivery._open import make_delivery
 from feedline.errors import ConfigError
 from feedline.loader._info import KeyedBatchInfo
@@ -59,7 +60,10 @@ class LoaderOptions:
             fn is not None and not declares(fn, "releases_gil") for fn in (self.collate, self.map_batch)
         )
         self.needs_seeds = content.needs_seeds or plain_callbacks
-        self.chosen_backend = self._choose_backend(holds_gil=content.holds_gil or plain_callbacks)
+        batches_hold_gil = content.holds_gil or plain_callbacks
+        chunks_hold_gil = any(isinstance(node, Gathering) and node.chunks_hold_gil for node in content.walk())
+        self.chosen_backend = self._choose_backend(holds_gil=batches_hold_gil or chunks_hold_gil)
+        self._batches_hold_gil = batches_hold_gil
         self.seeded = self.seed_globals in (None, True) and self.needs_seeds and self.chosen_backend != "thread"
         delivery = make_delivery(self.output, self.device)
         delivery.close()
@@ -118,6 +122,17 @@ class LoaderOptions:
                 'use backend="process", or leave seed_globals out and draw from the rng that random_map passes'
             )
         return self.backend
+
+    def batch_backend(self) -> str:
+        """A stream's rows come back from its chunks, and to send them out again may cost more than all that is left."""
+        is_built_in = self.collate is None or type(self.collate).__module__.startswith("feedline.")
+        if is_laid_out(self.dataset._content) and is_built_in and self.map_batch is None:
+            return "inline"  # on the planner's thread
+        if (self.backend, self.chosen_backend) == ("auto", "process") and not (
+            self._batches_hold_gil or self.worker_init
+        ):
+            return "thread"
+        return self.chosen_backend
 
     def worker_count(self) -> int:
         if self.workers is not None:

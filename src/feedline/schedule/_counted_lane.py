@@ -74,6 +74,8 @@ class CountedLane:
         assert window is not None
         size, count = (self._closed_chunks or (size,))[0], len(window.keys)
         first = min(first, count)
+        if not self._closed_chunks:  # equal chunks, with no small one at the window's end
+            size = -(-(rest := int(filled[-1] - filled[first])) // max(round(rest / size), 1))
         stop = self.next_record = min(int(filled.searchsorted(filled[first] + size)), count)
         if stop == count:
             self.window, self.next_record = None, 0

@@ -25,10 +25,12 @@ from feedline.storage._forward import PIECE
 from feedline.storage._progress import Progress
 from feedline.workers._context import current
 
-_CHUNK_SECONDS = 0.02
-_SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 13, 1 << 20  # bytes; the second also holds for a chunk's results
+_CHUNK_SECONDS = 0.04
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 13, 4 << 20  # bytes of records, or of their results
+_CHUNK_BYTES = 64 << 20  # for one chunk of each lane together
 _BYTES_AHEAD, _MOST_BYTES_AHEAD = 64 << 20, 8 << 20  # of remote files: for all lanes, and for one
 _PATIENCE = 0.1  # seconds
+_LEAST_RESERVE = 0.6  # of a chunk
 _FAR_BEHIND = 64  # rows
 _RECOUNTING = (
     "counting a stream again, since the state has no bookmark near here for some lanes (to avoid it, save while "
@@ -58,13 +60,13 @@ class _Yield:
         self.count_per_byte: float | None = None
         self._bytes = self._count = 0.0
 
-    def note(self, place: ChunkPlace, rows: ChunkRows, seconds: float) -> None:
+    def note(self, place: ChunkPlace, rows: ChunkRows, seconds: float, lanes: int) -> None:
         if place.size:
             self._bytes, self._count = 0.9 * self._bytes + place.size, 0.9 * self._count + rows.count_added
             self.count_per_byte = self._count / self._bytes
-            fits = place.size * min(_CHUNK_SECONDS / max(seconds, 1e-6), _LARGEST_CHUNK / max(rows.nbytes, 1))
+            largest = min(_LARGEST_CHUNK, _CHUNK_BYTES // lanes)
+            fits = place.size * min(_CHUNK_SECONDS / max(seconds, 1e-6), largest / max(rows.nbytes, place.size))
             self.chunk_bytes = int(max(_SMALLEST_CHUNK, min((self.chunk_bytes + fits) / 2, 2 * self.chunk_bytes)))
-            self.chunk_bytes = min(self.chunk_bytes, _LARGEST_CHUNK)
 
 
 class _Supply:
@@ -159,7 +161,7 @@ class LaneRunner:
             supply.running_bytes -= place.size
             result = _result(future)
             rows, seconds = result if supply.lane.stream.gathering is None else self._services.unwrap(result)
-            supply.record.note(place, rows, seconds)
+            supply.record.note(place, rows, seconds, len(self._supplies))
             return rows
 
         supply.lane.collect(result_of)
@@ -170,7 +172,7 @@ class LaneRunner:
             return False
         if not workers:
             return not lane.is_settled()
-        chunks = 0 if lane.stream.gathering is None else -(-self._most_running // len(self._supplies))
+        chunks = 0 if lane.stream.gathering is None else max(self._most_running / len(self._supplies), _LEAST_RESERVE)
         reserve = supply.step + chunks * supply.record.chunk_bytes * (supply.record.count_per_byte or 0)
         return supply.surplus() < reserve or not (lane.running or lane.count >= lane.wanted)
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from feedline.dataset._columns import Ragged
 from feedline.dataset._form import Form
 from feedline.dataset._protocols import Transform
 from feedline.errors import ConfigError
@@ -37,6 +37,7 @@ class Tokenize(Transform):
             raise ConfigError(f"field={field!r} must name one field; to tokenise several, join them in a `map` first")
         opened = open_tokenizer(tokenizer)
         self._encoder, self._field = opened.encoder, field
+        self.releases_gil = opened.encoder.suits_threads
         self._bos, self._eos = _encode_frame("bos", bos, opened), _encode_frame("eos", eos, opened)
 
     def apply(self, samples: Sequence[Any], keys: Keys) -> Sequence[Any]:
@@ -46,15 +47,14 @@ class Tokenize(Transform):
             raise TypeError(self._describe_odd(next(text for text in texts if not isinstance(text, str))))
         return replace_field(samples, self._field, {"tokens": self._frame(self._encoder.encode(texts))})
 
-    def _frame(self, documents: Sequence[Any]) -> list[NDArray[np.int64]]:
-        """Views of one array, each with BOS and EOS."""
+    def _frame(self, documents: Sequence[Any]) -> Ragged:
+        """Each with BOS and EOS."""
         parts = [self._bos, b"", self._eos] * len(documents)
         parts[1::3] = documents
         # NumPy would give up the GIL for each document that it copies, and then wait to get it back.
         flat = np.frombuffer(bytearray().join(parts), np.int64)
         added = (len(self._bos) + len(self._eos)) // _ID_BYTES
-        ends = itertools.accumulate([len(ids) + added for ids in documents], initial=0)
-        return [flat[start:end] for start, end in itertools.pairwise(ends)]
+        return Ragged(flat, [0, *itertools.accumulate([len(ids) + added for ids in documents])])
 
     def _describe_odd(self, value: Any) -> str:
         if value is None:

@@ -155,6 +155,7 @@ def _read_group(source: ForwardFile, metadata: Any, group: int, names: list[str]
     stream = pa.PythonFile(source.open_stored(), mode="r")
     is_small = metadata.row_group(group).num_rows * row_bytes <= _SMALL_GROUP_BYTES
     options = {"pre_buffer": False, "buffer_size": 0 if is_small else _BATCH_BYTES, "page_checksum_verification": True}
+    pa.default_memory_pool().release_unused()  # or each reader thread keeps the most that it has ever held
     reader = pq.ParquetFile(stream, metadata=metadata, **options)
     if _parquet_file.has_int96(metadata):
         table = _parquet_file.read_table(reader, [group], names)
