@@ -84,7 +84,7 @@ def packed(paths: object, tokenizer: str) -> fl.Dataset:
 
 def ours(options: Options, kind: str) -> dict[str, float]:
     with fl.Loader(packed(corpus(options, kind), options.tokenizer), BATCH) as loader:
-        return throughput((batch["tokens"].size for batch in loader), options.seconds, warm_up=8)
+        return throughput((batch["tokens"].size for batch in loader), options.seconds, warm_up=12)
 
 
 def open_peer(options: Options) -> tuple[Callable[[list[str]], list], Callable[[object], np.ndarray]]:

@@ -31,6 +31,7 @@ class Shards(ABC):
     names: list[str]  # as messages show them
     identity: str  # the same for a copy of the files, whatever their sizes
     sizes: list[int]  # as listed, so some may be `UNKNOWN`
+    is_remote: bool
     windows: tuple[int, int]  # the least and the most bytes of a default window
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """Tokenised documents of a stream, and the spans of them that make a packed row."""
 
+import bisect
 import itertools
 import operator
 from collections.abc import Sequence
@@ -35,8 +36,8 @@ class PackedRow:
         """Of each segment."""
         counts: list[int] = []
         for run, start, stop in self.spans:
-            documents = documents_in(run.bounds, start, stop)
-            inner = run.bounds[documents.start + 1 : documents.stop]
+            bounds = run.bounds
+            inner = bounds[(first := bisect.bisect_right(bounds, start)) : bisect.bisect_left(bounds, stop, first)]
             counts += map(operator.sub, [*inner, stop], [start, *inner])
         return counts
 

@@ -16,7 +16,9 @@ from feedline.workers._context import current
 from feedline.workers._open import open_pool
 from feedline.workers._pool import WorkerPool
 
-_READERS = 16  # threads, which mostly wait for a server
+# The least threads that read local and remote files. Each has a heap of its own, so more of them take more memory.
+_READERS = {False: 2, True: 8}
+_MOST_READERS = 16
 
 
 class ChunkResult(NamedTuple):
@@ -71,19 +73,20 @@ class StreamServices:
 
     def __init__(self, pool: WorkerPool, workers: int, timeout: float | None, tolerance: int | None) -> None:
         self._pool, self._timeout, self.workers, self.tolerance = pool, timeout, workers, tolerance
-        self._readers: WorkerPool | None = None
+        self._readers: dict[bool, WorkerPool] = {}
         self._submitted: set[Future[Any]] = set()
         self._closed = False
         self.results: collections.deque[tuple[Trace, dict[str, str]]] = collections.deque()
 
     def read(self, reader: WindowReader) -> "Future[Window]":
-        if self._readers is None:
-            self._readers = open_pool(
-                "thread", _ReadJob(), workers=_READERS * bool(self.workers), timeout=self._timeout
+        if (pool := self._readers.get(reader.is_remote)) is None:
+            count = self.workers and min(max(self.workers, _READERS[reader.is_remote]), _MOST_READERS)
+            pool = self._readers[reader.is_remote] = open_pool(
+                "thread", _ReadJob(), workers=count, timeout=self._timeout
             )
             if self._closed:
-                self._readers.close()
-        return self._readers.submit(reader)
+                pool.close()
+        return pool.submit(reader)
 
     def run(self, chunk: Chunk) -> "Future[Any]":
         self._submitted.add(future := self._pool.submit(chunk))
@@ -99,5 +102,5 @@ class StreamServices:
         self._closed = True
         for future in self._submitted.copy():
             future.cancel()
-        if self._readers is not None:
-            self._readers.close()
+        for pool in self._readers.copy().values():
+            pool.close()

@@ -32,6 +32,8 @@ class Window(NamedTuple):
 
 
 class WindowReader(Protocol):
+    is_remote: bool
+
     def read(self) -> Window:
         """The next window. One thread at a time calls it."""
 
@@ -46,7 +48,7 @@ class FileWindows:
         self._stream, self._lane, self._key, self._anchor, self._pace = stream, lane, at.stream, anchor, pace
         self._records: Iterator[RecordTable] | None = None
         self._rest: RecordTable | None = None  # what the last window left of some records
-        self._shard = 0
+        self._shard, self.is_remote = 0, stream.shards.is_remote
 
     def describe(self) -> str:
         return f"reading {self._stream.shards.names[self._shard]}"
@@ -107,6 +109,8 @@ def _weights(records: RecordTable) -> Ids:
 
 class ItemWindows:
     """The items of `from_iterable`, which its own buffer has shuffled. It reaches an anchor by reading up to it."""
+
+    is_remote = False
 
     def __init__(self, stream: IterableStream, lane: int, at: Pass, anchor: Anchor, lengths: LaneLengths) -> None:
         self._lane, self._key, self._start, self._lengths = lane, at.stream, anchor.turn, lengths

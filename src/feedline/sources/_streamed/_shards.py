@@ -112,6 +112,7 @@ class FileShards(Shards):
             self._opened = dict(zip(unknown, _look_up([files[shard] for shard in unknown]), strict=True))
         self.names, self.windows = list(map(str, files)), found.windows
         self.sizes = [self._opened.get(shard, file).size for shard, file in enumerate(files)]
+        self.is_remote = any(file.remote for file in files)
         self.identity = digest([file.name for file in files], found.settings)
 
     def _file(self, shard: int) -> File:
