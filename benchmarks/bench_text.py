@@ -17,11 +17,11 @@ from pathlib import Path
 import numpy as np
 
 import feedline as fl
-from benchmarks.corpora import DOCUMENT_BYTES, invented, local_copies, text_shard
+from benchmarks.corpora import DOCUMENT_BYTES, invented, text_shard, text_shards
 from benchmarks.harness import CORES, Options, compare, throughput
 from benchmarks.slow_server import serving
 
-LENGTH, BATCH, FILES = 2048, 32, 1024
+LENGTH, BATCH = 2048, 32
 CALL_BYTES = 3_000_000  # of text in a peer's call of the tokenizer
 
 
@@ -32,7 +32,7 @@ def run(options: Options) -> str | None:
         )
         return None
     for version, kind in itertools.product(("0.x", "1.x"), DOCUMENT_BYTES):
-        local_copies(options, text_shard(options, kind), FILES, "parquet")
+        text_shards(options, kind)
         sides = {
             "feedline": (ours, {"kind": kind}),
             "the tokenizer alone, on its own threads": (tokenizer_alone, {"kind": kind, "callers": 1}),
@@ -73,17 +73,13 @@ def tokenizers_of(version: str) -> Iterator[None]:
     os.environ.update(before)
 
 
-def corpus(options: Options, kind: str) -> Path:
-    return local_copies(options, text_shard(options, kind), FILES, "parquet")
-
-
 def packed(paths: object, tokenizer: str) -> fl.Dataset:
     texts = fl.read_parquet(paths, columns=["text"], stream=True)
     return texts.map(fl.text.Tokenize(tokenizer, eos=True)).shuffle().pack(LENGTH)
 
 
 def ours(options: Options, kind: str) -> dict[str, float]:
-    with fl.Loader(packed(corpus(options, kind), options.tokenizer), BATCH) as loader:
+    with fl.Loader(packed(text_shards(options, kind), options.tokenizer), BATCH) as loader:
         return throughput((batch["tokens"].size for batch in loader), options.seconds, warm_up=12)
 
 
@@ -103,7 +99,7 @@ def open_peer(options: Options) -> tuple[Callable[[list[str]], list], Callable[[
 def text_batches(options: Options, kind: str) -> Iterator[list[str]]:
     import pyarrow.parquet as pq
 
-    for path in sorted(corpus(options, kind).iterdir()):
+    for path in itertools.cycle(sorted(text_shards(options, kind).iterdir())):
         for batch in pq.ParquetFile(path).iter_batches(CALL_BYTES // DOCUMENT_BYTES[kind], columns=["text"]):
             yield batch["text"].to_pylist()
 
@@ -163,7 +159,7 @@ def hugging_face(options: Options, kind: str, workers: int) -> dict[str, float]:
         tokens = join(encode(batch["text"]), to_array)
         return {"tokens": list(tokens[: len(tokens) - len(tokens) % LENGTH].reshape(-1, LENGTH))}
 
-    files = sorted(map(str, corpus(options, kind).iterdir()))[:16]
+    files = sorted(map(str, text_shards(options, kind).iterdir()))
     data = datasets.load_dataset("parquet", data_files=files, split="train", streaming=True, columns=["text"])
     data = data.map(
         tokenise_and_group, batched=True, batch_size=CALL_BYTES // DOCUMENT_BYTES[kind], remove_columns="text"

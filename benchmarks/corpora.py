@@ -74,3 +74,21 @@ def text_shard(options: Options, kind: str, size: int = 200_000_000) -> Path:
                 out.write(json.dumps({"id": number, "text": text}).encode() + b"\n")
 
     return generated(options, f"text-{kind}-{Path(options.tokenizer).name}-{size}", write)
+
+
+def text_shards(options: Options, kind: str, count: int = 64, size: int = 12_000_000) -> Path:
+    """Parquet files of equal size that share no document, since a tokenizer is faster on text that it has just seen."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def write(folder: Path) -> None:
+        documents = _documents(options, DOCUMENT_BYTES[kind], 2 * count * size)
+        for number in range(count):
+            texts, room = [], size
+            while room:
+                texts.append(next(documents)[:room])
+                room -= len(texts[-1])
+            group = 3_000_000 // DOCUMENT_BYTES[kind]
+            pq.write_table(pa.table({"text": texts}), folder / f"{number:05}.parquet", row_group_size=group)
+
+    return generated(options, f"texts-{kind}-{Path(options.tokenizer).name}-{count}-{size}", write)

@@ -19,7 +19,6 @@ class Encoder(ABC):
 
     # Whether the library raises for lone surrogates by itself, so that no text need be checked ahead.
     rejects_surrogates = True
-    suits_threads = True
 
     def encode(self, texts: list[str]) -> Sequence[Any]:
         """Each text's ids, as a contiguous buffer of int64."""
@@ -99,7 +98,6 @@ class Tokenizers0Encoder(_TokenizersEncoder):
     """`tokenizers` 0.x, on a copy of its own."""
 
     rejects_surrogates = False  # its early releases replace them silently
-    suits_threads = False  # they would share its own pool, which wastes a third of the time on small calls
 
     def __init__(self, definition: str, split_special: bool) -> None:
         self._tokenizer = require("tokenizers", "This tokenizer", extra="text").Tokenizer.from_str(definition)
@@ -183,7 +181,6 @@ def _rebuild_tiktoken(name: str, pattern: str, ranks: dict[bytes, int], special:
 class TransformersEncoder(Encoder):
     """A tokenizer of Transformers that runs Python code of its own, so that a worker must import Transformers."""
 
-    suits_threads = False
     rejects_surrogates = False
 
     def __init__(self, tokenizer: Any) -> None:

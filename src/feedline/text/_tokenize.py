@@ -26,7 +26,8 @@ class Tokenize(Transform):
     tokenizer's own. Nothing else is added, and nothing is truncated or padded.
     """
 
-    releases_gil = True
+    # Threads would share the library's own pool, and convert texts and ids under the trainer's GIL.
+    releases_gil = False
     random = False
     _pure_ = True
 
@@ -37,7 +38,6 @@ class Tokenize(Transform):
             raise ConfigError(f"field={field!r} must name one field; to tokenise several, join them in a `map` first")
         opened = open_tokenizer(tokenizer)
         self._encoder, self._field = opened.encoder, field
-        self.releases_gil = opened.encoder.suits_threads
         self._bos, self._eos = _encode_frame("bos", bos, opened), _encode_frame("eos", eos, opened)
 
     def apply(self, samples: Sequence[Any], keys: Keys) -> Sequence[Any]:
