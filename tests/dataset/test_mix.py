@@ -94,3 +94,49 @@ def test_bad_weights_are_refused(weights, message):
 def test_a_vanishing_weight_gets_one_row_of_the_longest_period(weights):
     data = fl.mix({"a": fl.from_arrays(x=[1]), "b": fl.from_arrays(x=np.zeros(10**5, int))}, weights=weights)
     assert next(iter(loader(data, 2**18 + 1)))["x"].sum() == 1
+
+
+def scheduled(**changes):
+    schedule = {10: {"a": 0, "b": 1}, 31: {"a": 3, "b": 1}} | {int(row[1:]): to for row, to in changes.items()}
+    return fl.mix({"a": SOURCES["a"], "b": SOURCES["b"]}, weights={"a": 1, "b": 1}, schedule=schedule)
+
+
+def test_a_schedule_changes_the_weights_at_its_rows_and_each_source_goes_on_where_it_was():
+    rows = flat(take(loader(scheduled(), 7), 13))
+    assert [sum(row < 1000 for row in rows[a:b]) for a, b in ((0, 10), (10, 31), (31, 71))] == [5, 0, 30]
+    assert sorted([row for row in rows if row < 1000][:10]) == list(range(10))
+    assert len({row for row in rows if row >= 1000}) == sum(row >= 1000 for row in rows)
+    assert rows[:10] == flat(take(loader(mixed(a=1, b=1), 5), 2))
+    check(scheduled())
+
+
+def test_a_resumed_schedule_reaches_back_and_its_later_changes_may_be_edited():
+    take(first := loader(scheduled(), 5), 4)
+    resumed, edited = loader(scheduled(), 5), loader(scheduled(_25={"a": 1, "b": 0}), 5)
+    resumed.load_state_dict(first.state_dict())
+    edited.load_state_dict(first.state_dict())
+    assert resumed.batch_at(0, 1).tolist() == first.batch_at(0, 1).tolist()
+    same, changed = take(edited, 2)
+    assert same == take(resumed, 1)[0] and max(changed) < 1000
+
+
+def test_a_schedule_holds_under_a_token_budget():
+    def part(first):
+        return fl.from_arrays(tokens=[[first + number] * (1 + number % 5) for number in range(40)]).shuffle()
+
+    data = fl.mix({"a": part(0), "b": part(1000)}, schedule={50: {"a": 1, "b": 5}})
+    fl.testing.check_loader(lambda **topology: fl.Loader(data, global_batch_tokens=16, collate=list, **topology))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ({5: {"a": 1}}, r"schedule\[5\] must map exactly the names"),
+        ({-1: {"a": 1, "b": 1}}, "a row in schedule"),
+        ({0: {"a": 1, "b": 1}}, "both give the weights at the start"),
+        ([1, 2], "maps rows of the mix to weights"),
+    ],
+)
+def test_a_bad_schedule_is_refused(schedule, message):
+    with pytest.raises(fl.ConfigError, match=message):
+        fl.mix({"a": SOURCES["a"], "b": SOURCES["b"]}, weights={"a": 1, "b": 1}, schedule=schedule)
