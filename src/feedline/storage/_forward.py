@@ -56,8 +56,12 @@ class ForwardFile:
         if isinstance(error, Exception) and self._failure is not None:
             raise self._failure from None
 
-    def plan(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Names the ranges, sorted and apart, that are read next. Only those are fetched ahead."""
+    def plan(self, ranges: Iterable[tuple[int, int]], *, in_long_reads: bool = False) -> None:
+        """Names the ranges, sorted and apart, that are read next. Only those are fetched ahead.
+
+        A reader that takes them `in_long_reads` holds much of the file itself, and so gets less ahead.
+        """
+        self._less_ahead = PIECE * in_long_reads
         for piece in self._held.values():
             if not isinstance(piece, bytes):
                 piece.cancel()
@@ -88,7 +92,7 @@ class ForwardFile:
         number = bisect.bisect_right(self._pieces, (start, self.file.size)) - 1
         if number >= 0 and start < self._pieces[number][1]:
             first = self._pieces[number][0]
-            data = self._piece(number)[start - first : start - first + most]
+            data = self._piece(number, start + most)[start - first : start - first + most]
             self._given += len(data)
             self._unread[number] -= len(data)
             if self._unread[number] <= 0:
@@ -121,22 +125,23 @@ class ForwardFile:
     def plan_contents(self, start: int, stop: int | None = None) -> None:
         self.plan([(0 if self.codec else start, self.file.size if self.codec or stop is None else stop)])
 
-    def _piece(self, number: int) -> bytes:
+    def _piece(self, number: int, wanted_until: int) -> bytes:
         if number not in self._held:
             self._held[number] = self._start(number)
         if isinstance(piece := self._held[number], bytes):
             return piece
-        self._fetch_ahead(number + 1)
+        self._fetch_ahead(number + 1, wanted_until)
         self._held[number] = data = self._wait(piece)
         return data
 
-    def _fetch_ahead(self, first: int) -> None:
+    def _fetch_ahead(self, first: int, wanted_until: int) -> None:
         """The distance grows with what has been read, so that a short look fetches little."""
-        room = min(self._pace.bytes_ahead, PIECE + self._given) - sum(self._unread[number] for number in self._held)
-        room += self._unread[first - 1]
+        room = min(self._pace.bytes_ahead - self._less_ahead, PIECE + self._given)
+        room -= sum(self._unread[number] for number in self._held if number != first - 1)
         for number in range(first, min(first + _MOST_REQUESTS, len(self._pieces))):
             start, stop = self._pieces[number]
-            if room > 0 and number not in self._held and self._unread[number] == stop - start:
+            is_wanted = room > 0 or start < wanted_until or stop - start < _SMALL_PIECE
+            if is_wanted and number not in self._held and self._unread[number] == stop - start:
                 self._held[number] = self._start(number)
                 room -= stop - start
 

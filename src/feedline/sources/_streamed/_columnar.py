@@ -155,16 +155,25 @@ def _read_group(source: ForwardFile, metadata: Any, group: int, names: list[str]
     stream = pa.PythonFile(source.open_stored(), mode="r")
     is_small = metadata.row_group(group).num_rows * row_bytes <= _SMALL_GROUP_BYTES
     options = {"pre_buffer": False, "buffer_size": 0 if is_small else _BATCH_BYTES, "page_checksum_verification": True}
-    pa.default_memory_pool().release_unused()  # or each reader thread keeps the most that it has ever held
     reader = pq.ParquetFile(stream, metadata=metadata, **options)
     if _parquet_file.has_int96(metadata):
         table = _parquet_file.read_table(reader, [group], names)
         return iter(list(_parquet_file.unwrap_times(table, stream, metadata, [group]).to_batches()))
     batches: Iterator[Any] = reader.iter_batches(_BATCH_BYTES // row_bytes + 1, [group], names, use_threads=False)
     if not is_small:
-        return batches
-    held = collections.deque(batches)
+        return map(_moved_out, batches)
+    held = collections.deque(map(_moved_out, batches))
+    del batches, reader
+    pa.default_memory_pool().release_unused()  # or each reader thread keeps the most that it has ever used
     return (held.popleft() for _ in range(len(held)))
+
+
+def _moved_out(batch: Any) -> Any:
+    """A copy outside Arrow's default pool, which would take twice the memory for batches that are held this long."""
+    with contextlib.suppress(pa.ArrowNotImplementedError):
+        arrays = [pa.concat_arrays([array], pa.system_memory_pool()) for array in batch.columns]
+        return pa.RecordBatch.from_arrays(arrays, schema=batch.schema) if arrays else batch
+    return batch
 
 
 class ParquetFormat(_ColumnarFormat):
@@ -194,7 +203,7 @@ class ParquetFormat(_ColumnarFormat):
                 chunk for name, span in _parquet_file.chunks_of(schema).items() if name in names for chunk in span
             ]
             groups = [n for n, (low, high) in enumerate(itertools.pairwise(edges)) if max(low, start) < min(high, stop)]
-            source.plan(_parquet_file.chunk_ranges(metadata, groups, chunks))
+            source.plan(_parquet_file.chunk_ranges(metadata, groups, chunks), in_long_reads=True)
             for group in groups:
                 row, stored = edges[group], metadata.row_group(group)
                 size = sum(_parquet_file.decoded_bytes(stored.column(chunk)) for chunk in chunks) // stored.num_rows + 1

@@ -70,7 +70,7 @@ class Part(NamedTuple):
 class ShardFormat(ABC):
     """Where records start and how large they count decide the order, so both are a stored format."""
 
-    windows = (2 << 20, 8 << 20)
+    windows = (1 << 20, 8 << 20)
     in_bytes = True  # whether a record's start is a byte of the decompressed file
     settings: Any  # all else that decides the rows
 
