@@ -1,11 +1,13 @@
 """A stream's rows on any topology, through `filter`, `pack` and `mix`, resumes and worker kills."""
 
 import collections
+import gc
 import itertools
 import json
 import os
 import random
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -58,7 +60,9 @@ def random_source(rng, folder, recipe):
     return recipe(data, lambda data: data.shuffle(**options))
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.heavy] * (seed // 9 % 2)) for seed in range(36)]
+)
 def test_chains_of_resumes_give_the_same_rows_on_any_topology_with_all_some_or_none_of_the_bookmarks(seed, tmp_path):
     rng, recipe = random.Random(seed), RECIPES[seed % len(RECIPES)]
     data = random_source(rng, tmp_path / "a", recipe)
@@ -309,3 +313,34 @@ def test_a_failure_comes_with_its_own_batch_and_names_its_place(tmp_path):
                     next(batches)
             source.skip(1)
             assert next(iter(source))[0]["id"] in (25, 26)
+
+
+def test_counting_again_says_why_and_how_to_avoid_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("feedline.storage._progress._QUIET_SECONDS", 0)
+    data = stream(write(tmp_path, "jsonl", DOCUMENTS, 2), "jsonl").filter(is_kept)
+    [state] = run(data, 8, 1, 60)[1]
+    run(data, 8, 1, 1, state)
+    assert not capsys.readouterr().err
+    run(data, 8, 1, 1, state | {"bookmarks": []})
+    assert "no bookmark near here" in (said := capsys.readouterr().err) and "all ranks' states" in said
+
+
+def test_a_filtered_iterable_refuses_other_shard_files(tmp_path):
+    def data(*names):
+        return fl.from_iterable(lambda path: path.read_text(), shards=[tmp_path / name for name in names]).filter(bool)
+
+    for name in "abc":
+        (tmp_path / name).write_text("1234")
+    with pytest.raises(fl.StateError, match="names or order of the shards"):
+        run(data("a", "c"), 2, 1, 1, run(data("a", "b"), 2, 1, 1)[1])
+
+
+def test_a_streams_batches_are_freed_without_the_garbage_collector(tmp_path):
+    data = stream(write(tmp_path, "tar", DOCUMENTS, 2), "tar").map(lambda sample: np.zeros(3))
+    gc.disable()
+    try:
+        with loader(data, 4, workers=1, backend="thread") as source:
+            batches = [weakref.ref(batch) for batch in itertools.islice(source, 20)]
+            assert sum(batch() is not None for batch in batches) <= 2
+    finally:
+        gc.enable()

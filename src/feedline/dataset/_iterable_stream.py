@@ -18,7 +18,7 @@ from feedline.dataset._records import Bundle, RecordTable, records_of_items
 from feedline.dataset._shuffle import check_lanes
 from feedline.dataset._stream import Stream
 from feedline.dataset._tree import copy_sample
-from feedline.errors import ConfigError
+from feedline.errors import ConfigError, StateError
 from feedline.plan._lanes import floor_power_of_two
 
 _DEFAULT_BUFFER = 1024
@@ -105,6 +105,11 @@ class IterableStream(Stream):
         if position and len(saved) > 2 and self._files is not None:
             for what, then, now in zip(("names or order", "sizes"), saved[2][1:], self._files, strict=True):
                 if then and now and then != now:
+                    if self.is_counted:  # its bookmarks would be wrong too
+                        raise StateError(
+                            f"the {what} of the shards of {name} have changed since the state was saved; "
+                            "restore the shards, or start without the state"
+                        )
                     warnings.warn(
                         f"the {what} of the stream's shards have changed since the state was saved, so the resumed "
                         "run may repeat or omit samples; restore the shards, or start without the state",
