@@ -66,12 +66,12 @@ def first_batch(options: Options, suffix: str, count: int) -> dict[str, float]:
 
 
 def fetched(options: Options, suffix: str) -> dict[str, float]:
-    """Each rank takes 2 GB of photos or 600 MB of text. Samples count as they are stored."""
+    """Each rank takes 2 GB of photos or 1.5 GB of text. Samples count as they are stored."""
     folder, rows = folder_of(options, suffix), 0
     with empty_folder(options):
         read = getattr(fl, f"read_{suffix.partition('.')[0]}")
         row_bytes = (folder / f"any.{suffix}").stat().st_size / len(read(folder / f"any.{suffix}"))
-    batch, steps = (64, 280) if suffix == "tar" else (2048, 100)
+    batch, steps = (64, 280) if suffix == "tar" else (2048, 250)
     with serving(str(folder), LATENCY) as url, empty_folder(options):
         for rank in range(8):
             with fl.Loader(open_stream(url, FILES[suffix], suffix), batch, rank=rank, world_size=8) as loader:

@@ -55,7 +55,7 @@ def run(options: Options) -> str | None:
     compare(
         "A resume from rank 0's state under torchrun, from 4 ranks on 3, behind 50 ms",
         dataclasses.replace(options, rounds=1),
-        {f"after {steps:,} steps of 24 rows": (resume, {"steps": steps}) for steps in (100, 1000, 4000)},
+        {f"after {steps:,} steps of 24 rows": (resume, {"steps": steps}) for steps in (100, 2500)},
     )
     return None
 

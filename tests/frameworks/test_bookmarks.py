@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.frameworks.jobs import stream_rank
+from tests import streams
+from tests.frameworks.jobs import stream_pairs, stream_rank
 from tests.frameworks.launch import JOBS, free_port, joined, reports, run, torchrun
 from tests.streams import documents, write
 from tests.support import take
@@ -40,3 +41,15 @@ def test_one_jax_hosts_state_has_the_bookmarks_of_both(unbroken, tmp_path):
     stream_rank.seen.clear()
     assert next(iter(resumed))["tokens"].tolist() == unbroken[STEPS]
     assert len(stream_rank.seen) < 4000
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_streams_that_look_alike_never_take_each_others_bookmarks(tmp_path):
+    pytest.importorskip("torch")
+    write(tmp_path / "train", "jsonl", documents(2000), 4)
+    write(tmp_path / "val", "jsonl", documents(200), 4)
+    torchrun(2, JOBS / "stream_pairs.py", tmp_path)
+    states = json.loads((tmp_path / "states.json").read_text())
+    for data, state in zip(stream_pairs.make_datasets(tmp_path), states, strict=True):
+        assert len(state["bookmarks"][0][2]) == 4
+        assert streams.run(data, 8, 1, 2, state)[0] == streams.run(data, 8, 1, 72)[0][-16:]

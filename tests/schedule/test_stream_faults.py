@@ -132,3 +132,11 @@ def test_closing_ends_the_readers_though_the_server_stalls(tmp_path):
             while not any(request.fault for request in server.requests):
                 time.sleep(0.01)
         assert not [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("feedline")]
+
+
+def test_a_lane_may_be_dealt_the_same_unreadable_shard_several_times_running(tmp_path):
+    path = write(tmp_path, "tar", documents(8), 2) / "0001.tar"
+    path.write_bytes(b"\xfe" * path.stat().st_size)
+    data = stream(tmp_path, "tar").shuffle()
+    assert "lanes=2" in repr(data)
+    assert {id_of(row) for row in run(data, 4, 1, 60, on_error="replace", max_errors=1000)[0]} == {0, 1, 2, 3}

@@ -231,3 +231,26 @@ def test_what_needs_random_access_is_refused_with_the_remedy(tmp_path):
         fl.read_jsonl(tmp_path, stream="yes")
     with pytest.warns(UserWarning, match="window= counts bytes"):
         data.shuffle(window=1000)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+@pytest.mark.parametrize(("shards", "groups", "lanes"), [(1, 50, 64), (1, 6, 8), (4, 3, 8), (3, 20, 16)])
+def test_more_lanes_than_the_default_still_end_a_cycle_together(kind, shards, groups, lanes, tmp_path):
+    rows = [{"id": 10_000 + number, "text": "x"} for number in range(shards * groups * 70)]
+    for shard in range(shards):
+        table = pa.Table.from_pylist(rows[shard::shards])
+        if kind == "parquet":
+            pq.write_table(table, tmp_path / f"{shard}.parquet", row_group_size=70)
+        else:
+            with pa.ipc.new_file(tmp_path / f"{shard}.arrow", table.schema) as writer:
+                writer.write_table(table, max_chunksize=70)
+    assert first_repeat(stream(tmp_path, kind).shuffle(lanes=lanes), len(rows)) > 0.85
+
+
+def test_pack_finds_documents_though_the_filter_leaves_out_the_first_shards(tmp_path):
+    for name, count in (("de", 1_100_000), ("en", 10)):
+        pq.write_table(
+            pa.table({"lang": pa.repeat(name, count), "n": pa.repeat(1, count)}), tmp_path / f"{name}.parquet"
+        )
+    english = stream(tmp_path, "parquet").filter(lambda row: row["lang"] == "en")
+    assert "pack(8" in repr(english.map(lambda row: {"tokens": [row["n"]]}).pack(8))

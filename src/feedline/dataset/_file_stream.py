@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -17,9 +18,11 @@ from feedline.dataset._shuffle import check_lanes
 from feedline.dataset._stream import Stream
 from feedline.errors import SourceError, StateError
 from feedline.plan._dealing import Deal, Pieces, Turn
+from feedline.plan._lanes import bit_reversal
 from feedline.storage._file import UNKNOWN
 from feedline.storage._forward import ReadPace, Unreadable
 
+_PEEKED_SHARDS, _PEEKED_BLOCKS = 64, 1
 _SMALL_WINDOW = 1 << 16
 _WORTH_A_WARNING = 64 << 20  # bytes of data, below which reading it again costs little
 _WINDOW_LANES = 64  # fewer lanes get larger default windows
@@ -30,6 +33,7 @@ class Shards(ABC):
 
     names: list[str]  # as messages show them
     identity: str  # the same for a copy of the files, whatever their sizes
+    locations: str  # a digest of where they lie
     sizes: list[int]  # as listed, so some may be `UNKNOWN`
     is_remote: bool
     windows: tuple[int, int]  # the least and the most bytes of a default window
@@ -93,10 +97,13 @@ class FileStream(Stream):
         return dataclasses.replace(self, deal=deal, lanes=deal.lanes, window=window, shuffled=True)
 
     def peek(self) -> Iterator[RecordTable]:
-        damage = None
-        for shard in range(len(self.shards.names)):
+        """A filter may leave out whole shards, so the starts of several come first, and then all in full."""
+        count, damage = len(self.shards.names), None
+        spread = dict.fromkeys((bit_reversal(_PEEKED_SHARDS) * count // _PEEKED_SHARDS).tolist())
+        for shard, blocks in [*((shard, _PEEKED_BLOCKS) for shard in spread), *((n, None) for n in range(count))]:
+            skipped = _PEEKED_BLOCKS if blocks is None and shard in spread else 0
             try:
-                yield from self.shards.read(Turn(0, shard, 0, 1), 0, 0, Unhurried())
+                yield from itertools.islice(self.shards.read(Turn(0, shard, 0, 1), 0, 0, Unhurried()), skipped, blocks)
             except Unreadable:
                 raise
             except SourceError as error:  # a loader may be told to skip it
@@ -109,7 +116,9 @@ class FileStream(Stream):
 
     def locate(self, place: RecordOrigin, tokens: range | None) -> Location:
         parts = int(self.deal.parts[place.shard])
-        before = sum(self._count_rows(Turn(0, place.shard, part, parts)) for part in range(place.part))
+        before = sum(
+            self._count_rows(Turn(0, place.shard, part, parts, self.deal.is_exact)) for part in range(place.part)
+        )
         return make_location(place.file, before + place.row, tokens)
 
     def _count_rows(self, turn: Turn) -> int:
@@ -122,7 +131,7 @@ class FileStream(Stream):
         return self.part_rows[turn]
 
     def file_identity(self) -> object:
-        return self.shards.identity
+        return self.shards.identity, self.shards.locations
 
     def _sizes(self) -> str | None:
         return None if UNKNOWN in self.shards.sizes else digest(self.shards.sizes)

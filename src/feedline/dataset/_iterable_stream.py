@@ -23,6 +23,7 @@ from feedline.plan._lanes import floor_power_of_two
 
 _DEFAULT_BUFFER = 1024
 _MOST_DEFAULT_LANES = 64
+_PEEKED_ITEMS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +68,10 @@ class IterableStream(Stream):
         return dataclasses.replace(self, times=self.times * check_int("a stream's times", times))
 
     def peek(self) -> Iterator[RecordTable]:
-        for shard, entry in enumerate(self.shards or ()):
-            for row, value in zip(itertools.count(), read_items(functools.partial(self.make, entry))):
+        """A filter may leave out whole shards, so only the last is read to its end."""
+        for shard, entry in enumerate(shards := self.shards or ()):
+            rows = range(_PEEKED_ITEMS) if shard + 1 < len(shards) else itertools.count()
+            for row, value in zip(rows, read_items(functools.partial(self.make, entry)), strict=False):
                 yield records_of_items([copy_sample(value)], [RecordOrigin(shard, row)])
 
     def bundle(self, records: RecordTable) -> Bundle:

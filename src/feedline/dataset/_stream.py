@@ -51,7 +51,7 @@ class Stream(LeafOrder):
 
     @abstractmethod
     def peek(self) -> Iterator[RecordTable]:
-        """The records in stored order, for a look at the first few."""
+        """The records in an order that depends on the data alone, for a look at a few."""
 
     @abstractmethod
     def bundle(self, records: RecordTable) -> Bundle: ...

@@ -20,6 +20,7 @@ from feedline.dataset._columns import Columns, Ragged, materialize
 from feedline.dataset._content import Content
 from feedline.dataset._origin import Origin, PackedOrigin
 from feedline.dataset._pack_options import PackOptions
+from feedline.dataset._records import RecordTable
 from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
 from feedline.dataset._stream import Stream
@@ -27,9 +28,10 @@ from feedline.dataset._stream_stages import ROW_IDS, ChunkItems, Gathering
 from feedline.dataset._token_fields import ADDED, PROBED_DOCUMENTS, PackedFields, TokenField, blank_rows, is_blank
 from feedline.dataset._token_run import PackedRow, TokenRun, join_bytes
 from feedline.dataset._tree import copy_column, field_of
-from feedline.errors import ConfigError, SampleError
+from feedline.errors import ConfigError, SampleError, SourceError
 from feedline.plan import _packing
 from feedline.plan._keys import fold, fold_each
+from feedline.storage._progress import Progress
 from feedline.workers._context import NO_SAMPLE
 from feedline.workers._generators import preserve_globals
 
@@ -39,7 +41,7 @@ _TOKEN_BYTES = 4
 
 _PROBED_TOKENS = 4096  # no field is this long by chance
 _PROBED_RECORDS = 1_000
-_MOST_PROBED_RECORDS = 100_000
+_MOST_PROBED_RECORDS = 1_000_000
 _PROBED_FAILURES = 100
 
 
@@ -54,24 +56,42 @@ def pack_stream(content: Content, stream: Stream, options: PackOptions) -> "Stre
 def _probes(content: Content, stream: Stream, field: str) -> list[Any]:
     """The first few documents that are not empty. Those that fail are left for the loader to report or skip."""
     samples, failures, seen, tokens, stage = list[Any](), list[Failure](), 0, 0, Gathering(content)
-    for record in (some.take(slice(row, row + 1)) for some in stream.peek() for row in range(len(some.table))):
-        chunk = Chunk(stage.number, stream.bundle(record), record.origins(), fold_each(fold("probe"), [seen]))
-        result, seen = run_chunk(chunk, stage, StageRunner(seeded=stage.needs_seeds)), seen + 1
-        failures += result.failures
-        assert isinstance(result.rows, list)
-        for sample in result.rows:
-            if not (isinstance(sample, Mapping) and field in sample and is_blank(sample[field])):
-                samples.append(sample)
-                with contextlib.suppress(TypeError, LookupError):
-                    tokens += len(sample[field])
-        is_enough = len(samples) >= PROBED_DOCUMENTS or tokens >= _PROBED_TOKENS or len(failures) >= _PROBED_FAILURES
-        if is_enough or seen >= (_PROBED_RECORDS if samples else _MOST_PROBED_RECORDS):
-            break
+    with Progress("looking for a few documents to pack", None, unit="samples") as progress:
+        for records in _in_growing_runs(stream, samples):
+            keys = fold_each(fold("probe"), np.arange(seen, seen := seen + len(records.table)))
+            chunk = Chunk(stage.number, stream.bundle(records), records.origins(), keys)
+            result = run_chunk(chunk, stage, StageRunner(seeded=stage.needs_seeds))
+            failures += result.failures
+            progress.advance(len(keys))
+            assert isinstance(result.rows, list)
+            for sample in result.rows:
+                if not (isinstance(sample, Mapping) and field in sample and is_blank(sample[field])):
+                    samples.append(sample)
+                    with contextlib.suppress(TypeError, LookupError):
+                        tokens += len(sample[field])
+            if len(samples) >= PROBED_DOCUMENTS or tokens >= _PROBED_TOKENS or len(failures) >= _PROBED_FAILURES:
+                break
+            if seen >= (_PROBED_RECORDS if samples else _MOST_PROBED_RECORDS):
+                break
     if samples:
-        return samples
+        return samples[:PROBED_DOCUMENTS]
     if failures:
         raise SampleError(failures[0].message)
-    raise ConfigError(f"the stream's first {seen:,} samples leave no document to pack; check its files and its filter")
+    raise ConfigError(f"{seen:,} of the stream's samples leave no document to pack; check its files and its filter")
+
+
+def _in_growing_runs(stream: Stream, found: list[Any]) -> Iterator[RecordTable]:
+    """One record at a time at first, since a document may be long. Damage is an error only if nothing is `found`."""
+    seen = 0
+    try:
+        for records in stream.peek():
+            start = 0
+            while start < len(records.table):
+                yield (run := records.take(slice(start, start + 1 + seen // 8)))
+                start, seen = start + len(run.table), seen + len(run.table)
+    except SourceError:
+        if not found:
+            raise
 
 
 class StreamPacked(Gathering):
@@ -81,7 +101,7 @@ class StreamPacked(Gathering):
     def __init__(self, content: Content, options: PackOptions, fields: PackedFields) -> None:
         super().__init__(content)
         self._options, self._fields = options, fields
-        self.words = f".pack({options.length}, {options.mode}, {options.overlong})"
+        self.words = f".pack({options.length}, {options.field}, {options.mode}, {options.overlong})"
         if options.mode == "best_fit":
             self.closed_chunks = self.chunks_for_rows()
         else:

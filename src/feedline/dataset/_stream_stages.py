@@ -10,6 +10,7 @@ back to the trainer, which hands them out as rows. To the stages above, such a n
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from feedline.dataset._call_site import name_call
 from feedline.dataset._columns import Columns, materialize
 from feedline.dataset._content import Content, digest
 from feedline.dataset._joined import Concatenated
@@ -88,6 +89,7 @@ class Gathering(StreamItems):
 
     def __init__(self, content: Content) -> None:
         super().__init__(content, identity=content.fingerprint(), classes=content.classes())
+        self.call = name_call()
         # Its chunks and the batches above it are separate tasks, which need not suit the same backend.
         self.chunks_hold_gil, self.holds_gil = self.holds_gil, False
         while not isinstance(content, StreamItems):

@@ -37,6 +37,7 @@ class Turn(NamedTuple):
     shard: int
     part: int
     parts: int
+    is_exact: bool = False  # whether lanes get so few parts that all must be equal, whatever that costs to read
 
 
 class Deal:
@@ -58,7 +59,7 @@ class Deal:
             lanes = _MOST_DEFAULT_LANES
             while not is_even(lanes) and count_parts(lanes, _PARTS_A_LANE) > count_pieces().cheap:
                 lanes //= 2
-        self.lanes, self.rereads = lanes, 1.0
+        self.lanes, self.rereads, self.is_exact = lanes, 1.0, False
         if is_even(lanes):
             counts = np.ones(len(sizes))
         elif (most := count_parts(lanes, _PARTS_A_LANE)) <= (pieces := count_pieces().cheap):
@@ -67,6 +68,7 @@ class Deal:
         else:
             most, exact = max(count_parts(lanes, _SHARDS_A_LANE), pieces), lanes // math.gcd(lanes, len(sizes))
             counts = np.full(len(sizes), exact) if alike and exact <= most else np.rint(shares * most)
+            self.is_exact = True
             self.rereads = max(1.0, counts.max() / max(count_pieces().most, 1))
         self.parts: Ids = np.maximum(counts, 1).astype(np.int64)
         self._ends = np.cumsum(self.parts)
@@ -84,4 +86,4 @@ class Deal:
             entry = (entry + fold("turn", cycle)) % self.size
         shard = int(np.searchsorted(self._ends, entry, side="right"))
         parts = int(self.parts[shard])
-        return Turn(cycle, shard, entry - int(self._ends[shard]) + parts, parts)
+        return Turn(cycle, shard, entry - int(self._ends[shard]) + parts, parts, self.is_exact)

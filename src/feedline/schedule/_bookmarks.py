@@ -5,7 +5,6 @@ The position alone says where a run stands.
 """
 
 import bisect
-import collections
 import json
 import warnings
 from collections.abc import Iterable
@@ -44,31 +43,20 @@ def stride_of(stream: Any) -> int:
     return (stream.gathering and stream.gathering.row_tokens) or 1
 
 
-# By identity: the pipelines that this process has read, in order. Ranks agree on that, as they run the same program.
-_pipelines: dict[str, list[int]] = collections.defaultdict(list)
-
-
 class Bookmarks:
     """Those of one stream. Threads read them while one adds, so a lane's list grows at its end or is replaced."""
 
     def __init__(self, front: Front) -> None:
         stream, stage = front.stream, front.stream.gathering
         self.identity = digest(front.at.stream, stream.recipe())
-        self._stride, self._lanes, self._stage = stride_of(stream), stream.lanes, stage.number if stage else 0
+        self._stride, self._lanes = stride_of(stream), stream.lanes
         nodes = stage.walk() if stage else ()
         self._code = [PYTHON, code_digest(node.fn for node in nodes if hasattr(node, "fn"))]
-        self._files = stream.file_identity()
+        # Its name among ranks, which tells apart pipelines that differ only in what their functions refer to.
+        self.topic = digest(self.identity, self._code, stream.file_identity(), stage and stage.call)
         self._by_lane: dict[int, list[Bookmark]] = {}
         self._own: set[int] = set()  # the lanes that this rank has read
         self.changes = 0
-
-    @property
-    def topic(self) -> str:
-        """Its name among ranks. It tells apart pipelines that differ only in what their functions refer to."""
-        known = _pipelines[name := digest(self.identity, self._files, self._code)]
-        if self._stage not in known:
-            known.append(self._stage)
-        return f"{name}-{known.index(self._stage)}"
 
     def add(self, lane: int, bookmark: Bookmark) -> None:
         self._insert(lane, bookmark)

@@ -22,6 +22,7 @@ from feedline.schedule._windows import Window
 
 _LEAST_BYTES = 64  # that a record counts for in a chunk
 _DAMAGE = "reading a shard"
+_BARREN_TURNS = 32
 _BARREN_RECORDS = 100_000  # in a row, after which a lane says why it is slow
 
 
@@ -61,7 +62,7 @@ class CountedLane:
         self._counted: collections.deque[_Counted] = collections.deque()
         self._failures: collections.deque[Failure] = collections.deque()  # each at its row
         self._fruitful_cycle: int | None = None
-        self._barren_records = 0
+        self._fruitful_turn = self._barren_records = 0
 
     def take_window(self, window: Window) -> None:
         most = (self._closed_chunks or (0, window.records.table[:, SIZE].max(initial=0)))[1]
@@ -96,12 +97,12 @@ class CountedLane:
         failures = [*(Failure(0, message, _DAMAGE) for message in place.damage), *result.failures]
         self._failures += (failure._replace(at=(self.count + failure.at) // self.stride) for failure in failures)
         if self._fruitful_cycle is None:
-            self._fruitful_cycle = place.cycle - (not self.count)
+            self._fruitful_cycle, self._fruitful_turn = place.cycle - (not self.count), place.anchor.turn
         if result.count_added:
             self._counted.append(_Counted(self.count, self.count + result.count_added, place, result))
             self.count += result.count_added
-            self._fruitful_cycle, self._barren_records = place.cycle, 0
-        elif place.ends_window and place.cycle > self._fruitful_cycle + 1:
+            self._fruitful_cycle, self._fruitful_turn, self._barren_records = place.cycle, place.anchor.turn, 0
+        elif place.ends_window and place.cycle > self._fruitful_cycle + 1 and self._is_past_chance(place):
             causes = f"; the last failure: {self._failures[-1].message}" if self._failures else ""
             raise SourceError(
                 f"lane {self.number} of {self.stream.lanes} of the stream gave no row in a whole cycle, because its "
@@ -117,6 +118,10 @@ class CountedLane:
         self._barren_records += 0 if result.count_added else place.records
         if self.count - result.count_added <= self._floor * self.stride:
             self._forget()
+
+    def _is_past_chance(self, place: ChunkPlace) -> bool:
+        """A lane that gets few shards may be dealt the same barren one several times running."""
+        return self.stream.lanes == 1 or place.anchor.turn - self._fruitful_turn >= _BARREN_TURNS
 
     def forget_before(self, floor: int) -> None:
         if floor > self._floor:

@@ -7,7 +7,7 @@ from typing import Any
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._records import SHARD, Bundle, RecordTable
 from feedline.errors import ConfigError, SampleError
-from feedline.plan._dealing import Pieces
+from feedline.plan._dealing import Pieces, Turn
 from feedline.sources._format import Format
 from feedline.sources._huggingface._features import Cast, plan_cast, schema_features
 from feedline.sources._huggingface._hub import Split
@@ -107,8 +107,8 @@ class _Converted(ShardFormat):
     def count_pieces(self, source: ForwardFile) -> Pieces:
         return self._inner.count_pieces(source)
 
-    def open(self, source: ForwardFile, part: int, parts: int, offset: int) -> Part:
-        return self._inner.open(source, part, parts, offset)
+    def open(self, source: ForwardFile, turn: Turn, offset: int) -> Part:
+        return self._inner.open(source, turn, offset)
 
     def bundle(self, records: RecordTable) -> Bundle:
         urls = [records.files[shard] for shard in records.table[:, SHARD].tolist()]

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from feedline.dataset._columns import Columns
 from feedline.dataset._records import INDEX, PAYLOAD, Bundle, RecordTable
 from feedline.errors import FeedlineError, SampleError, SourceError
-from feedline.plan._dealing import WHOLE, Pieces
+from feedline.plan._dealing import WHOLE, Pieces, Turn
 from feedline.sources._streamed._shards import Part, RecordBlock, ShardFormat, check_columns
 from feedline.sources._tables import _arrow_file, _parquet_file
 from feedline.sources._tables._ranges import merge_ranges
@@ -32,6 +32,7 @@ ConvertFor: TypeAlias = Callable[[File, Any], Convert | None]
 # Damage costs the batch or small row group in which it shows, so these are part of the stored order.
 _BATCH_BYTES = 1 << 19
 _SMALL_GROUP_BYTES = 8 << 20
+_EVEN_WITHIN = 32  # a cut moves to a batch's or group's edge by at most this fraction of a part
 _SHARED_FOOTERS = 16
 _ROW_BITS = 32  # an Arrow record's start is its batch's number, and then its row there
 
@@ -168,6 +169,15 @@ def _read_group(source: ForwardFile, metadata: Any, group: int, names: list[str]
     return (held.popleft() for _ in range(len(held)))
 
 
+def _find_first_row(edges: list[int], turn: Turn) -> int:
+    """Of a part, given the row groups' edges. A cut inside a group has both of its parts read that group."""
+    groups, row = len(edges) - 1, edges[-1] * turn.part // turn.parts
+    if not turn.is_exact and 4 * groups >= 3 * turn.parts:  # among many parts, a few may be empty or double
+        return edges[groups * turn.part // turn.parts]
+    nearest = min(edges, key=lambda edge: abs(edge - row))
+    return nearest if abs(nearest - row) * turn.parts * _EVEN_WITHIN <= edges[-1] else row
+
+
 def _moved_out(batch: Any) -> Any:
     """A copy outside Arrow's default pool, which would take twice the memory for batches that are held this long."""
     with contextlib.suppress(pa.ArrowNotImplementedError):
@@ -183,13 +193,11 @@ class ParquetFormat(_ColumnarFormat):
         groups = _metadata(_FooterKey(source)).num_row_groups
         return Pieces(groups, groups)
 
-    def open(self, source: ForwardFile, part: int, parts: int, offset: int) -> Part:
+    def open(self, source: ForwardFile, turn: Turn, offset: int) -> Part:
         metadata = _metadata(_FooterKey(source))
         groups = metadata.num_row_groups
         edges = [0, *itertools.accumulate(metadata.row_group(group).num_rows for group in range(groups))]
-        # A few parts that are empty cost less than reading every row group twice.
-        by_group = 4 * groups >= 3 * parts
-        start, stop = (edges[groups * n // parts] if by_group else edges[-1] * n // parts for n in (part, part + 1))
+        start, stop = (_find_first_row(edges, turn._replace(part=number)) for number in (turn.part, turn.part + 1))
         return Part(self._records(source, metadata, edges, max(start, offset), stop), start)
 
     def _records(
@@ -230,7 +238,8 @@ class ArrowFormat(_ColumnarFormat):
     def _open_file(self, source: ForwardFile) -> Any:
         return _arrow_file.open_reader(pa.PythonFile(source.open_stored(), mode="r"), True, [], None)
 
-    def open(self, source: ForwardFile, part: int, parts: int, offset: int) -> Part:
+    def open(self, source: ForwardFile, turn: Turn, offset: int) -> Part:
+        part, parts = turn.part, turn.parts
         head = check_head(source.file, read_exactly(source.open_contents(), 512), "arrow")
         if head.startswith(_arrow_file.FILE_MAGIC) and source.codec:
             raise _compressed(source)
@@ -243,7 +252,7 @@ class ArrowFormat(_ColumnarFormat):
                 return Part(self._records(source, reader.schema, enumerate(reader), offset), 0, is_whole=True)
             reader = self._open_file(source)
             count, spans = reader.num_record_batches, _arrow_file.find_contents(source.file, source.read)[1]
-            is_whole = parts == 1 or 4 * count < 3 * parts
+            is_whole = parts == 1 or (count < _EVEN_WITHIN * parts if turn.is_exact else 4 * count < 3 * parts)
             first, last = (0, count) if is_whole else (count * part // parts, count * (part + 1) // parts)
             numbers = range(max(first, offset >> _ROW_BITS), last)
             source.plan(merge_ranges(spans[numbers.start : last]))

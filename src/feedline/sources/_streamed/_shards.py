@@ -21,6 +21,7 @@ from feedline.sources._tables._source import column_names, format_names
 from feedline.storage._file import UNKNOWN, File, Missing
 from feedline.storage._forward import ForwardFile, ReadPace, Unreadable
 from feedline.storage._stat import stat_local, stat_remote
+from feedline.storage._urls import strip_signature
 from feedline.storage._versions import changed, take_witness
 from feedline.workers._context import current
 
@@ -78,7 +79,7 @@ class ShardFormat(ABC):
     def count_pieces(self, source: ForwardFile) -> Pieces: ...
 
     @abstractmethod
-    def open(self, source: ForwardFile, part: int, parts: int, offset: int) -> Part:
+    def open(self, source: ForwardFile, turn: Turn, offset: int) -> Part:
         """The records that start at or after `offset`, which is 0 or the stop of one of them."""
 
     @abstractmethod
@@ -113,6 +114,13 @@ class FileShards(Shards):
         self.names, self.windows = list(map(str, files)), found.windows
         self.sizes = [self._opened.get(shard, file).size for shard, file in enumerate(files)]
         self.is_remote = any(file.remote for file in files)
+        self.locations = digest(
+            [
+                strip_signature(file.url) if "?" in file.url else name
+                for file, name in zip(files, self.names, strict=True)
+            ],
+            self.sizes,
+        )
         self.identity = digest([file.name for file in files], found.settings)
 
     def _file(self, shard: int) -> File:
@@ -150,9 +158,9 @@ class FileShards(Shards):
             raise Unreadable(str(error)) from None
 
     def read(self, turn: Turn, offset: int, row: int, pace: ReadPace) -> Iterator[RecordTable]:
-        _, shard, part, parts = turn
+        shard, part, parts = turn.shard, turn.part, turn.parts
         with self._open(shard, pace) as source:
-            blocks, first_row, is_whole = self._format.open(source, part, parts, offset)
+            blocks, first_row, is_whole = self._format.open(source, turn, offset)
             row = row if offset else first_row or 0
             for payload, first, starts, stops, sizes in blocks:
                 table, numbers = np.zeros((len(starts), COLUMNS), np.int64), np.arange(len(starts))

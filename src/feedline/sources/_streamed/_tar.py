@@ -9,7 +9,7 @@ import numpy as np
 from feedline._native import files as native
 from feedline.dataset._records import Bundle, RecordTable
 from feedline.errors import FeedlineError, SampleError, SourceError
-from feedline.plan._dealing import WHOLE, Pieces
+from feedline.plan._dealing import WHOLE, Pieces, Turn
 from feedline.sources._streamed._shards import Part, ShardFormat, StoredRecord, in_blocks
 from feedline.sources._tar_fields import decoder
 from feedline.sources._tar_index import MAX_MEMBER_BYTES, explain_size
@@ -170,7 +170,8 @@ class TarFormat(ShardFormat):
             size // max(_PART_BYTES, _PART_MEMBERS * member), size // (_CUT_MEMBERS * (member + _SEARCH_BYTES))
         )
 
-    def open(self, source: ForwardFile, part: int, parts: int, offset: int) -> Part:
+    def open(self, source: ForwardFile, turn: Turn, offset: int) -> Part:
+        part, parts = turn.part, turn.parts
         if not source.file.size:
             raise SourceError(f"{source.file} is empty; fetch or write it again")
         if parts == 1 or _largest_first_member(source) is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from feedline.dataset._records import Bundle, RecordTable
 from feedline.errors import SampleError, SourceError
-from feedline.plan._dealing import WHOLE, Pieces
+from feedline.plan._dealing import WHOLE, Pieces, Turn
 from feedline.sources._streamed._shards import Part, RecordBlock, ShardFormat, StoredRecord, check_columns, in_blocks
 from feedline.sources._tables._dialect import (
     BadQuote,
@@ -71,7 +71,8 @@ class JsonlFormat(ShardFormat):
         text, size = _StreamedText(source, "jsonl"), source.file.size
         return Pieces(size // _PART_BYTES, size // _CUT_BYTES) if _can_be_cut(text) and not is_document(text) else WHOLE
 
-    def open(self, source: ForwardFile, part: int, parts: int, offset: int) -> Part:
+    def open(self, source: ForwardFile, turn: Turn, offset: int) -> Part:
+        part, parts = turn.part, turn.parts
         text = _StreamedText(source, "jsonl")
         if is_document(text):
             source.plan_contents(0)
@@ -134,7 +135,7 @@ class CsvFormat(ShardFormat):
     def count_pieces(self, source: ForwardFile) -> Pieces:
         return WHOLE
 
-    def open(self, source: ForwardFile, part: int, parts: int, offset: int) -> Part:
+    def open(self, source: ForwardFile, turn: Turn, offset: int) -> Part:
         text = _StreamedText(source, "csv")
         if (header := find_header(text, self._delimiter, self._names)) is None:
             return Part(iter(()), 0)
