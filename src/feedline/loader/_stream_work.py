@@ -17,7 +17,7 @@ from feedline.workers._open import open_pool
 from feedline.workers._pool import WorkerPool
 
 # The least threads that read local and remote files. Each has a heap of its own, so more of them take more memory.
-_READERS = {False: 2, True: 8}
+_READERS = {False: 2, True: 16}
 _MOST_READERS = 16
 
 
