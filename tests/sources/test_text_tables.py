@@ -118,8 +118,8 @@ def test_a_full_shuffle_with_a_small_cache_neither_fetches_nor_unpacks_again_and
     for name in "abcd":
         write(text, f"{name}.jsonl")
         write(gzip.compress(text), f"{name}.gz")
-    unpacked, inflate = [], _compression._decoder
-    monkeypatch.setattr(_compression, "_decoder", lambda *args: unpacked.append(1) or inflate(*args))
+    unpacked, inflate = [], _compression.open_decoder
+    monkeypatch.setattr(_compression, "open_decoder", lambda *args: unpacked.append(1) or inflate(*args))
     with serve_http(tmp_path) as server:
         remote, packed = fl.read_jsonl(f"{server.url}/*.jsonl"), fl.read_jsonl(tmp_path / "*.gz")
         server.requests.clear()
