@@ -25,7 +25,7 @@ from feedline.storage._urls import strip_signature
 from feedline.storage._versions import changed, take_witness
 from feedline.workers._context import current
 
-_BLOCK_BYTES, _BLOCK_RECORDS = 1 << 20, 256
+_BLOCK_BYTES, _BLOCK_RECORDS = 1 << 17, 512
 
 # A record's value, where it starts and stops in the format's own measure, and its size in bytes.
 StoredRecord = tuple[Any, int, int, int]
