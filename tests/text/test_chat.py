@@ -148,6 +148,7 @@ def test_what_parquet_fills_with_none_changes_nothing(chat, tmp_path, backend):
         {"messages": other, "tools": [{"function": {"name": "go"}}]},
         {"messages": TALK},
     ]
+    samples = json.loads(json.dumps(samples, sort_keys=True))  # as pyarrow 17 orders the keys of what it stores
     pq.write_table(pa.Table.from_pylist(samples), tmp_path / "a.parquet")
     transform = chat(REASONING)
     with fl.Loader(fl.read_parquet(tmp_path / "a.parquet").map(transform), 3, backend=backend, collate=list) as loader:

@@ -7,6 +7,7 @@ import time
 from typing import Any, Self
 
 _QUIET_SECONDS = 2.0
+_LONG_LABEL = 120
 _NO_STDERR = (AttributeError, OSError, ValueError)  # which is no reason to stop the work
 
 
@@ -15,6 +16,8 @@ class Progress:
 
     def __init__(self, label: str, total: int | None, *, unit: str = "files") -> None:
         self._options = {"desc": f"feedline: {label}", "total": total, "unit": f" {unit}"}
+        if len(label) > _LONG_LABEL:
+            self._options["ncols"] = 0  # no bar, or tqdm would cut the label to the terminal's width
         self._done = 0
         self._due = time.monotonic() + _QUIET_SECONDS
         self._bar: Any = None
