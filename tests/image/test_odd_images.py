@@ -9,18 +9,10 @@ from PIL import Image, ImageFile, ImageOps
 import feedline as fl
 from feedline._native import image as native
 from tests.image.jpegs import SAMPLINGS, decode, encoded, exif, handmade, picture, segment, with_segment
+from tests.image.references import STORING
 
 IMAGE = picture(160, 120)
 JPEG = encoded(IMAGE, quality=90)
-STORED_AS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_90,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_270,
-}
 
 
 def by_pillow(data):
@@ -39,7 +31,7 @@ def with_chunk(png, kind, body, checksum=None):
 def test_an_image_is_upright_before_it_is_cropped(orientation, options, jpeg_path):
     upright = picture(40, 20).point(lambda level: level // 3)
     upright.paste((255, 255, 255), (0, 0, 8, 8))
-    stored = upright.transpose(STORED_AS[orientation]) if orientation > 1 else upright
+    stored = upright.transpose(STORING[orientation]) if orientation > 1 else upright
     data = encoded(stored, exif=exif(orientation), **options)
 
     whole = decode(data)

@@ -60,10 +60,9 @@ class LoaderOptions:
             fn is not None and not declares(fn, "releases_gil") for fn in (self.collate, self.map_batch)
         )
         self.needs_seeds = content.needs_seeds or plain_callbacks
-        batches_hold_gil = content.holds_gil or plain_callbacks
+        self._batches_hold_gil = content.holds_gil or plain_callbacks
         chunks_hold_gil = any(isinstance(node, Gathering) and node.chunks_hold_gil for node in content.walk())
-        self.chosen_backend = self._choose_backend(holds_gil=batches_hold_gil or chunks_hold_gil)
-        self._batches_hold_gil = batches_hold_gil
+        self.chosen_backend = self._choose_backend(holds_gil=self._batches_hold_gil or chunks_hold_gil)
         self.seeded = self.seed_globals in (None, True) and self.needs_seeds and self.chosen_backend != "thread"
         delivery = make_delivery(self.output, self.device)
         delivery.close()

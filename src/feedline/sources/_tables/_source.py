@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from feedline._checks import check_flag
 from feedline.dataset._columns import Columns
 from feedline.dataset._form import Form
 from feedline.dataset._protocols import Layout, Source
@@ -90,9 +91,7 @@ class TableSource(Source):
     def __init__(
         self, files: Sequence[File], build: Callable[..., Mapping[str, Any]], columns: Any, raw: bool, **settings: Any
     ) -> None:
-        if not isinstance(raw, bool | np.bool_):
-            raise ConfigError(f"raw={raw!r} must be True or False")
-        self.raw = bool(raw)
+        self.raw = check_flag("raw", raw)
         self._files = list(files)
         self._asked = column_names(columns)
         self._settings = json.dumps({"columns": self._asked, **settings})
