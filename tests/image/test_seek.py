@@ -150,7 +150,9 @@ def test_a_cache_that_is_damaged_full_or_unwritable_changes_nothing(cache_dir, t
     monkeypatch.delenv("FEEDLINE_CACHE_SIZE")
     (tmp_path / "file").touch()
     monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "file" / "cache"))
-    assert np.array_equal(decode(PHOTO, 16, seek_index=True, **SMALL_CROP), expected)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with pytest.warns(RuntimeWarning, match="cannot be written"):
+        assert np.array_equal(decode(PHOTO, 16, seek_index=True, **SMALL_CROP), expected)
 
 
 @pytest.mark.parametrize("ending", [b"", b"\xff\xd9"], ids=["cut", "cut and closed"])

@@ -132,6 +132,7 @@ def test_the_least_recently_used_blocks_go_first(tmp_path, monkeypatch):
 def test_a_cache_that_cannot_be_made_is_a_warning(tmp_path, monkeypatch):
     path = write_tar(tmp_path / "a.tar", numbered(3))
     monkeypatch.setenv("FEEDLINE_CACHE", str(path / "cache"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     with pytest.warns(RuntimeWarning, match="set FEEDLINE_CACHE to another folder"):
         assert list(fl.read_tar(path).column("cls")) == [0, 1, 2]
 

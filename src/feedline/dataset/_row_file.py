@@ -68,9 +68,11 @@ class RowFile:
                 raise
             self._scratch, self.path = scratch, scratch.path
         else:
+            for path in self._store.paths(self._name):
+                if (found := _entry.read(path)) is not None:
+                    self.path = path
+                    return found
             self.path = self._store.path(self._name)
-            if (found := _entry.read(self.path)) is not None:
-                return found
             with _draft(self._store, self._name) as draft:
                 if (found := _entry.read(self.path)) is not None:
                     return found

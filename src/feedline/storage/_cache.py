@@ -89,15 +89,17 @@ def file_entry(kind: str, key: Key, write: Callable[[BinaryIO], None], *, size: 
     An entry that was changed, or is not `size` bytes long, is written again. Raises `NoRoom` if it cannot be kept.
     """
     store, name = local_store(), entry_name(kind, key)
+    for path in store.paths(name):
+        if _use(path, size):
+            return path
     path = store.path(name)
-    if not _use(path, size):
-        store.check_fits(size or 0)
-        with _draft(store, name) as draft:
-            if not _use(path, size):
-                write(cast(BinaryIO, draft))
-                if not _seal(draft.fileno()):
-                    _unsealed.add(path)
-                draft.publish(durable=True)
+    store.check_fits(size or 0)
+    with _draft(store, name) as draft:
+        if not _use(path, size):
+            write(cast(BinaryIO, draft))
+            if not _seal(draft.fileno()):
+                _unsealed.add(path)
+            draft.publish(durable=True)
     return path
 
 
@@ -149,7 +151,8 @@ def _places(kind: str, key: Key, shared: bool) -> list[tuple[Store, str]]:
 
 
 def _first(places: list[tuple[Store, str]]) -> dict[str, Any] | None:
-    return next((found for store, name in places if (found := _entry.read(store.path(name))) is not None), None)
+    paths = (path for store, name in places for path in store.paths(name))
+    return next((found for path in paths if (found := _entry.read(path)) is not None), None)
 
 
 def _portable(file: File) -> str:

@@ -12,17 +12,20 @@ import io
 import os
 import re
 import shutil
+import warnings
 from typing import Any
 
 import numpy as np
 
 from feedline._native import files as native
 from feedline.errors import ConfigError, SourceError
+from feedline.storage._cache_folder import CACHE_VARIABLE, DRAFTS, LAYOUT, cache_setting, find_scratch, try_folder
 from feedline.storage._locks import claim, is_locked, lock_file, unlock
+from feedline.storage._mounts import nearest_existing
 
 SHARED_VARIABLE = "FEEDLINE_SHARED_INDEXES"
 
-_LAYOUT = "feedline-v1"
+_REPORTED = "_FEEDLINE_REPLACED_CACHE"  # workers inherit it, and so do not repeat the warning
 _NAME = re.compile(r"[0-9a-f]{32}\.[a-z0-9_-]+")
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?")
 _DEFAULT_LIMIT = 200 * 10**9
@@ -38,24 +41,37 @@ class NoRoom(SourceError):
 
 
 def local_store() -> "Store":
-    folder = os.environ.get("FEEDLINE_CACHE") or os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "feedline"
-    )
-    return _store(folder, os.environ.get("FEEDLINE_CACHE_SIZE", ""))
+    return _local_store(cache_setting(), os.environ.get("FEEDLINE_CACHE_SIZE", ""))
 
 
 def shared_store() -> "Store | None":
     """The folder of indexes common to a cluster. Nothing is evicted from it, since another machine may be reading."""
     folder = os.environ.get(SHARED_VARIABLE)
-    return _store(folder, None) if folder else None
+    return _shared_store(folder) if folder else None
 
 
 @functools.lru_cache(maxsize=8)
-def _store(folder: str, limit: str | None) -> "Store":
+def _shared_store(folder: str) -> "Store":
+    return Store(os.path.abspath(os.path.expanduser(folder)), 2**62, SHARED_VARIABLE)
+
+
+@functools.lru_cache(maxsize=8)
+def _local_store(folder: str, size: str) -> "Store":
     folder = os.path.abspath(os.path.expanduser(folder))
-    if limit is None:
-        return Store(folder, 2**62, SHARED_VARIABLE)
-    return Store(folder, _parse_size(limit) if limit else _default_limit(folder), "FEEDLINE_CACHE")
+    named = Store(folder, _parse_size(size) if size else _default_limit(folder), CACHE_VARIABLE)
+    if (fault := try_folder(folder).fault) is None or (scratch := find_scratch()) is None:
+        return named
+    # The limit was chosen for another disk, and may be more than this one should give.
+    limit = min(named.limit if size else _DEFAULT_LIMIT, _default_limit(scratch))
+    if os.environ.get(_REPORTED) != folder:
+        os.environ[_REPORTED] = folder
+        warnings.warn(
+            f"the cache in {folder} {fault}, so feedline keeps up to {size_text(limit)} in {scratch} instead; "
+            f"set {CACHE_VARIABLE} to another folder, on a local disk, to choose the place",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return Store(scratch, limit, CACHE_VARIABLE, replaces=named)
 
 
 def _parse_size(text: str) -> int:
@@ -66,9 +82,7 @@ def _parse_size(text: str) -> int:
 
 
 def _default_limit(folder: str) -> int:
-    while not os.path.exists(folder):
-        folder = os.path.dirname(folder)
-    return min(_DEFAULT_LIMIT, shutil.disk_usage(folder).total // 4 or _DEFAULT_LIMIT)
+    return min(_DEFAULT_LIMIT, shutil.disk_usage(nearest_existing(folder)).total // 4 or _DEFAULT_LIMIT)
 
 
 def size_text(size: float) -> str:
@@ -84,17 +98,22 @@ def _on_disk(size: Any) -> Any:
 
 
 class Store:
-    def __init__(self, folder: str, limit: int, variable: str) -> None:
+    def __init__(self, folder: str, limit: int, variable: str, replaces: "Store | None" = None) -> None:
         self.folder = folder
         self.limit = limit
+        self.replaces = replaces  # the cache that a scratch folder stands in for, whose entries are still read
         self._variable = variable
-        self._root = os.path.join(folder, _LAYOUT)
-        self._drafts = os.path.join(self._root, "drafts")
+        self._root = os.path.join(folder, LAYOUT)
+        self._drafts = os.path.join(folder, DRAFTS)
         self._swept = False
         self._credit = 0
 
     def path(self, name: str) -> str:
         return f"{self._root}/{name[:2]}/{name}"
+
+    def paths(self, name: str) -> list[str]:
+        """Where an entry may be read."""
+        return [self.path(name), *(self.replaces.paths(name) if self.replaces else ())]
 
     def draft(self, name: str, *, wait: bool = True) -> "Draft | None":
         """Takes the right to write an entry; `None` if another has it and `wait` is false."""
