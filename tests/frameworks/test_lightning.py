@@ -103,3 +103,14 @@ def test_a_checkpoint_that_would_lose_a_batch_gets_a_warning(steps_per_epoch, tm
         warnings.simplefilter("always")
         trainer.fit(Model(), fl.Loader(data, 2, output="torch", workers=0, steps_per_epoch=steps_per_epoch))
     assert any("one batch ahead" in str(warning.message) for warning in shown) == (steps_per_epoch is None)
+
+
+def test_lightnings_ranks_divide_the_cpus(ranks):
+    alone = fl.Loader(range(8), 4).report().workers
+    assert [rank["epoch_end"]["workers"] for rank in ranks] == [max(1, alone // 2)] * 2
+
+
+def test_tensor_parallel_peers_get_the_same_rows_or_an_error(ranks):
+    for rank in ranks:
+        refusal, rows = rank["tensor_parallel"]
+        assert 'split_by="data_parallel"' in refusal and rows == [[0, 1, 2, 3], [4, 5, 6, 7]]

@@ -91,6 +91,16 @@ def test_predictions_come_in_the_order_of_the_data(ranks):
     assert ranks[0]["predicted"] == ranks[1]["predicted"] == list(range(13))
 
 
+@pytest.mark.parametrize("axis", ["tp", "cp"])
+def test_a_loader_that_gives_parallel_peers_different_rows_is_refused(ranks, axis):
+    for rank in ranks:
+        assert ['mesh=fl.Mesh({"dp": 1, "tp": 2})' in error for error in rank["peers"][axis]] == [True, True]
+
+
+def test_a_loader_with_the_mesh_gives_parallel_peers_the_same_rows(ranks, steps):
+    assert [rank["peers"]["mesh"] for rank in ranks] == [[steps[:1]] * 2] * 2
+
+
 def test_the_mixin_is_refused_where_trainer_would_hide_it():
     from transformers import Trainer
 

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from feedline.workers._cpus import quotas, usable_cpus
+from tests.topology.machines import simulate_system
 
 
 @pytest.mark.parametrize(
@@ -17,11 +18,10 @@ from feedline.workers._cpus import quotas, usable_cpus
         ("", {}, []),
     ],
 )
-def test_container_quotas_are_read(membership, files, expected, tmp_path):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text and text + "\n")
-    assert list(quotas(tmp_path / "membership", tmp_path)) == expected
+def test_container_quotas_are_read(membership, files, expected, tmp_path, monkeypatch):
+    groups = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    simulate_system(monkeypatch, tmp_path, {"proc/self/cgroup": membership, **groups})
+    assert list(quotas()) == expected
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")

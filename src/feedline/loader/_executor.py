@@ -19,7 +19,7 @@ from feedline.loader._planner import BatchSlot
 from feedline.loader._row_checks import require_recorded_lengths, require_usual_fields
 from feedline.loader._surveyor import Surveyor
 from feedline.loader._task import LoadResult, LoadTask
-from feedline.topology._detect import on_one_machine
+from feedline.topology._machine import on_one_machine
 from feedline.workers._generators import capture_globals, drew_since
 from feedline.workers._open import open_pool
 

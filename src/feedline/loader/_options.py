@@ -15,7 +15,7 @@ from feedline.plan._mesh import Mesh
 from feedline.schedule._base import Schedule
 from feedline.schedule._open import make_schedule
 from feedline.sources._sequence import from_sequence
-from feedline.topology._detect import cpu_share
+from feedline.topology._machine import cpu_share
 from feedline.topology._shard import ShardSpec, find_shard_spec
 
 _SIZES = ("batch_size", "global_batch_size", "global_batch_tokens")

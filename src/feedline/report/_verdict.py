@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from feedline.report._report import format_duration
 from feedline.report._stage_names import StageName
-from feedline.workers._cpus import usable_cpus
+from feedline.topology._machine import cpu_share
 
 _KEEPS_UP = 0.05  # a trainer that waits for less than this share of its time is not held back
 
@@ -68,11 +68,10 @@ def judge(pace: Pace, top: str, share: float, workers: int, backend: str) -> tup
         remedy = "the loop does almost no work of its own, so this is the loader's top speed"
     else:
         remedy = f"about {_format_workers(needed)} would keep up"
-        cpus, wanted = usable_cpus(), math.ceil(pace.cpu / pace.step)
+        cpus, wanted = cpu_share(), math.ceil(pace.cpu / pace.step)
         if backend != "ray" and wanted > cpus:
             remedy += (
-                f", but they need {wanted} CPUs and this process may use {cpus}: "
-                'make that stage cheaper, or use backend="ray"'
+                f', but they need {wanted} CPUs and this rank has {cpus}: make that stage cheaper, or use backend="ray"'
             )
     if pace.cpu < 0.5 * pace.load:
         causes = "storage, a busy CPU or the GIL" if backend == "thread" else "storage or a busy CPU"

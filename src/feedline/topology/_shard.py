@@ -11,6 +11,7 @@ from feedline.errors import ConfigError
 from feedline.plan._mesh import Mesh, coordinates, find_piece, slice_evenly
 from feedline.plan._types import Ids, as_ids
 from feedline.topology._detect import detect
+from feedline.topology._lightning import check_lightning_strategy
 
 DATA_AXES = ("dp", "dp_replicate", "dp_shard", "fsdp", "data")
 
@@ -73,6 +74,7 @@ def _grid(rank: Any, world_size: Any, mesh: Any) -> tuple[dict[str, int], dict[s
             raise ConfigError("give both rank= and world_size=, or neither to have them detected")
         if rank is None:
             rank, world_size = detect()
+            check_lightning_strategy(world_size)
         elif check_int("rank", rank, least=0) >= check_int("world_size", world_size):
             raise ConfigError(f"rank={rank} is out of range for world_size={world_size}; use 0 to {world_size - 1}")
         return {"dp": int(world_size)}, {"dp": int(rank)}

@@ -70,6 +70,7 @@ class TrainerMixin:
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(dataloader, Loader):
             return self._base().evaluation_loop(dataloader, *arguments, **options)
+        self._check_peers(dataloader)
         feed = EvaluationFeed(dataloader, self._accepted_fields(), self.accelerator, self._peers())
         with _override(self, _evaluating=feed, gather_function=feed.gather), contextlib.closing(feed):
             return self._base().evaluation_loop(feed, *arguments, **options)
@@ -90,6 +91,7 @@ class TrainerMixin:
                 if not isinstance(loader, Loader):
                     return loader
                 self._check_accumulation(loader)
+                self._check_peers(loader)
                 self._restore(loader, resume_from_checkpoint)
                 feed = TrainingFeed(loader, self._accepted_fields())
                 undo.enter_context(_override(self, _training=feed))
@@ -116,8 +118,19 @@ class TrainerMixin:
 
     def _peers(self) -> int:
         """How many neighbouring ranks take the same rows: those of one tensor- or context-parallel group."""
-        base = self._base()
-        return int(getattr(base, "get_tp_size", lambda: 1)() * getattr(base, "get_cp_size", lambda: 1)())
+        context = getattr(getattr(self.accelerator, "parallelism_config", None), "cp_size", 1)
+        return int(getattr(self._base(), "get_tp_size", lambda: 1)() * context)
+
+    def _check_peers(self, loader: Loader) -> None:
+        if (peers := self._peers()) == 1:
+            return
+        groups, spec = self.args.world_size // peers, loader._session.options.shard_spec()
+        if spec.ranks > 1 and (spec.rank, spec.ranks) != (self.args.process_index // peers, groups):
+            raise ConfigError(
+                f"each {peers} neighbouring ranks form a tensor- or context-parallel group and need the same rows, but "
+                f"this loader makes rank {self.args.process_index} data rank {spec.rank} of {spec.ranks}; give it "
+                f'mesh=fl.Mesh({{"dp": {groups}, "tp": {peers}}}), or pass Trainer the dataset'
+            )
 
     def _loader_for(self, data: Loader | Dataset, *, training: bool) -> Loader:
         """A dataset gets the loader that the training arguments describe."""

@@ -8,6 +8,7 @@ import lightning as L
 import numpy as np
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 import feedline as fl
 
@@ -31,6 +32,9 @@ class Recorder(L.LightningModule):
         self.layer = torch.nn.Linear(1, 1)
         self.seen = []
         self.validations = []
+
+    def on_train_start(self):
+        self.default_workers = fl.Loader(range(8), BATCH, rank=0, world_size=1).report().workers
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-4)
@@ -64,7 +68,29 @@ def fit(folder, *, resume=None, save=None, validate=True, endless=False, **optio
         **({"max_epochs": 3} | options),
     )
     trainer.fit(model, train, val if validate else None, ckpt_path=resume and folder / f"step={resume}.ckpt")
-    return {"seen": model.seen, "validations": model.validations, "length": length}
+    return {"seen": model.seen, "validations": model.validations, "length": length, "workers": model.default_workers}
+
+
+class TensorParallel(Recorder):
+    def __init__(self, with_mesh):
+        super().__init__()
+        self.with_mesh = with_mesh
+
+    def configure_model(self):
+        pass
+
+    def train_dataloader(self):
+        options = {"mesh": self.trainer.strategy.device_mesh, "split_by": "data_parallel"} if self.with_mesh else {}
+        return fl.Loader(rows(8), global_batch_size=BATCH, output="torch", workers=0, **options)
+
+
+def fit_tensor_parallel(with_mesh):
+    model, strategy = TensorParallel(with_mesh), ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    try:
+        L.Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, barebones=True).fit(model)
+    except fl.ConfigError as error:
+        return str(error)
+    return model.seen
 
 
 BY_STEPS = {"max_epochs": -1, "max_steps": 15}
@@ -91,5 +117,6 @@ if __name__ == "__main__":
     for name, (save, options, steps) in RUNS.items():
         report[name] = fit(root / name, save=save, **options)
         report[name]["resumed"] = {step: fit(root / name, resume=step, **options) for step in steps}
+    report["tensor_parallel"] = [fit_tensor_parallel(with_mesh) for with_mesh in (False, True)]
     (root / f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(report))
     leave_group()

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from accelerate import ParallelismConfig
 from farewell import leave_group
 from transformers import Trainer, TrainingArguments
 
@@ -81,6 +82,24 @@ def evaluate(folder, data, **options):
     return {"calls": calls, "loss": loss}
 
 
+def as_peers(folder, axis, data):
+    """What a step and an evaluation get when both ranks form one group. The model itself is not cut up."""
+    trainer, results = make(folder, data, max_steps=1, save_strategy="no"), []
+    state = trainer.accelerator.state
+    if axis == "tp":
+        trainer.model._tp_size = 2
+    else:
+        state.parallelism_config = ParallelismConfig(cp_size=2)
+    for run in (trainer.train, lambda: trainer.evaluate(data)):
+        try:
+            run()
+            results.append(trainer.model.seen)
+        except fl.ConfigError as error:
+            results.append(str(error))
+    state.parallelism_config = None
+    return results
+
+
 def main(root):
     report, scratch = {}, root / "scratch"
     runs = {
@@ -116,6 +135,11 @@ def main(root):
     }
     report["by_batch"] = evaluate(scratch, rows(13), batch_eval_metrics=True)
     report["predicted"] = make(scratch, None).predict(rows(13)).predictions[:, 0].tolist()
+    report["peers"] = {
+        "tp": as_peers(scratch, "tp", loader()),
+        "cp": as_peers(scratch, "cp", loader()),
+        "mesh": as_peers(scratch, "tp", loader(mesh=fl.Mesh({"dp": 1, "tp": 2}))),
+    }
     (root / f"rank{dist.get_rank()}.json").write_text(json.dumps(report))
     leave_group()
 

@@ -1,0 +1,24 @@
+"""What Linux tells about processes under /proc and /sys. On other systems every answer is empty."""
+
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def system_text(path: str | Path) -> str:
+    try:
+        return (ROOT / path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def process_status(pid: int) -> dict[str, str]:
+    lines = (line.partition(":") for line in system_text(f"proc/{pid}/status").splitlines())
+    return {name: value.strip() for name, _, value in lines}
+
+
+def terminal_job(pid: int) -> tuple[bool, int] | None:
+    """Whether a process has a controlling terminal, and its process group."""
+    # The command's name comes first, in brackets, and may itself hold brackets and spaces.
+    fields = system_text(f"proc/{pid}/stat").rpartition(")")[2].split()
+    return (fields[4] != "0", int(fields[2])) if fields else None
