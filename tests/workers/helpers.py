@@ -1,6 +1,7 @@
 """Watching the processes that a loader starts."""
 
 import contextlib
+import multiprocessing
 import subprocess
 import sys
 import textwrap
@@ -67,3 +68,24 @@ def output_of(folder, code, **options):
         out, err = process.communicate(timeout=120)
     assert process.returncode == 0, err
     return out.strip()
+
+
+def in_forked_child(action):
+    """What `action` returns or raises in a fork of this process, as text."""
+    fork = multiprocessing.get_context("fork")
+    ours, theirs = fork.Pipe()
+
+    def report():
+        try:
+            theirs.send(repr(action()))
+        except Exception as error:
+            theirs.send(f"{type(error).__name__}: {error}")
+
+    child = fork.Process(target=report)
+    child.start()
+    try:
+        assert ours.poll(60), "the child hangs"
+        return ours.recv()
+    finally:
+        child.kill()
+        child.join()

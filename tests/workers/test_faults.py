@@ -62,6 +62,18 @@ def test_the_loader_survives_the_loss_of_all_its_processes():
         eventually(lambda: not alive(old))
 
 
+def test_a_stopped_fork_server_is_replaced_when_a_worker_dies():
+    family = Family()
+    with fl.Loader(numbers(200).map(lambda x: x), 2, workers=1, timeout=1) as loader:
+        batches = iter(loader)
+        first, old = next(batches), family.all()
+        eventually(lambda: old[0].status() == psutil.STATUS_SLEEPING)
+        family.fork_servers()[0].suspend()
+        family.workers()[0].kill()
+        assert rows([first, *batches]) == list(range(200))
+        eventually(lambda: not alive(old))
+
+
 @pytest.mark.parametrize(
     ("death", "words"),
     [

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from feedline.compat._server_watch import ServerIdentity, ServerWatch
 from feedline.errors import WorkerError
 
 
@@ -96,6 +97,10 @@ class IterDataPipeQueueProtocolClient:
         self.request_queue = request_queue
         self.response_queue = response_queue
         self._sent: object | None = None
+        self._watch: ServerWatch | None = None
+
+    def _watch_server(self) -> None:
+        self._watch = self._watch or ServerWatch(self.response_queue)
 
     def can_take_request(self) -> bool:
         return self._sent is None
@@ -116,18 +121,20 @@ class IterDataPipeQueueProtocolClient:
     def get_response_next(self, block: bool = False, timeout: float | None = None) -> Any:
         """Returns the answer to `request_next`, or raises the source's exception."""
         self._expect(GetNextRequest, "request_next")
-        return self._settle(_take(self.response_queue, block, timeout))
+        return self._settle(_take(self._watch or self.response_queue, block, timeout))
 
     def get_response_reset_iterator(self, block: bool = False) -> None:
         self._expect(ResetIteratorRequest, "request_reset_iterator")
         while True:
-            response = _take(self.response_queue, block)
+            response = _take(self._watch or self.response_queue, block)
             failed = isinstance(response, _FailureResponse) and response.answers_reset
             if failed or isinstance(response, ResetIteratorResponse | TerminateResponse):
                 self._settle(response)
                 return
 
     def _send(self, request: object) -> None:
+        if self._watch is not None:
+            vars(request)["_known_server"] = self._watch.server
         self.request_queue.put(request)
         self._sent = request
 
@@ -160,6 +167,9 @@ class IterDataPipeQueueProtocolServer:
         if self._pending is not None:
             raise RuntimeError(f"a {type(self._pending).__name__} is pending; answer it before taking another")
         self._pending = self._backlog.popleft() if self._backlog else _take(self.request_queue, block)
+        # Only a watching client expects this message, so code that reads the queue itself never meets one.
+        if getattr(self._pending, "_known_server", here := ServerIdentity.here()) != here:
+            self.response_queue.put(here)
         return self._pending
 
     def response_next(self, value: Any) -> None:

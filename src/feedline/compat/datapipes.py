@@ -198,12 +198,16 @@ def _answer_next(advance: Callable[[], Any], protocol: IterDataPipeQueueProtocol
 
 
 class QueueWrapper(NonBlocking):
-    """Reads the source that a `DataPipeBehindQueues` serves, with one request in flight."""
+    """Reads the source that a `DataPipeBehindQueues` serves, with one request in flight.
+
+    If the server has gone, a wait ends in a `WorkerError`.
+    """
 
     def __init__(self, protocol: IterDataPipeQueueProtocolClient, response_wait_time: float = 0.00001) -> None:
         if not isinstance(protocol, IterDataPipeQueueProtocolClient):
             raise ConfigError(f"protocol must be an IterDataPipeQueueProtocolClient, not a {type(protocol).__name__}")
         self.protocol = protocol
+        protocol._watch_server()
         self._response_wait_time = response_wait_time
         self._exhausted = False
 

@@ -1,12 +1,14 @@
 """One loop over a loader."""
 
 import contextlib
+import os
 import threading
 from time import perf_counter
 from typing import Any, Self
 
 from feedline.errors import ConfigError, NotReady
 from feedline.loader._session import LoaderSession
+from feedline.workers._tasks import check_owner
 
 
 class LoaderIterator:
@@ -16,6 +18,7 @@ class LoaderIterator:
         self._session = session
         self._owner = owner  # the workers end with the loader, which must therefore outlive its loops
         self._loop: int | None = None
+        self._pid: int | None = None  # of the process that began the loop, if no fork of it can go on
         self._epochs_ended = 0
         self._done = False
         self._turn = threading.Lock()  # threads that share the iterator each get batches of their own
@@ -55,6 +58,8 @@ class LoaderIterator:
             await arrived.wait()
 
     def _take(self, wait: bool, asked: float) -> Any:
+        if self._pid is not None:
+            check_owner(self._pid)  # before the lock, which a thread that the fork left behind may hold
         with self._turn:
             return self._next(wait, asked)
 
@@ -62,6 +67,8 @@ class LoaderIterator:
         session = self._session
         if self._loop is None:
             session.begin_loop()
+            if session.options.workers != 0 or session.options.device is not None or session.schedule.blocks:
+                self._pid = os.getpid()
             self._loop, self._epochs_ended = session.loop, session.epochs_ended
             self._done = session.end_empty_epoch()
         if not self._done and self._loop != session.loop:

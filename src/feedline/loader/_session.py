@@ -62,6 +62,8 @@ class LoaderSession:
 
     def settle(self) -> ShardSpec:
         """Detects the topology anew, since a launcher may start after the loader was first asked something."""
+        if self.executor is not None and self.executor.pid != os.getpid():
+            self.executor = self._prefetcher = None  # they belong to the process that this one was forked from
         shard_spec = self.options.shard_spec()
         if shard_spec != self.shard_spec:
             schedule = self.options.schedule(shard_spec)
@@ -142,8 +144,6 @@ class LoaderSession:
 
     def begin_loop(self) -> None:
         self.warn()
-        if self.executor is not None and self.executor.pid != os.getpid():
-            self.executor = self._prefetcher = None  # they belong to the process that this one was forked from
         if self.executor is not None and self._sent is not None and (name := self._sent.changed()):
             self._sent = None
             warnings.warn(

@@ -8,6 +8,7 @@ from feedline.torch._iterator import Batches
 from feedline.torch._progress import SamplerBatch
 from feedline.torch._worker import StartPass
 from feedline.torch._worker_group import Assignment, WorkerGroup
+from feedline.workers._tasks import check_owner
 
 
 class _WorkerBatches(Batches):
@@ -30,6 +31,11 @@ class _WorkerBatches(Batches):
             self._group.submit(worker, StartPass(self._shared_seed, skip)) for worker, skip in enumerate(skips)
         ]
         return self._group
+
+    def __next__(self) -> Any:
+        if self._group is not None:
+            check_owner(self._group.pid)
+        return super().__next__()
 
     def _fill(self) -> tuple[int, int]:
         return sum([assignment.future.done() for assignment in self._assignments]), len(self._assignments)

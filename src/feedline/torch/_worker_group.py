@@ -1,6 +1,7 @@
 """A DataLoader's worker processes."""
 
 import functools
+import os
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -42,6 +43,7 @@ class WorkerGroup:
         init = loader.worker_init_fn
         if isinstance(spec.dataset, IterDataPipe | MapDataPipe):
             init = functools.partial(sharding_worker_init_fn, init, *get_distributed_settings())
+        self.pid = os.getpid()
         self._timeout = loader.timeout or None
         self._turns = [0] * loader.num_workers
         # A stream's position dies with its worker, so it cannot be run again.

@@ -1,5 +1,6 @@
-"""What Linux tells about processes under /proc and /sys. On other systems every answer is empty."""
+"""What the system tells about processes. Only Linux has /proc and /sys; elsewhere their files read as empty."""
 
+import os
 from pathlib import Path
 
 ROOT = Path("/")
@@ -15,6 +16,17 @@ def system_text(path: str | Path) -> str:
 def process_status(pid: int) -> dict[str, str]:
     lines = (line.partition(":") for line in system_text(f"proc/{pid}/status").splitlines())
     return {name: value.strip() for name, _, value in lines}
+
+
+def has_ended(pid: int) -> bool:
+    """A process that its parent has not yet reaped counts as ended only on Linux."""
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return process_status(pid).get("State", "").startswith("Z")
 
 
 def terminal_job(pid: int) -> tuple[bool, int] | None:

@@ -16,6 +16,7 @@ from feedline.errors import WorkerError
 from feedline.workers._pool import Job
 from feedline.workers._tasks import (
     CLOSE_SECONDS,
+    StallClock,
     check_owner,
     init_timed_out,
     pool_failed,
@@ -33,6 +34,8 @@ from feedline.workers.serialization._codec import Codec
 from feedline.workers.serialization._unpicklable import unsendable
 
 _MOST_FALSE_STARTS = 5
+# The least and most seconds that the fork server has to report a start or an exit. Between them, `timeout` applies.
+_SERVER_SECONDS = 2.0, 30.0
 
 
 class ProcessPool:
@@ -65,6 +68,8 @@ class ProcessPool:
         self._interrupted = False
         self._broken: BaseException | None = None
         self._lost_servers = 0
+        least, most = _SERVER_SECONDS
+        self._server_clock = StallClock(min(max(timeout or most, least), most))
         self._lock = threading.RLock()  # over the next three, and over writes to workers
         self._unfinished: dict[int, PendingTask] = {}
         self._backlog: list[int] = []  # a heap of the serials that no worker holds
@@ -152,6 +157,7 @@ class ProcessPool:
 
     def _launch(self, workers: int) -> None:
         self._server = self._launcher.launch()
+        self._server_reports = 0
         self._selector.register(self._server.control.socket, selectors.EVENT_READ)
         self._workers = [self._start(index, 0) for index in range(workers)]
 
@@ -230,6 +236,7 @@ class ProcessPool:
         control = self._server.control
         while (messages := control.receive()) is not None:
             for message in messages:
+                self._server_reports += 1
                 if message.kind == ControlKind.FAILED:
                     raise self._codec.loads(message.body)
                 if message.kind == ControlKind.STARTED:
@@ -273,16 +280,16 @@ class ProcessPool:
             for entry in worker.tasks.values():
                 self._enqueue(entry)
 
-    def _replace_server(self) -> None:
+    def _replace_server(self, how: str = "") -> None:
         self._selector.unregister(self._server.control.socket)
-        how = describe_exit(self._server.end())
+        code = self._server.end()
         for worker in self._workers:
             self._drain_dead(worker)
         self._lost_servers += 1
         if not (self._rerun and self._launcher.can_relaunch) or self._lost_servers >= 3:
             raise WorkerError(
-                f"the process that loads the dataset and starts the workers {how}; see its output above, "
-                "and check that memory is not short"
+                f"the process that loads the dataset and starts the workers {how or describe_exit(code)}; "
+                "see its output above, and check that memory is not short"
             )
         with self._lock:
             self._launch(len(self._workers))
@@ -309,6 +316,10 @@ class ProcessPool:
     def _check(self) -> None:
         if self._server.exit_code() is not None:
             self._read_server()
+        # Until its first report the server is loading the job, which has a limit of its own.
+        owed = self._server_reports and any(one.pid is None or one.killed or one.channel.ended for one in self._workers)
+        if self._server_clock.expired(self._server_reports if owed else None):
+            self._replace_server("stopped answering")
         if self._timeout is None:
             return
         for worker in self._workers:
