@@ -18,6 +18,8 @@ from feedline.dataset._runner import StageRunner
 from feedline.dataset._sampled import sampled_digest
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
+from feedline.storage._refetching import take_refetch_warning
+from feedline.workers._context import current
 
 
 class Read(Content):
@@ -48,6 +50,8 @@ class Read(Content):
     def _read(self, ids: Ids, wanted: Projection | None) -> Any:
         options = {"wanted": wanted} if self._takes_wanted else {}
         samples = own_result(lambda: self.source.read(ids, **options))
+        if message := take_refetch_warning():
+            current().warn("refetching", message)
         if wanted is not None and isinstance(samples, Columns) and not samples._by_name:
             return Columns._of({}, len(ids))
         return samples

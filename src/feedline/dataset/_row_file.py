@@ -32,7 +32,7 @@ class ScratchFile:
     """
 
     def __init__(self, store: Store) -> None:
-        draft = _draft(store, f"{secrets.token_hex(16)}.{KIND}")
+        draft = Draft(store, f"{secrets.token_hex(16)}.{KIND}")
         self.path = str(draft.path)
         self.write, self.tell, self.fileno = draft.write, draft.tell, draft.fileno
         self.close = weakref.finalize(self, draft.close)

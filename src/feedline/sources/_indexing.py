@@ -12,13 +12,15 @@ from feedline.sources._warn import warn_caller
 from feedline.storage._file import File
 from feedline.storage._index import CachedIndex
 from feedline.storage._progress import Progress
-from feedline.storage._store import SHARED_VARIABLE, shared_store, size_text
+from feedline.storage._store import SHARED_VARIABLE, local_store, shared_store, size_text
 from feedline.workers._cpus import usable_cpus
 from feedline.workers._open import open_pool
 
 BuildFileIndex: TypeAlias = Callable[..., Mapping[str, Any]]
 
 _MAX_OPEN = 4096
+_MAX_KEPT_BYTES = 2 << 30
+_BYTES_AN_ENTRY = 4096  # beside its arrays
 _REMOTE_THREADS = 16
 _WORTH_PROCESSES = 64 << 20
 _LARGE_DOWNLOAD = 10 * 10**9
@@ -40,11 +42,17 @@ def _handle(kind: str, build: BuildFileIndex, settings: tuple[Any, ...], file: F
 
 
 class FileIndexes:
-    """`indexes[i]` is the index of `files[i]`. A process may have only some 65,000 mappings, so few stay open."""
+    """`indexes[i]` is the index of `files[i]`. A process may have only some 65,000 mappings, so few stay open.
 
-    def __init__(self, handle_of: Callable[[File], CachedIndex], files: Sequence[File]) -> None:
+    Those that the cache cannot keep stay in memory, and travel by value: to build one again is to read its file again.
+    """
+
+    def __init__(
+        self, handle_of: Callable[[File], CachedIndex], files: Sequence[File], kept: Mapping[int, CachedIndex] = {}
+    ) -> None:
         self._handle_of, self._files = handle_of, files
         self._handles: dict[int, CachedIndex] = {}
+        self._kept, self._kept_bytes = dict(kept), 0
 
     def __len__(self) -> int:
         return len(self._files)
@@ -56,14 +64,27 @@ class FileIndexes:
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileIndexes, (self._handle_of, self._files)
+        lost = {number: handle for number, handle in self._handles.copy().items() if handle.is_only_copy()}
+        return FileIndexes, (self._handle_of, self._files, self._kept | lost)
 
     def handle(self, number: int) -> CachedIndex:
-        if (handle := self._handles.get(number)) is None:
+        if (handle := self._handles.get(number) or self._kept.get(number)) is None:
             if len(self._handles) >= _MAX_OPEN:
-                self._handles = dict(list(self._handles.items())[_MAX_OPEN // 4 :])  # a new dict needs no lock
+                handles = list(self._handles.items())
+                self._keep_at_risk(dict(handles[: _MAX_OPEN // 4]))
+                self._handles = dict(handles[_MAX_OPEN // 4 :])  # a new dict needs no lock
             handle = self._handles[number] = self._handle_of(self._files[number])
         return handle
+
+    def _keep_at_risk(self, closing: Mapping[int, CachedIndex]) -> None:
+        sizes = {number: handle.nbytes + _BYTES_AN_ENTRY for number, handle in closing.items() if handle.is_open}
+        expected = sum(sizes.values()) * len(self) // max(len(sizes), 1)
+        evict_each_other = expected > local_store().limit // 2 and shared_store() is None
+        for number, size in sizes.items():
+            if self._kept_bytes + size <= _MAX_KEPT_BYTES and (evict_each_other or closing[number].is_only_copy()):
+                closing[number].keep_in_memory()
+                self._kept[number] = closing[number]
+                self._kept_bytes += size
 
 
 def _build_index(handle_of: Callable[[File], CachedIndex], file: File) -> dict[str, Any]:

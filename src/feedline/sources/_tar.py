@@ -28,6 +28,7 @@ from feedline.storage._index import CachedIndex
 from feedline.storage._left_out import warn
 from feedline.storage._paths import fingerprint
 from feedline.storage._read import read_ahead, read_spans
+from feedline.storage._store import local_store
 
 # From this mean size on, a request or a seek for each sample costs little beside its bytes.
 _LARGE_SAMPLE_BYTES = 64 << 10
@@ -88,7 +89,9 @@ class TarSource(Source):
 
     def __init__(self, files: list[File], *, fill: bool = False, decode: str = "common") -> None:
         self._files, self._fill, self._decoding = files, fill, decode
-        self._index = CachedIndex("tars1", files, functools.partial(index_shards, files))
+        # Fetched blocks may evict the index before a worker opens it, which would then download every shard.
+        is_costly = sum(file.size for file in files if file.remote) > local_store().limit // 2
+        self._index = CachedIndex("tars1", files, functools.partial(index_shards, files), copy_small=is_costly)
         self._singly: bool | None = None
         index = self._index.open()
         self._edges = np.concatenate([[0], np.cumsum(index["count"])])

@@ -9,7 +9,6 @@ import numpy as np
 from feedline._native import files as native
 from feedline.plan._types import Keys
 from feedline.storage._cache import entry_name
-from feedline.storage._locks import lock_file
 from feedline.storage._store import NoRoom, local_store
 
 _SHARE_OF_CACHE = 0.5
@@ -55,7 +54,7 @@ class BlobStore:
         path = store.path(self._name)
         with contextlib.suppress(OSError, NoRoom):
             store.reserve(size)
-            with lock_file(path) as fd:
+            with store.editing(path) as fd:
                 native.blobs_put(fd, np.ascontiguousarray(keys, np.uint64), blobs)
             return len(blobs)
         return 0

@@ -4,6 +4,7 @@ import numpy as np
 
 from feedline.plan._types import Ids
 from feedline.storage._file import File
+from feedline.storage._refetching import count_wanted
 
 # Ranks whose lanes meet inside a block both fetch it, so small files get small blocks.
 _BLOCKS_A_FILE = 64
@@ -15,6 +16,7 @@ _MAX_BLOCKS_AT_ONCE = 128
 def read(files: list[File], which: Ids, starts: Ids, stops: Ids, exact: bool) -> list[bytes]:
     from feedline.storage import _pieces
 
+    count_wanted(files[0], int((stops - starts).sum()), len(which))
     if exact:
         spans = zip(which.tolist(), starts.tolist(), stops.tolist(), strict=True)
         return _pieces.load([_pieces.Piece(files[index], start, stop) for index, start, stop in spans])
@@ -36,6 +38,7 @@ def read(files: list[File], which: Ids, starts: Ids, stops: Ids, exact: bool) ->
 def prefetch(files: list[File], which: Ids, starts: Ids, stops: Ids, exact: bool) -> None:
     from feedline.storage import _pieces
 
+    count_wanted(files[which[0]], int((stops - starts).sum()), len(which), ahead=True)
     if not exact:
         which, starts, stops = _cover(files, which, starts, stops)[0].T
     spans = zip(which.tolist(), starts.tolist(), stops.tolist(), strict=True)

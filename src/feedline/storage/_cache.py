@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, TypeAlias, cast
 from feedline.errors import SourceError
 from feedline.storage import _entry
 from feedline.storage._file import File, local_stamp, stamp_of
+from feedline.storage._refetching import count_made
 from feedline.storage._store import Draft, NoRoom, Store, local_store, shared_store
 from feedline.storage._urls import is_url
 from feedline.storage._versions import check_descriptor, check_path, checksum_of, this_host
@@ -24,13 +25,14 @@ _unsealed: set[str] = set()  # what this process wrote where times cannot be set
 _PROBES = 16
 _PROBE_BYTES = 4096
 _COMPARED_IN_FULL = 16 << 20
+_REPLAYED_BYTES = 32 << 20
 
 
 def arrays(kind: str, key: Key, build: Callable[[], Mapping[str, Any]], *, shared: bool = True) -> dict[str, Any]:
     """What `build()` returns, with its arrays mapped from the cache and read-only.
 
     `kind` names the format and its version. `shared` entries are indexes, which go to the cluster's common folder where
-    there is one. If the cache has no room the values stay in memory; `build` may then run a second time.
+    there is one. If the cache has no room the values stay in memory; a `build` of large ones may then run again.
     """
     places = _places(kind, key, shared)
     if (found := _first(places)) is not None:
@@ -53,24 +55,55 @@ def _check_files(key: Key) -> None:
 def _make(
     places: list[tuple[Store, str]], build: Callable[[], Mapping[str, Any]], check: Callable[[], None]
 ) -> dict[str, Any]:
-    values = None
+    values: Mapping[str, Any] | None = None
+
+    def from_the_start() -> Mapping[str, Any]:
+        nonlocal values
+        if values is None or not all(part.rewind() for part in values.values() if isinstance(part, _Replay)):
+            values = {name: _Replay(part) if isinstance(part, Iterator) else part for name, part in build().items()}
+        return values
+
     for store, name in places:
         try:
             with _draft(store, name) as draft:
                 if (found := _entry.read(store.path(name))) is None:
-                    if values is None or any(isinstance(value, Iterator) for value in values.values()):
-                        values = build()
-                    _entry.write(draft, values, check)
+                    _entry.write(draft, from_the_start(), check)
                     found = _entry.read(store.path(name), checked=False)
             if found is not None:
                 return found
         except NoRoom as error:
             warn_uncached(error)
-    if values is None or any(isinstance(value, Iterator) for value in values.values()):
-        values = build()
-    found = _entry.in_memory(values)
+    found = _entry.in_memory(from_the_start())
     check()
     return found
+
+
+class _Replay(Iterator[Any]):
+    """Keeps the first chunks of an array, so that a cache which refuses them does not cost the work a second time."""
+
+    def __init__(self, chunks: Iterator[Any]) -> None:
+        self._chunks = chunks
+        self._kept: list[Any] | None = []
+        self._bytes = self._position = 0
+
+    def __next__(self) -> Any:
+        if self._kept is not None and self._position < len(self._kept):
+            chunk = self._kept[self._position]
+        else:
+            kept, self._kept = self._kept, None  # an iterator that raises cannot go on
+            if (chunk := next(self._chunks, None)) is None:
+                self._kept = kept
+                raise StopIteration
+            self._bytes += chunk.nbytes
+            if kept is not None and self._bytes <= _REPLAYED_BYTES:
+                kept.append(chunk.copy())
+                self._kept = kept
+        self._position += 1
+        return chunk
+
+    def rewind(self) -> bool:
+        self._position = 0
+        return self._kept is not None
 
 
 def lookup(kind: str, key: Key, *, shared: bool = True) -> dict[str, Any] | None:
@@ -100,6 +133,7 @@ def file_entry(kind: str, key: Key, write: Callable[[BinaryIO], None], *, size: 
             if not _seal(draft.fileno()):
                 _unsealed.add(path)
             draft.publish(durable=True)
+            count_made(name, draft.tell())
     return path
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline._native import files as native
+from feedline.storage._locks import try_lock
 from feedline.storage._store import Draft
 
 _MAGIC = b"feedlin1"
@@ -23,6 +24,12 @@ _MAP_FROM = 1 << 16
 _FULLY_CHECKED = 32 << 20
 _PROBES = 256
 _PROBE_BYTES = 1 << 13
+
+
+class StoredValues(dict[str, Any]):
+    """The values of the entry at `path`."""
+
+    path: str
 
 
 def write(draft: Draft, values: Mapping[str, Any], check: Callable[[], None]) -> None:
@@ -93,15 +100,18 @@ def read(path: str, *, checked: bool = True) -> dict[str, Any] | None:
             data = np.frombuffer(os.pread(fd, end, 0), np.uint8) if end < _MAP_FROM else map_in_use(fd, end)
             with contextlib.suppress(OSError):
                 os.utime(fd)
-            return {name: item["value"] if "value" in item else _array(data, **item) for name, item in table.items()}
+            values = StoredValues(
+                (name, item["value"] if "value" in item else _array(data, **item)) for name, item in table.items()
+            )
+            values.path = path
+            return values
     except (OSError, ValueError, TypeError, struct.error):
         return None
 
 
 def map_in_use(fd: int, size: int) -> np.ndarray[Any, Any]:
     """Maps an entry. On Linux the lock lasts as long as the mapping, and tells eviction to take others first."""
-    with contextlib.suppress(OSError):
-        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    try_lock(fd, fcntl.LOCK_SH)
     return native.map_file(fd, size)
 
 

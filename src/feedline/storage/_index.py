@@ -1,11 +1,14 @@
 """Arrays that were worked out once, kept in the cache, and are mapped by each process that uses them."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from feedline.storage import _cache
+from feedline.storage._entry import StoredValues
+from feedline.storage._file import File
 
 Build = Callable[[], Mapping[str, Any]]
 
@@ -16,7 +19,9 @@ class CachedIndex:
     """A handle on the cache entry that `build` makes, opened at first use.
 
     It pickles as its key: the other process maps the same entry, or builds it again if it is on another machine or the
-    entry was evicted. With `copy_small`, for entries that are costly to build, a small one travels by value.
+    entry was evicted. With `copy_small`, for entries that are costly to build, a small one travels by value. So
+    does one that the cache has refused, or a small one of remote files that it has evicted, since each worker would
+    otherwise build it for itself.
     """
 
     def __init__(
@@ -41,10 +46,35 @@ class CachedIndex:
     def __getitem__(self, name: str) -> Any:
         return self.open()[name]
 
+    @property
+    def is_open(self) -> bool:
+        return self._values is not None
+
+    @property
+    def nbytes(self) -> int:
+        """Of the arrays that are open."""
+        return sum(value.nbytes for value in (self._values or {}).values() if isinstance(value, np.ndarray))
+
+    def is_only_copy(self) -> bool:
+        """Whether it is open, and to close it would mean building it again."""
+        values = self._values
+        return values is not None and not (isinstance(values, StoredValues) and os.path.exists(values.path))
+
+    def keep_in_memory(self) -> None:
+        """Gives up the mapping, of which a process may have only so many."""
+        self._values = {name: np.array(v) if isinstance(v, np.ndarray) else v for name, v in self.open().items()}
+
+    def _travels_by_value(self) -> bool:
+        if not isinstance(self._values, StoredValues):
+            return self._values is not None
+        return self.nbytes <= _LARGEST_COPY and (
+            self._copy_small
+            or (self.is_only_copy() and any(isinstance(part, File) and part.remote for part in self._entry[1]))
+        )
+
     def __getstate__(self) -> dict[str, Any]:
-        size = sum(value.nbytes for value in (self._values or {}).values() if isinstance(value, np.ndarray))
-        if self._copy_small and self._values is not None and size <= _LARGEST_COPY:
-            return {"_values": self._values, "_copy_small": True}  # its builder may not be picklable
+        if self._travels_by_value():
+            return {"_values": dict(self.open()), "_copy_small": True}  # its builder may not be picklable
         return vars(self) | {"_values": None}
 
 

@@ -1,86 +1,61 @@
-"""File locks, which the system drops when their holder dies."""
+"""File locks, which the system drops when their holder dies. They may be missing, or seen on one machine only."""
 
 import contextlib
+import enum
+import errno
 import fcntl
 import os
-import time
-from collections.abc import Iterator
-
-_ORPHAN_SECONDS = 0.002
 
 
-@contextlib.contextmanager
-def lock_file(path: str) -> Iterator[int]:
-    """A file that is changed in place, by one writer at a time. Nothing may map it."""
-    while True:
-        fd = _open(path)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            if _status_at(fd, path):  # or it was evicted meanwhile
-                yield fd
-                return
-        finally:
-            unlock(fd)
+class EntryUse(enum.Enum):
+    NONE = enum.auto()
+    MAPPED = enum.auto()  # deleting it harms no reader, as the file lives on until it is unmapped
+    MAPPED_ON_NFS = enum.auto()  # deleting it would end a reader on another machine with SIGBUS
 
 
-def claim(path: str, *, wait: bool) -> int | None:
-    """Locks and empties the draft that is at `path` once the lock is won: the last holder may have moved its own.
-
-    A published draft is the entry, whose readers hold shared locks for as long as they map it. So the wait is for a
-    shared lock too: an exclusive one might never come.
-    """
-    while True:
-        fd, won = _open(path), False
-        try:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if not wait:
-                    return None
-                fcntl.flock(fd, fcntl.LOCK_SH)
-                orphaned = _status_at(fd, path) is not None
-                fcntl.flock(fd, fcntl.LOCK_UN)
-                if orphaned:  # its writer died, and the other waiters must let go of it too
-                    time.sleep(_ORPHAN_SECONDS)
-                continue
-            if status := _status_at(fd, path):
-                if status.st_size:
-                    os.ftruncate(fd, 0)
-                won = True
-                return fd
-        finally:
-            if not won:
-                unlock(fd)
-
-
-def _open(path: str) -> int:
+def open_to_write(path: str, flags: int = 0) -> int:
+    """Makes the file, and its folders, if they are missing."""
+    flags |= os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
     try:
-        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        return os.open(path, flags, 0o666)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        return os.open(path, flags, 0o666)
 
 
-def _status_at(fd: int, path: str) -> os.stat_result | None:
+def try_lock(fd: int, mode: int = fcntl.LOCK_EX) -> bool | None:
+    """Whether the lock was won; `None` where the file system has no locks."""
+    try:
+        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
+
+
+def status_at(fd: int, path: str) -> os.stat_result | None:
     """The open file's status, if it is still the one at `path`."""
     try:
         status = os.fstat(fd)
         return status if os.path.samestat(status, os.stat(path)) else None
-    except FileNotFoundError:
-        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return None
+        raise
 
 
-def unlock(fd: int) -> None:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
-    finally:
-        os.close(fd)
-
-
-def is_locked(path: str) -> bool:
+def use_of(path: str) -> EntryUse:
+    """Whoever maps an entry holds a shared lock on it."""
     try:
         with open(path, "rb", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return EntryUse.MAPPED
     except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+        if error.errno == errno.EBADF:  # NFS gives an exclusive lock only to a descriptor that can write
+            with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
+                if try_lock(file.fileno()):
+                    return EntryUse.NONE
+            return EntryUse.MAPPED_ON_NFS
+    return EntryUse.NONE

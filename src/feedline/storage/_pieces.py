@@ -1,6 +1,6 @@
 """Ranges of remote files, kept in the cache so that a machine fetches each once.
 
-Whoever holds a piece's draft fetches it, and other processes wait for the entry. The cache is also how pieces that were
+Whoever claims a piece fetches it, and other processes wait for the entry. The cache is also how pieces that were
 read ahead reach the workers.
 """
 
@@ -18,6 +18,7 @@ from feedline.plan._types import Ids
 from feedline.storage import _remote
 from feedline.storage._cache import entry_name, warn_uncached
 from feedline.storage._file import File
+from feedline.storage._refetching import count_made
 from feedline.storage._store import Draft, NoRoom, Store, local_store
 
 _SEAL_BYTES = 8
@@ -126,12 +127,15 @@ def prefetch(pieces: Sequence[Piece]) -> None:
 
 
 def _exists(store: Store, piece: Piece) -> bool:
-    return os.access(store.path(piece.name), os.F_OK)
+    return any(os.access(path, os.F_OK) for path in store.paths(piece.name))
 
 
 def _read_cached(store: Store, pieces: Sequence[Piece]) -> list[bytes | None]:
     paths = [os.fsencode(store.path(piece.name)) for piece in pieces]
-    return native.read_sealed(paths, [piece.size for piece in pieces])
+    found = native.read_sealed(paths, [piece.size for piece in pieces])
+    if store.replaces and None in found:
+        return [own or other for own, other in zip(found, _read_cached(store.replaces, pieces), strict=True)]
+    return found
 
 
 def _request(store: Store, pieces: Iterable[Piece]) -> set[_Request]:
@@ -201,6 +205,7 @@ async def _fetch_unclaimed(store: Store, pieces: list[Piece], found: dict[str, b
             for piece in run:
                 found[piece.name] = whole[piece.start - first : piece.start - first + piece.size]
                 _keep(drafts[piece], found[piece.name])
+                count_made(piece.name, piece.size)
     finally:
         for draft in drafts.values():
             if draft is not None:

@@ -19,6 +19,7 @@ from feedline.storage import _blocks, _entry, _zip_member
 from feedline.storage._cache import file_entry
 from feedline.storage._file import File, Member, Missing
 from feedline.storage._progress import Progress
+from feedline.storage._refetching import count_wanted
 from feedline.storage._store import NoRoom
 from feedline.storage._versions import CheckedFile, changed, check_path, present_stamp
 
@@ -121,6 +122,9 @@ def open_file(file: File, *, cached: bool = True) -> BinaryIO:
 
 
 def _open_local(file: File) -> BinaryIO:
+    if file.recipe or file.remote:
+        count_wanted(file, file.size, 1)
+
     def attempt() -> BinaryIO:
         path = local_path(file)
         try:
@@ -211,6 +215,8 @@ def _read_local(files: list[File], which: Ids, starts: Ids, stops: Ids) -> list[
         return [next(parts[index]) for index in which.tolist()]
     sizes = np.array([file.size for file in files], np.int64)
     is_copy = bool(files) and bool(files[0].recipe or files[0].remote)
+    if is_copy:
+        count_wanted(files[0], int((stops - starts).sum()), len(which))
 
     def attempt() -> list[bytes]:
         paths = [os.fsencode(local_path(file)) for file in files]

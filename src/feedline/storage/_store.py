@@ -1,18 +1,19 @@
 """The cache's folder: entries that appear whole or not at all, within a size limit.
 
-An entry is written as a draft, whose file is also its lock, and renamed into place. The system drops the lock of a
-killed process, and the next writer takes over or sweeps the draft. Only files with our own names are ever deleted.
+An entry is written as a draft and then moved into place. Its writer holds a claim, so that others wait for the entry
+rather than make it too. Only files with our own names are ever deleted.
 """
 
 import contextlib
 import errno
-import fcntl
 import functools
 import io
 import os
 import re
 import shutil
+import time
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,14 @@ import numpy as np
 from feedline._native import files as native
 from feedline.errors import ConfigError, SourceError
 from feedline.storage._cache_folder import CACHE_VARIABLE, DRAFTS, LAYOUT, cache_setting, find_scratch, try_folder
-from feedline.storage._locks import claim, is_locked, lock_file, unlock
+from feedline.storage._claims import Claim, try_claim, wait_for_claim
+from feedline.storage._drafts import CLAIM_SUFFIX, ENTRY_NAME, create_draft, draft_name, inode_at, move, sweep
+from feedline.storage._locks import EntryUse, open_to_write, use_of
 from feedline.storage._mounts import nearest_existing
 
 SHARED_VARIABLE = "FEEDLINE_SHARED_INDEXES"
 
 _REPORTED = "_FEEDLINE_REPLACED_CACHE"  # workers inherit it, and so do not repeat the warning
-_NAME = re.compile(r"[0-9a-f]{32}\.[a-z0-9_-]+")
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?")
 _DEFAULT_LIMIT = 200 * 10**9
 _DISK_BLOCK = 4096
@@ -34,6 +36,7 @@ _DISK_BLOCK = 4096
 _LOW_WATER = 0.9
 # A process reserves room beyond its need, so that small entries seldom take the common lock.
 _MAX_CREDIT = 4 << 20
+_COPIED_AT_ONCE = 4 << 20
 
 
 class NoRoom(SourceError):
@@ -116,18 +119,32 @@ class Store:
         return [self.path(name), *(self.replaces.paths(name) if self.replaces else ())]
 
     def draft(self, name: str, *, wait: bool = True) -> "Draft | None":
-        """Takes the right to write an entry; `None` if another has it and `wait` is false."""
-        if not _NAME.fullmatch(name):
+        """Claims an entry; `None` if another has it and `wait` is false. The entry may have appeared meanwhile."""
+        if not ENTRY_NAME.fullmatch(name):
             raise ValueError(f"{name!r} is not the name of a cache entry")
-        path = f"{self._drafts}/{name}"
+        path, target = f"{self._drafts}/{name}{CLAIM_SUFFIX}", self.path(name)
         try:
-            if not self._swept:
-                self._swept = True
-                self._sweep()
-            fd = claim(path, wait=wait)
+            if not wait:
+                return Draft(self, name, found) if isinstance(found := try_claim(path, brief=True), Claim) else None
+            before = inode_at(target)
+            claim = wait_for_claim(path, f"writing to {self.folder}", lambda: inode_at(target) not in (None, before))
         except OSError as error:
             raise self.refusal(error) from None
-        return None if fd is None else Draft(self, name, path, fd)
+        return Draft(self, name, claim, replace=inode_at(target) is not None)
+
+    def draft_path(self, name: str) -> str:
+        if not self._swept:
+            self._swept = True
+            sweep(self._drafts)
+        return f"{self._drafts}/{draft_name(name)}"
+
+    @contextlib.contextmanager
+    def editing(self, path: str) -> Iterator[int]:
+        """A file that is changed in place. Writers take turns, but its readers must bear two that did not."""
+        claim = wait_for_claim(f"{self._drafts}/{os.path.basename(path)}{CLAIM_SUFFIX}", f"writing to {self.folder}")
+        assert claim is not None
+        with contextlib.closing(claim), open(open_to_write(path), "r+b", buffering=0) as file:
+            yield file.fileno()
 
     def refusal(self, error: OSError) -> NoRoom:
         return NoRoom(
@@ -146,7 +163,7 @@ class Store:
             self._credit -= size
             return
         credit = min(self.limit // 1000, _MAX_CREDIT)
-        with lock_file(f"{self._root}/usage") as fd:
+        with self.editing(f"{self._root}/usage") as fd:
             text = os.pread(fd, 20, 0)
             used = int(text) if len(text) == 20 and text.isdigit() else self.evict(self.limit)
             if used + size + credit > self.limit:
@@ -156,18 +173,17 @@ class Store:
 
     def evict(self, target: int) -> int:
         """Deletes the least recently used entries down to `target` bytes, and returns what is left."""
-        self._sweep()
+        sweep(self._drafts)
         names, sizes, times = self.entries()
         used = int(sizes.sum())
         mapped = []
         for index in np.argsort(times, kind="stable").tolist():
             if used <= target:
                 break
-            if is_locked(self.path(names[index])):
-                mapped.append(index)
-            else:
+            if (use := use_of(self.path(names[index]))) is EntryUse.NONE:
                 used -= self.remove(names[index]) * int(sizes[index])
-        # These go last. Their readers lose nothing, as a deleted file lives on until it is unmapped.
+            elif use is EntryUse.MAPPED:
+                mapped.append(index)
         for index in mapped:
             if used > target:
                 used -= self.remove(names[index]) * int(sizes[index])
@@ -184,6 +200,8 @@ class Store:
         self.evict(0)
         with contextlib.suppress(OSError):
             os.unlink(f"{self._root}/usage")
+        if self.replaces:
+            self.replaces.clear()
 
     def remove(self, name: str) -> bool:
         try:
@@ -201,33 +219,38 @@ class Store:
             except OSError:
                 continue
             found, table = os.fsdecode(text).split("\0"), np.frombuffer(numbers, np.int64).reshape(-1, 3)
-            ours = [i for i in np.flatnonzero(table[:, 0] >= 0) if found[i][:2] == prefix and _NAME.fullmatch(found[i])]
+            files = np.flatnonzero(table[:, 0] >= 0)
+            ours = [i for i in files if found[i][:2] == prefix and ENTRY_NAME.fullmatch(found[i])]
             names += [found[i] for i in ours]
             tables.append(table[ours])
         table = np.concatenate(tables)
         return names, _on_disk(table[:, 0]), table[:, 2]
 
-    def _sweep(self) -> None:
-        """Deletes the drafts of writers that died."""
-        for name in filter(_NAME.fullmatch, _listdir(self._drafts)):
-            with contextlib.suppress(OSError):
-                if (fd := claim(f"{self._drafts}/{name}", wait=False)) is not None:
-                    Draft(self, name, f"{self._drafts}/{name}", fd).close()
-
 
 class Draft(io.RawIOBase):
-    """An entry being written. Closing it before `publish` leaves nothing behind."""
+    """An entry being written. Closing it before `publish` leaves nothing behind.
 
-    def __init__(self, store: Store, name: str, path: str, fd: int) -> None:
-        self._store, self._name, self._fd = store, name, fd
-        self.path: str | None = path
+    Unless `replace`, it gives way to an entry that another writer publishes first.
+    """
+
+    def __init__(self, store: Store, name: str, claim: Claim | None = None, *, replace: bool = True) -> None:
+        self._store, self._name, self._claim, self._replace = store, name, claim, replace
+        self._fd: int | None = None
         self._size = 0
         self._owner = os.getpid()
+        self.path: str | None = store.draft_path(name)
 
     def writable(self) -> bool:
         return True
 
     def fileno(self) -> int:
+        """The file is made at first use: many a draft is taken only to find that the entry has appeared."""
+        if self._fd is None:
+            assert self.path is not None
+            try:
+                self._fd = create_draft(self.path)
+            except OSError as error:
+                raise self._store.refusal(error) from None
         return self._fd
 
     def tell(self) -> int:
@@ -238,7 +261,7 @@ class Draft(io.RawIOBase):
         self._store.check_fits(self._size + len(whole))
         while rest:
             try:
-                done = os.pwrite(self._fd, rest, self._size)
+                done = os.pwrite(self.fileno(), rest, self._size)
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EDQUOT) and self._store.give_way():
                     continue
@@ -250,27 +273,41 @@ class Draft(io.RawIOBase):
     def publish(self, *, durable: bool = False) -> None:
         """`durable` is for entries with no checksum, which a power cut must not leave half written."""
         assert self.path is not None
-        target = self._store.path(self._name)
+        fd = self.fileno()
         try:
             if durable:
-                os.fsync(self._fd)
+                os.fsync(fd)
             self._store.reserve(self._size)
             try:
-                os.rename(self.path, target)
+                move(self.path, self._store.path(self._name), replace=self._replace)
             except FileNotFoundError:
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                os.rename(self.path, target)
+                self._publish_copy(fd)
         except OSError as error:
             raise self._store.refusal(error) from None
         self.path = None
-        fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+    def _publish_copy(self, fd: int) -> None:
+        """The draft was taken for a dead writer's and deleted, but its bytes live on while it is open."""
+        with Draft(self._store, self._name) as copy:
+            for start in range(0, self._size, _COPIED_AT_ONCE):
+                copy.write(os.pread(fd, _COPIED_AT_ONCE, start))
+            if copy.tell() != self._size:
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            os.fsync(copy.fileno())
+            with contextlib.suppress(OSError):
+                os.utime(copy.fileno(), ns=(time.time_ns(), os.fstat(fd).st_mtime_ns))
+            move(str(copy.path), self._store.path(self._name), replace=self._replace)
 
     def close(self) -> None:
         if not self.closed and self._owner == os.getpid():  # a forked child must not end its parent's draft
-            if self.path is not None:
-                with contextlib.suppress(OSError):
-                    os.unlink(self.path)
-            unlock(self._fd)
+            if self._fd is not None:
+                with contextlib.suppress(OSError):  # NFS reports a failed write only now
+                    os.close(self._fd)
+                if self.path is not None:
+                    with contextlib.suppress(OSError):
+                        os.unlink(self.path)
+            if self._claim is not None:
+                self._claim.close()
         super().close()
 
 
