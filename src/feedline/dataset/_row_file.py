@@ -32,7 +32,8 @@ class ScratchFile:
     """
 
     def __init__(self, store: Store) -> None:
-        draft = Draft(store, f"{secrets.token_hex(16)}.{KIND}")
+        draft = _draft(store, f"{secrets.token_hex(16)}.{KIND}")
+        draft.give_up_claim()  # which nobody could be waiting for
         self.path = str(draft.path)
         self.write, self.tell, self.fileno = draft.write, draft.tell, draft.fileno
         self.close = weakref.finalize(self, draft.close)

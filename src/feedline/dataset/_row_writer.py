@@ -136,10 +136,9 @@ class RowWriter:
     def _save(self, chunk: int, data: Iterator[Bytes], table: RowTable) -> None:
         numbers = np.stack([table.sizes, *table.lengths.values()])
         values = {"data": data, "table": numbers, "fields": list(table.lengths)} | self._origin()
-        with contextlib.suppress(NoRoom):  # the pass can do without
-            if (draft := self._store.draft(self._chunk_name(chunk), wait=False)) is not None:
-                with draft:
-                    _entry.write(draft, values, lambda: None)
+        # The pass can do without it, and holds the claim on the whole.
+        with contextlib.suppress(NoRoom), Draft(self._store, self._chunk_name(chunk)) as draft:
+            _entry.write(draft, values, lambda: None)
 
 
 def _take(results: Iterator[tuple[bytes, RowTable]], rows: int) -> Iterator[tuple[Any, RowTable]]:

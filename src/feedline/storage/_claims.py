@@ -8,6 +8,7 @@ holder that is suspended. Claims only save work: two processes may hold one, and
 import contextlib
 import functools
 import os
+import re
 import sys
 import threading
 import time
@@ -21,6 +22,8 @@ _BEAT_SECONDS = 1.0
 _STALLED_SECONDS = 20.0
 _QUIET_SECONDS = 5.0
 _FIRST_POLL, _LAST_POLL = 0.001, 0.1
+_SIGNATURE = re.compile(rb"process \d+ on [ -~]{1,255}")
+_UNSIGNED = "another process"
 
 
 class _Heartbeat:
@@ -70,24 +73,27 @@ _watched: dict[str, tuple[tuple[int, int], float]] = {}  # others' claims: the i
 
 
 class Claim:
-    """A `brief` one is one of very many, so it saves the signature, and leaves the heartbeat running for the next."""
+    """A `brief` one is one of very many. It leaves the heartbeat running, and its file unsigned for other use."""
 
-    def __init__(self, path: str, fd: int, brief: bool) -> None:
-        self.path, self._fd, self._brief = path, fd, brief
+    def __init__(self, path: str, fd: int, brief: bool, taken_over: bool) -> None:
+        self.path, self.fd, self.brief, self.taken_over = path, fd, brief, taken_over
         if not brief:
             with contextlib.suppress(OSError):  # on a full disk
                 os.write(fd, f"process {os.getpid()}{_here()}".encode())
         _heartbeat.add(self)
 
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(self.path)
-        os.close(self._fd)
-        _heartbeat.remove(self, linger=self._brief)
+    def close(self, *, moved: bool = False) -> None:
+        if not moved:
+            with contextlib.suppress(OSError):
+                os.unlink(self.path)
+        with contextlib.suppress(OSError):  # NFS reports a failed write only now
+            os.close(self.fd)
+        _heartbeat.remove(self, linger=self.brief)
 
 
 def try_claim(path: str, *, brief: bool) -> Claim | str:
     """The claim, or else who has it."""
+    taken_over = False
     while True:
         fd, claim = open_to_write(path), None
         try:
@@ -96,14 +102,15 @@ def try_claim(path: str, *, brief: bool) -> Claim | str:
                 continue
             if locked is not False and not status.st_size:
                 _watched.pop(path, None)
-                return (claim := Claim(path, fd, brief))
+                return (claim := Claim(path, fd, brief, taken_over))
             holder = _signature(fd)
-            if not (locked and holder.endswith(_here())):  # or else it died
+            if not (locked and _shows_its_lock(holder)):  # or else it died
                 if not _is_stalled(path, status):
                     return holder
                 _warn_stalled(holder, os.path.dirname(path))
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
+            taken_over = True
         finally:
             if claim is None:
                 os.close(fd)
@@ -125,7 +132,11 @@ def wait_for_claim(path: str, work: str, is_done: Callable[[], bool] = lambda: F
 
 def is_abandoned(fd: int) -> bool:
     """Whether the holder of this claim is known to have died. If so, `fd` is left locked."""
-    return bool(try_lock(fd)) and (not os.fstat(fd).st_size or _signature(fd).endswith(_here()))
+    return bool(try_lock(fd)) and _shows_its_lock(_signature(fd))
+
+
+def _shows_its_lock(holder: str) -> bool:
+    return holder == _UNSIGNED or holder.endswith(_here())
 
 
 def _here() -> str:
@@ -134,9 +145,9 @@ def _here() -> str:
 
 def _signature(fd: int) -> str:
     with contextlib.suppress(OSError):
-        if (text := os.pread(fd, 300, 0).decode(errors="replace")) and text.isprintable():
-            return text
-    return "another process"
+        if _SIGNATURE.fullmatch(text := os.pread(fd, 300, 0)):
+            return text.decode()
+    return _UNSIGNED
 
 
 def _is_stalled(path: str, status: os.stat_result) -> bool:

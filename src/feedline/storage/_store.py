@@ -119,10 +119,18 @@ class Store:
         return [self.path(name), *(self.replaces.paths(name) if self.replaces else ())]
 
     def draft(self, name: str, *, wait: bool = True) -> "Draft | None":
-        """Claims an entry; `None` if another has it and `wait` is false. The entry may have appeared meanwhile."""
+        """Claims an entry, which may have appeared meanwhile.
+
+        Without `wait`, it is `None` if another has the claim, and otherwise the claim's own file is the draft, which
+        saves making a second. That is for small entries that every writer would fill alike and whose readers check
+        their length: where locks fail, two writers may share the file, and a part of it may be published.
+        """
         if not ENTRY_NAME.fullmatch(name):
             raise ValueError(f"{name!r} is not the name of a cache entry")
         path, target = f"{self._drafts}/{name}{CLAIM_SUFFIX}", self.path(name)
+        if not self._swept:
+            self._swept = True
+            sweep(self._drafts)
         try:
             if not wait:
                 return Draft(self, name, found) if isinstance(found := try_claim(path, brief=True), Claim) else None
@@ -130,12 +138,11 @@ class Store:
             claim = wait_for_claim(path, f"writing to {self.folder}", lambda: inode_at(target) not in (None, before))
         except OSError as error:
             raise self.refusal(error) from None
+        if claim and claim.taken_over:
+            sweep(self._drafts)
         return Draft(self, name, claim, replace=inode_at(target) is not None)
 
     def draft_path(self, name: str) -> str:
-        if not self._swept:
-            self._swept = True
-            sweep(self._drafts)
         return f"{self._drafts}/{draft_name(name)}"
 
     @contextlib.contextmanager
@@ -235,10 +242,11 @@ class Draft(io.RawIOBase):
 
     def __init__(self, store: Store, name: str, claim: Claim | None = None, *, replace: bool = True) -> None:
         self._store, self._name, self._claim, self._replace = store, name, claim, replace
-        self._fd: int | None = None
+        self._in_claim = claim is not None and claim.brief
+        self._fd = claim.fd if claim and claim.brief else None
         self._size = 0
         self._owner = os.getpid()
-        self.path: str | None = store.draft_path(name)
+        self.path: str | None = claim.path if claim and claim.brief else store.draft_path(name)
 
     def writable(self) -> bool:
         return True
@@ -252,6 +260,11 @@ class Draft(io.RawIOBase):
             except OSError as error:
                 raise self._store.refusal(error) from None
         return self._fd
+
+    def give_up_claim(self) -> None:
+        if self._claim is not None:
+            self._claim.close(moved=self.path is None and self._in_claim)
+            self._claim = None
 
     def tell(self) -> int:
         return self._size
@@ -300,14 +313,13 @@ class Draft(io.RawIOBase):
 
     def close(self) -> None:
         if not self.closed and self._owner == os.getpid():  # a forked child must not end its parent's draft
-            if self._fd is not None:
+            if self._fd is not None and not self._in_claim:
                 with contextlib.suppress(OSError):  # NFS reports a failed write only now
                     os.close(self._fd)
                 if self.path is not None:
                     with contextlib.suppress(OSError):
                         os.unlink(self.path)
-            if self._claim is not None:
-                self._claim.close()
+            self.give_up_claim()
         super().close()
 
 
