@@ -17,7 +17,7 @@ Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 _LARGE = 16 * 1024  # bytes
 
 
-def _as_array(value: Any) -> NDArray[Any] | None:
+def as_array(value: Any) -> NDArray[Any] | None:
     if type(value) in (np.ndarray, np.memmap):
         return value if value.dtype.kind in "biufc" else None
     try:
@@ -43,7 +43,7 @@ class FieldBuffer:
 
     def adopt(self, value: Any, row: int) -> Any:
         """Copies `value` to its row and returns that, or leaves a value that does not fit for collation to judge."""
-        block, array = self.block, _as_array(value)
+        block, array = self.block, as_array(value)
         if array is None or array.dtype != block.dtype or array.shape != block.shape[1:]:
             return value
         self.filled += 1
@@ -107,6 +107,6 @@ class Stacker:
         return get_children(sample)
 
     def _make_field(self, value: Any, rows: int) -> FieldBuffer | None:
-        if (array := _as_array(value)) is None or array.nbytes < _LARGE:
+        if (array := as_array(value)) is None or array.nbytes < _LARGE:
             return None
         return FieldBuffer(self._allocate((rows, *array.shape), array.dtype))

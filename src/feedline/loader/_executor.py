@@ -12,16 +12,19 @@ from feedline.collation._pad import PadCollate
 from feedline.dataset._content import Content
 from feedline.delivery._base import Delivery
 from feedline.delivery._open import make_delivery
+from feedline.loader._budget import MemoryBudget
+from feedline.loader._divider import Divider
 from feedline.loader._job import LoadJob
-from feedline.loader._lane_job import LaneJob
 from feedline.loader._options import LoaderOptions
 from feedline.loader._planner import BatchSlot
 from feedline.loader._row_checks import require_recorded_lengths, require_usual_fields
+from feedline.loader._slices import SliceJob
 from feedline.loader._surveyor import Surveyor
 from feedline.loader._task import LoadResult, LoadTask
 from feedline.topology._machine import on_one_machine
 from feedline.workers._generators import capture_globals, drew_since
 from feedline.workers._open import open_pool
+from feedline.workers._pool import Job, LendingPool
 
 if TYPE_CHECKING:
     from feedline.loader._stream_work import StreamServices
@@ -56,9 +59,9 @@ class Executor:
         self.backend, self.timeout = options.chosen_backend, options.timeout
         self.workers = options.worker_count()
         spare = 2 * self.workers if self.backend == "ray" else max(2, self.workers // 2)
-        self.prefetch = self.workers + spare if options.prefetch is None else options.prefetch
+        self._prefetch = self.workers + spare if options.prefetch is None else options.prefetch
         if self.backend == "inline":
-            self.prefetch = 0
+            self._prefetch = 0
         self._content = options.dataset._content
         streams = options.dataset._order.streams
         self.reads_ahead = self.backend != "ray" and self._content.is_remote()
@@ -79,20 +82,44 @@ class Executor:
             form=self._content.form(),
             surveyor=Surveyor(None if streams else self._content, seeded=options.seeded),
         )
-        routed: Any = LaneJob(job) if self.backend == "ray" and lanes else job
+        rest: Job = job
         if streams:
             from feedline.loader._stream_work import StreamJob
 
-            routed = StreamJob(job)
+            rest = StreamJob(job)
+        routed = SliceJob(job, rest, lanes=self.backend == "ray" and lanes and not streams)
         self._tolerance = options.max_errors if options.on_error == "replace" else None
         self._pool = open_pool(
             self.backend, routed, workers=self.workers, timeout=self.timeout, init=options.worker_init
         )
         self._batch_pool = self._pool
         if (backend := options.batch_backend()) != self.backend:
-            here = dataclasses.replace(job, seeded=False, inline=False)
-            self._batch_pool = open_pool(backend, here, workers=self.workers, timeout=self.timeout)
+            job = dataclasses.replace(job, seeded=False, inline=False)
+            routed = SliceJob(job, job)
+            self._batch_pool = open_pool(backend, routed, workers=self.workers, timeout=self.timeout)
+        self._divider = None
+        if isinstance(self._batch_pool, LendingPool):
+            budget = MemoryBudget(self.workers, self._prefetch, given=options.prefetch is not None)
+            self._divider = Divider(self._batch_pool, job, routed, budget)
         self._mover = open_pool("thread", _MoveJob(self.delivery), workers=1, timeout=None) if self.moves else None
+
+    @property
+    def prefetch(self) -> int:
+        """The tasks to keep in flight now."""
+        return self._prefetch if self._divider is None else self._divider.budget.tasks
+
+    @property
+    def held_to(self) -> int | None:
+        """`prefetch`, if the size of the batches has lowered it."""
+        return self.prefetch if self._divider is not None and self._divider.budget.limits else None
+
+    def limit_yields(self, yields: int) -> int:
+        """How many of them one task may hold."""
+        return yields if self._divider is None else min(yields, self._divider.budget.most_yields)
+
+    def learn(self, task: LoadTask, result: LoadResult) -> None:
+        if self._divider is not None:
+            self._divider.learn(task, result)
 
     @contextlib.contextmanager
     def watch_draws(self) -> Iterator[None]:
@@ -108,7 +135,7 @@ class Executor:
             )
 
     def load(self, task: LoadTask) -> "Future[Any]":
-        return self._batch_pool.submit(task)
+        return self._batch_pool.submit(task) if self._divider is None else self._divider.load(task)
 
     def serve_lanes(self) -> "StreamServices":
         from feedline.loader._stream_work import StreamServices

@@ -22,6 +22,7 @@ from feedline.dataset._ownership import own_mapped_batch
 from feedline.dataset._request import Projection, Request
 from feedline.dataset._runner import StageRunner
 from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
+from feedline.loader._footprint import Footprint, measure, weigh_rows
 from feedline.loader._info import make_info
 from feedline.loader._surveyor import Surveyor
 from feedline.loader._task import BatchSpec, LoadResult, LoadTask, Replacement
@@ -34,6 +35,7 @@ from feedline.workers._generators import preserve_globals, seed_globals, torch_g
 
 T = TypeVar("T")
 
+_UNMEASURED = Footprint()
 _NOT_REPLACED = (
     'on_error="replace" cannot cover this, because which rows share a batch depends on the topology; '
     "to have such a sample replaced, raise an exception for it in a `map`"
@@ -70,15 +72,23 @@ class LoadJob:
     surveyor: Surveyor
 
     def __call__(self, task: LoadTask) -> LoadResult:
+        return self.run(task, LoadAttempt.load)[1]
+
+    def run(self, task: LoadTask, work: "Callable[[LoadAttempt], T]") -> tuple[T, LoadResult]:
+        """Does `work`, which is all of a task or a part of it, and times it."""
         context = current()
         context.pass_number, context.revisits = task.rows.pass_number, self.revisits
         trace, cpu = Trace(context.worker, len(task.rows.ids), time.time()), time.thread_time()
-        loading, notes = run_seeded(lambda: _LoadAttempt(self, task), seeded=self.seeded, inline=self.inline)
+
+        def attempt() -> tuple[LoadAttempt, float, T, float]:
+            return (loading := LoadAttempt(self, task)), time.perf_counter(), work(loading), time.perf_counter()
+
+        (loading, start, value, stop), notes = run_seeded(attempt, seeded=self.seeded, inline=self.inline)
         trace.ended, trace.cpu = time.time(), time.thread_time() - cpu
         times, trace.yields = loading.runner.times, len(task.parts)
-        trace.stages = times | {COLLATE: max(0.0, loading.seconds - sum(times.values()))}
+        trace.stages = times | {COLLATE: max(0.0, stop - start - sum(times.values()))}
         trace.slowest = list(loading.runner.slowest.values())
-        return LoadResult(loading.batches, loading.replaced, trace, notes)
+        return value, LoadResult(loading.batches, loading.replaced, [trace], notes, loading.footprint)
 
     def blame(self, task: LoadTask, stage: int, sample: int) -> str:
         found = next((node for node in self.content.walk() if node.number == stage), None)
@@ -89,35 +99,51 @@ class LoadJob:
         return f"{who} in {label}" if label else who
 
 
-class _LoadAttempt:
+class LoadAttempt:
     """One try at a task."""
 
     def __init__(self, job: LoadJob, task: LoadTask) -> None:
-        self._job, self._rows = job, task.rows
+        self._job, self._rows, self._parts = job, task.rows, task.parts
         self._request = Request(task.rows.ids, task.rows.keys, task.rows.passes, task.rows.ids)
         self.runner = StageRunner(seeded=job.seeded, items=task.rows.items)
         self.runner.origins = task.rows.origins or {}
-        self.replaced = list(task.replaced)
+        self.replaced: list[Replacement] = []
+        self.batches: list[Any] = []
+        self.footprint = _UNMEASURED
         self._stacker: Stacker | None = None
         self._by_row = task.parts[0].fields is None  # whether collation sees a part's rows as they are
-        start = time.perf_counter()
-        if len(task.parts) == 1 and task.parts[0].fields is not None and not task.parts[0].empty:
-            samples, self.batches = [], [self._by_field(task.parts[0].fields)]
-        else:
-            samples = self._samples(stack_early=len(task.parts) == 1 and job.collate is None)
-            self.batches = [self._collate_guarded(samples[part.start : part.stop], part) for part in task.parts]
-        if job.map_batch is not None:
-            pairs = zip(self.batches, task.parts, strict=True)
-            self.batches = [self._map_batch(job.map_batch, batch, part, samples) for batch, part in pairs]
-        self.seconds = time.perf_counter() - start
 
-    def _fetch(self, request: Request) -> Iterable[Any]:
+    def load(self) -> None:
+        parts = self._parts
+        if len(parts) == 1 and parts[0].fields is not None and not parts[0].empty:
+            self._map_batches([self._by_field(parts[0].fields)], [], is_apart=False)
+        else:
+            samples = self.fetch(stack_early=len(parts) == 1 and self._job.collate is None)
+            self.finish(samples, self._stacker)
+
+    def finish(self, samples: Any, stacker: Stacker | None, *, is_apart: bool = False) -> None:
+        """Makes the batches. `is_apart` says that even the default collation cannot use the samples' memory."""
+        self._stacker = stacker
+        batches = [self._collate_guarded(samples[part.start : part.stop], part) for part in self._parts]
+        self._map_batches(batches, samples, is_apart=is_apart)
+
+    def _map_batches(self, batches: list[Any], samples: Any, *, is_apart: bool) -> None:
+        job = self._job
+        if job.map_batch is not None:
+            pairs = zip(batches, self._parts, strict=True)
+            batches = [self._map_batch(job.map_batch, batch, part, samples) for batch, part in pairs]
+        self.batches = batches
+        if not job.inline:
+            is_apart = is_apart or job.collate is not None or job.map_batch is not None
+            self.footprint = measure(batches[0], weigh_rows(samples) // len(batches) if is_apart else 0)
+
+    def _fetch_rows(self, request: Request) -> Iterable[Any]:
         return self._job.content.fetch(request, self.runner)
 
-    def _samples(self, *, stack_early: bool) -> Any:
+    def fetch(self, *, stack_early: bool) -> Any:
         count = len(self._request.ids)
         try:
-            samples = self._fetch(self._request)
+            samples = self._fetch_rows(self._request)
             if not stack_early or isinstance(samples, Columns | np.ndarray):
                 return materialize(samples)
             stacker = Stacker(self.runner.context.empty)
@@ -131,7 +157,7 @@ class _LoadAttempt:
     def _sample_or_replacement(self, row: int) -> Any:
         request = self._request.take(slice(row, row + 1))
         try:
-            return materialize(self._fetch(request))[0]
+            return materialize(self._fetch_rows(request))[0]
         except SampleError as error:
             key = int(request.keys[0])
             if (others := (self._rows.replacements or {}).get(key)) is None:
@@ -139,7 +165,7 @@ class _LoadAttempt:
             for other in others:
                 with contextlib.suppress(SampleError):
                     ids = np.array([other])
-                    sample = materialize(self._fetch(request._replace(ids=ids, origin=ids)))[0]
+                    sample = materialize(self._fetch_rows(request._replace(ids=ids, origin=ids)))[0]
                     self.replaced.append(Replacement(row, other, str(error), error.stage))
                     return sample
             error.args = (f"{error}; the {len(others)} samples tried in its place failed too",)
@@ -151,10 +177,10 @@ class _LoadAttempt:
         if self._job.collate is None and not self._job.replace:
 
             def load(rows: Ids, wanted: Projection | None) -> Any:
-                return materialize(self._fetch(self._request.take(rows)._replace(wanted=wanted)))
+                return materialize(self._fetch_rows(self._request.take(rows)._replace(wanted=wanted)))
 
             return self._guard(functools.partial(load_by_field, split, count, load, self._job.form), slice(None))
-        samples = list(self._samples(stack_early=False))
+        samples = list(self.fetch(stack_early=False))
 
         def collate_rows(rows: Ids, chosen: list[Any]) -> Any:
             first = int(rows[0]) if chosen else 0

@@ -112,7 +112,6 @@ class Prefetcher:
             schedule = schedule.served_by(self._lanes)
         self._executor, self._schedule, self._shard_spec, self._recorder = executor, schedule, shard_spec, recorder
         self._planner = Planner(schedule, shard_spec, cursor, micro, labelled=executor.needs_info)
-        self._capacity = executor.prefetch if recorder else 0
         self._entries: deque[_InFlight] = deque()
         self.ready: deque[ReadyBatch] = deque()
         self.finished = self.queued = 0  # tasks, when one was last taken
@@ -125,6 +124,10 @@ class Prefetcher:
         self._reader = None
         if schedule.blocks and executor.backend != "inline":
             self._reader = open_pool("thread", _StreamReadJob(), workers=1, timeout=executor.timeout)
+
+    @property
+    def _capacity(self) -> int:
+        return self._executor.prefetch if self._recorder else 0
 
     def head(self) -> "Future[Any]":
         """What the next batch waits for."""
@@ -184,15 +187,18 @@ class Prefetcher:
             show_notes(notes, self._executor.topics_shown)
             if self._recorder is not None:
                 self._recorder.task(trace)
+        self._executor.learn(planned.task, result)
         show_notes(result.notes, self._executor.topics_shown)
         rows = planned.task.rows
         for batch, slot, part in zip(result.batches, planned.slots, planned.task.parts, strict=True):
             self.ready.append(ReadyBatch(batch, slot, part, rows, result.replaced))
         if self._recorder is not None:
-            self._recorder.task(result.trace)
+            for trace in result.traces:
+                self._recorder.task(trace)
+            self._recorder.held_to = self._executor.held_to
         if self._may_group:
-            affordable = int(_TASK_SECONDS * len(planned.slots) / max(result.trace.cpu, 1e-6))
-            self._yields = max(1, min(affordable, 4 * self._yields, _MOST_YIELDS))
+            affordable = int(_TASK_SECONDS * len(planned.slots) / max(sum(trace.cpu for trace in result.traces), 1e-6))
+            self._yields = max(1, self._executor.limit_yields(min(affordable, 4 * self._yields, _MOST_YIELDS)))
         self._fill(self._capacity)
 
     def _fill(self, count: int) -> None:

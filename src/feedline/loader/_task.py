@@ -1,8 +1,8 @@
 """What the trainer sends to a worker, and what comes back."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from feedline.loader._footprint import Footprint
 from feedline.report._trace import Trace
 from feedline.schedule._base import Rows
 from feedline.topology._shard import FieldRows
@@ -38,11 +38,11 @@ class Replacement(NamedTuple):
 class LoadTask(NamedTuple):
     rows: Rows
     parts: list[BatchSpec]
-    replaced: Sequence[Replacement] = ()  # already, where other machines have loaded the rows
 
 
 class LoadResult(NamedTuple):
     batches: list[Any]
     replaced: list[Replacement]
-    trace: Trace
+    traces: list[Trace]  # those of its slices, if it was cut, and last its own
     notes: dict[str, str]  # warnings, by topic
+    footprint: Footprint = Footprint()

@@ -21,6 +21,7 @@ class Recorder:
         self._loaded = self._rows = self._batches = self._steps = self._ready = self._queued = 0
         self._busy = self._cpu = self._startup = self._waited = self._stepped = 0.0
         self._last_got: float | None = None
+        self.held_to: int | None = None  # the batches in flight, where their size limits that
         self._stages: dict[int, float] = {}
         self._slowest: dict[tuple[int, int], float] = {}
         self._slow_enough = 0.0
@@ -80,7 +81,7 @@ class Recorder:
         bottleneck, verdict = None, "too few batches have been loaded to tell what is slow"
         if self._batches > 1 and times:
             top, seconds = find_costliest(totals)
-            bottleneck, verdict = judge(pace, top, seconds / busy, workers, backend)
+            bottleneck, verdict = judge(pace, top, seconds / busy, workers, backend, self.held_to)
         return Report(
             verdict=verdict,
             bottleneck=bottleneck,

@@ -24,7 +24,7 @@ def make_events(
         events.append(span)
 
     def add_next(track: int, name: str, start: float, stop: float, **args: int) -> tuple[int, int]:
-        """Perfetto drops spans that overlap, as rounding, a clock that is set, or a cluster's slices make them."""
+        """Perfetto drops spans that overlap, as rounding or a clock that is set makes them."""
         begin = max(round(start * 1e6), free[track])
         free[track] = end = max(round(stop * 1e6), begin)
         add(track, name, begin, end, **args)
@@ -37,7 +37,8 @@ def make_events(
         begin, _ = add_next(0, "wait", asked + to_wall, got + to_wall)
         events.append({"ph": "C", "pid": 1, "name": "queue", "ts": begin, "args": {"ready": ready}})
     for trace in sorted(traces, key=lambda trace: trace.ended):
-        begin, end = add_next(trace.worker + 1, "batch", trace.started, trace.ended, rows=trace.rows)
+        kind = "slice" if trace.rows and not trace.yields else "batch"
+        begin, end = add_next(trace.worker + 1, kind, trace.started, trace.ended, rows=trace.rows)
         # Stages take turns sample by sample; the trace shows each one's total for the batch, end to end.
         for stage, seconds in trace.stages.items():
             stop = min(begin + round(seconds * 1e6), end)

@@ -40,8 +40,8 @@ def find_costliest(totals: Mapping[StageName, float]) -> tuple[str, float]:
     return (str(worst), totals[worst]) if totals[worst] >= 2 / 3 * steps[step] else (step, steps[step])
 
 
-def judge(pace: Pace, top: str, share: float, workers: int, backend: str) -> tuple[str, str]:
-    """The bottleneck, and a sentence that gives it with its remedy."""
+def judge(pace: Pace, top: str, share: float, workers: int, backend: str, held_to: int | None) -> tuple[str, str]:
+    """The bottleneck, and a sentence that gives it with its remedy. `held_to` batches fit the memory budget."""
     needed = math.ceil(pace.load / max(pace.step, 1e-9))
     waits = f"the trainer waits {pace.wait_share:.0%} of its time"
     if pace.wait_share < _KEEPS_UP:
@@ -60,10 +60,13 @@ def judge(pace: Pace, top: str, share: float, workers: int, backend: str) -> tup
         )
     takes = f"{top} takes {share:.0%} of worker time"
     if workers and (busy < 0.5 or needed <= workers):
-        return top, (
-            f"{waits} though workers are idle for {max(0.0, 1 - busy):.0%} of theirs, so batches come unevenly; "
-            f"{takes}; raise `prefetch`, and look at the slowest samples"
-        )
+        idle = f"{waits} though workers are idle for {max(0.0, 1 - busy):.0%} of theirs"
+        if held_to is not None:
+            return top, (
+                f"{idle}, since the batches are so large that only {held_to} are in flight; {takes}; "
+                "raise `prefetch` if there is memory for more, or move work from `collate` and `map_batch` to a `map`"
+            )
+        return top, f"{idle}, so batches come unevenly; {takes}; raise `prefetch`, and look at the slowest samples"
     if pace.step < 0.01 * pace.period:
         remedy = "the loop does almost no work of its own, so this is the loader's top speed"
     else:

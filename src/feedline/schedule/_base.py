@@ -53,7 +53,17 @@ class Rows(NamedTuple):
     skipped: Sequence[Skipped] = ()
 
     def cut(self, start: int, stop: int) -> "Rows":
-        return self._replace(ids=self.ids[start:stop], keys=self.keys[start:stop], passes=self.passes[start:stop])
+        """Some of the rows, with only the items that they need."""
+        rows = self._replace(ids=self.ids[start:stop], keys=self.keys[start:stop], passes=self.passes[start:stop])
+        if not self.items:
+            return rows
+        spare = _only(self.replacements, rows.keys.tolist())
+        ids = [*rows.ids.tolist(), *itertools.chain.from_iterable(spare.values())]
+        return rows._replace(items=_only(self.items, ids), replacements=spare, origins=_only(self.origins, ids))
+
+
+def _only(values: Mapping[int, Any] | None, keys: list[int]) -> dict[int, Any]:
+    return {key: values[key] for key in keys if key in values} if values else {}
 
 
 class Schedule(ABC):

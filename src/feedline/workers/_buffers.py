@@ -1,6 +1,7 @@
 """Memory for batches, used again once nobody can see it: fresh pages cost more than the copy that fills them."""
 
 import math
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -40,10 +41,17 @@ class Buffer:
     def in_use(self) -> bool:
         return self._lease() is not None
 
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.address < self.size
+
     def lend(self) -> NDArray[np.uint8]:
         lease = Lease(self)
         self._lease = weakref.ref(lease)
         return np.asarray(lease)
+
+    def view(self) -> NDArray[np.uint8]:
+        """All of it, under the lease that is running, if there is one."""
+        return self.lend() if (lease := self._lease()) is None else np.asarray(lease)
 
 
 def private_buffer(size: int) -> Buffer:
@@ -52,11 +60,23 @@ def private_buffer(size: int) -> Buffer:
     return Buffer(memory, address + -address % ALIGNMENT, size)
 
 
+def buffer_size(size: int) -> int:
+    """Rounding up lets batches of varying size share buffers. Pages that are never touched cost nothing."""
+    return 1 << (size - 1).bit_length()
+
+
+def serves(buffer: int, array: int) -> bool:
+    """Whether a spare buffer of some bytes suits an array, which then pins all of it."""
+    return array <= buffer <= 2 * buffer_size(array)
+
+
 B = TypeVar("B", bound=Buffer)
 
 
 class Buffers(Generic[B]):
     """One worker's buffers. Each array gets its own, so keeping one field of a batch pins no other."""
+
+    _idle_tasks = _IDLE_TASKS
 
     def __init__(self, allocate: Callable[[int], B]) -> None:
         self._allocate = allocate
@@ -72,8 +92,7 @@ class Buffers(Generic[B]):
 
     def take(self, size: int) -> B:
         """A buffer that nobody uses, to be lent at once."""
-        # Rounding up lets batches of varying size share buffers. Pages that are never touched cost nothing.
-        size = 1 << (size - 1).bit_length()
+        size = buffer_size(size)
         buffers = self._by_size.setdefault(size, [])
         for buffer in buffers:
             if not buffer.in_use():
@@ -88,11 +107,49 @@ class Buffers(Generic[B]):
         self._tasks += 1
         if self._tasks % (_IDLE_TASKS // 4):
             return []
-        stale: list[B] = []
-        for size, buffers in self._by_size.items():
-            fresh: list[B] = []
-            self._by_size[size] = fresh
-            for buffer in buffers:
-                age = self._tasks - buffer.last_task
-                (stale if age > (_KEPT_TASKS if buffer.in_use() else _IDLE_TASKS) else fresh).append(buffer)
+        stale = [
+            buffer
+            for buffers in self._by_size.values()
+            for buffer in buffers
+            if self._tasks - buffer.last_task > (_KEPT_TASKS if buffer.in_use() else self._idle_tasks)
+        ]
+        self.forget(stale)
         return stale
+
+    def shrink(self, most: int) -> list[B]:
+        """Forgets, and returns, all but the free buffers that were used last, up to `most` bytes of them."""
+        surplus = []
+        everything = [buffer for buffers in self._by_size.values() for buffer in buffers]
+        for buffer in sorted(everything, key=lambda buffer: -buffer.last_task):
+            if buffer.size > most or buffer.in_use():
+                surplus.append(buffer)
+            else:
+                most -= buffer.size
+        self.forget(surplus)
+        return surplus
+
+    def forget(self, buffers: list[B]) -> None:
+        for buffer in buffers:
+            self._by_size[buffer.size].remove(buffer)
+
+
+class PoolBuffers(Buffers[B]):
+    """Buffers for all the workers of a pool, which take no more than is in use at once. A task here is a batch."""
+
+    _idle_tasks = 4 * _IDLE_TASKS  # a buffer is idle from when it was taken, and as many batches may be in flight
+
+    def __init__(self, allocate: Callable[[int], B]) -> None:
+        super().__init__(allocate)
+        self._lock = threading.Lock()
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        with self._lock:
+            return super().empty(shape, dtype)
+
+    def end_task(self) -> list[B]:
+        with self._lock:
+            return super().end_task()
+
+    def shrink(self, most: int) -> list[B]:
+        with self._lock:
+            return super().shrink(most)

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ class Context:
     last_mark = (0, NO_SAMPLE, 0.0)
     # The running task's warnings by topic, where its result will carry them to the trainer.
     notes: dict[str, str] | None = None
+    # Set by a task that has a place ready for some of what `empty` is asked for.
+    allocator: Callable[[tuple[int, ...], DTypeLike], NDArray[Any]] | None = None
 
     def warn(self, topic: str, message: str) -> None:
         """Warns in the trainer's process. A loader shows only the first message on each `topic`."""
@@ -40,7 +42,31 @@ class Context:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """Memory for a field of a batch. Such an array, or a view of it, reaches the trainer without a copy."""
+        return (self.allocator or self.allocate)(shape, dtype)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """The worker's own memory for `empty`."""
         return np.empty(shape, dtype)
+
+    def borrow(self, keep: int, *, alone: bool) -> None:
+        """Says that this task works in the pool's memory, and that the worker keeps at most `keep` bytes after it.
+
+        If the task is `alone` in the buffers that it views, its result may go in those that it lets go of.
+        """
+
+    def prepare(self, lent: NDArray[Any]) -> None:
+        """Says that a dense array in the pool's memory is about to be filled."""
+
+    def pack(self, value: Any, homes: Sequence[NDArray[Any]], room: NDArray[np.uint8]) -> tuple[Any, int]:
+        """`value` in the form in which it best reaches a later task of the same pool, which calls `unpack`.
+
+        Its arrays that lie in `homes` stay there, and the rest may be moved to `room`. Both are the pool's memory.
+        It also returns the bytes of room that this takes.
+        """
+        return value, 0
+
+    def unpack(self, parcel: Any) -> Any:
+        return parcel
 
 
 class _Current(threading.local):

@@ -20,7 +20,7 @@ class LocalContext(Context):
         self.worker = worker
         self.buffers = Buffers(private_buffer)
 
-    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         return self.buffers.empty(shape, dtype)
 
 

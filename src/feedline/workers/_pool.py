@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, runtime_checkable
 
+from feedline.workers._buffers import PoolBuffers
+
 
 class Job(Protocol):
     """The work, sent to each worker once. Running a task twice gives the same result."""
@@ -37,3 +39,16 @@ class WorkerPool(Protocol):
 
     def close(self) -> None:
         """Ends the workers within 2 seconds and cancels what is unfinished. It may be called twice, from any thread."""
+
+
+@runtime_checkable
+class LendingPool(WorkerPool, Protocol):
+    """Workers on this machine. Those whose tasks view arrays from `memory` all read and write the same bytes.
+
+    A task that is run again after it may have changed such an array finds `Context.careful` set.
+    """
+
+    memory: PoolBuffers[Any]
+
+    def submit(self, task: Any, *, first: bool = False) -> "Future[Any]":
+        """With `first`, the task goes ahead of those that wait."""

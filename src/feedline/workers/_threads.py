@@ -1,14 +1,19 @@
 """Runs tasks on threads of the trainer's process."""
 
+import contextlib
 import os
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from numpy.typing import DTypeLike, NDArray
+
 from feedline.errors import WorkerError
+from feedline.workers._buffers import Buffer, PoolBuffers, private_buffer
 from feedline.workers._context import NO_SAMPLE, install
 from feedline.workers._inline import LocalContext
 from feedline.workers._pool import Job
@@ -24,6 +29,8 @@ from feedline.workers._tasks import (
     worker_error,
 )
 
+_WAKE = Task(None)  # in the queue, it stands for a task that goes first
+
 
 class _Dismissed(BaseException):
     """Unwinds a task whose result nobody will take. It is no `Exception`, so that no stage takes it for a failure."""
@@ -32,8 +39,10 @@ class _Dismissed(BaseException):
 class _Worker(LocalContext):
     thread: threading.Thread
 
-    def __init__(self, worker: int, timeout: float | None) -> None:
+    def __init__(self, worker: int, timeout: float | None, memory: PoolBuffers[Buffer]) -> None:
         super().__init__(worker)
+        self._memory = memory
+        self.borrows = False
         self.clock = StallClock(timeout)
         self.task: Task | None = None
         self.judged: Task | None = None
@@ -44,6 +53,13 @@ class _Worker(LocalContext):
         if self.dismissed:
             raise _Dismissed
         self.last_mark = (stage, sample, time.monotonic())
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        return (self._memory if self.borrows else self.buffers).empty(shape, dtype)
+
+    def borrow(self, keep: int, *, alone: bool) -> None:
+        self.borrows = True
+        self.buffers.shrink(0)
 
 
 class ThreadPool:
@@ -59,7 +75,9 @@ class ThreadPool:
         self._pid = os.getpid()
         self._closed = False
         self._broken: WorkerError | None = None
+        self.memory = PoolBuffers(private_buffer)
         self._queue: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._first: deque[Task] = deque()
         self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._workers = [self._start(index, None) for index in range(workers)]
         self._watchdog = None
@@ -67,10 +85,12 @@ class ThreadPool:
             self._watchdog = threading.Thread(target=self._watch, args=[timeout], name="feedline-watchdog", daemon=True)
             self._watchdog.start()
 
-    def submit(self, task: Any) -> "Future[Any]":
+    def submit(self, task: Any, *, first: bool = False) -> "Future[Any]":
         check_owner(self._pid)
         entry = Task(task)
-        self._queue.put(entry)
+        if first:
+            self._first.append(entry)
+        self._queue.put(_WAKE if first else entry)
         if self._closed or self._broken:
             self._refuse_queued()
         return entry.future
@@ -90,13 +110,21 @@ class ThreadPool:
             if thread is not None and thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
         self._workers = []
+        self.memory = PoolBuffers(private_buffer)
+
+    def _take_first(self) -> Task | None:
+        with contextlib.suppress(IndexError):
+            return self._first.popleft()
+        return None
 
     def _refuse_queued(self) -> None:
         while True:
             try:
-                task = self._queue.get_nowait()
+                task = self._take_first() or self._queue.get_nowait()
             except queue.Empty:
                 break
+            if task is _WAKE:
+                continue
             if task is not None and self._broken and not self._closed:
                 task.fail(self._broken)
             elif task is not None:
@@ -104,7 +132,7 @@ class ThreadPool:
         self._queue.put(None)  # each worker that reads this passes it on
 
     def _start(self, index: int, first: Task | None) -> _Worker:
-        worker = _Worker(index, self._timeout)
+        worker = _Worker(index, self._timeout, self.memory)
         worker.task = first
         worker.thread = threading.Thread(target=self._serve, args=[worker], name=f"feedline-{index}", daemon=True)
         worker.thread.start()
@@ -124,12 +152,14 @@ class ThreadPool:
             worker.buffers.end_task()
 
     def _run_next(self, worker: _Worker) -> bool:
-        task = worker.task or self._queue.get()
+        task = worker.task or (self._take_first() if self._first else None) or self._queue.get()
+        if task is _WAKE:
+            return True
         if task is None:
             self._queue.put(None)
             return False
         worker.last_mark = (NO_STAGE, NO_SAMPLE, time.monotonic())
-        worker.careful = task.careful
+        worker.careful, worker.borrows = task.careful, False
         worker.task = task
         try:
             if self._closed:
@@ -141,6 +171,7 @@ class ThreadPool:
             if self._closed:
                 task.cancel()
             elif task is not worker.judged:
+                task.careful |= worker.borrows
                 self._queue.put(task)
         except Exception as error:
             task.fail(error)

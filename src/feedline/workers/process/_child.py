@@ -7,14 +7,19 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from feedline.workers._context import NO_SAMPLE, Context, install
+from feedline.workers._heap import release_memory
 from feedline.workers._pool import Job
 from feedline.workers._tasks import NO_STAGE, blame, init_failed, worker_error
 from feedline.workers.process._channel import Channel, Message
+from feedline.workers.process._lent_memory import SharedBuffer
+from feedline.workers.process._parcel import pack, unpack
 from feedline.workers.process._results import MessageKind, Sender
 from feedline.workers.process._serialized_task import read_task
 from feedline.workers.process._shared_memory import SharedStatus
@@ -23,6 +28,7 @@ from feedline.workers.serialization._payload import WorkerPayload
 from feedline.workers.serialization._unpicklable import unsendable
 
 _PR_SET_PDEATHSIG = 1
+_FAULT_AROUND = 64 << 10
 _BEATS, _STAGE, _SAMPLE, _CLOSING = SharedStatus.BEATS, SharedStatus.STAGE, SharedStatus.SAMPLE, SharedStatus.CLOSING
 
 
@@ -33,6 +39,9 @@ class WorkerProcess(Context):
         self._codec = codec
         self._words, self._unsigned = status.words, status.unsigned
         self._sender = Sender(channel, codec)
+        self._lent: list[SharedBuffer] = []
+        self._keep: int | None = None
+        self._alone = False
 
     def mark(self, stage: int, sample: int) -> None:
         words = self._words
@@ -43,8 +52,30 @@ class WorkerProcess(Context):
         words[_BEATS] += 1
         self.last_mark = (stage, sample, time.monotonic())
 
-    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         return self._sender.buffers.empty(shape, dtype)
+
+    def borrow(self, keep: int, *, alone: bool) -> None:
+        self._keep, self._alone = keep, alone
+        if alone:
+            self._sender.buffers.spare += self._lent
+
+    def prepare(self, lent: NDArray[Any]) -> None:
+        # Linux maps one page when it is written, and its neighbours too when it is read, which takes a fifth as long.
+        lent.reshape(-1).view(np.uint8)[::_FAULT_AROUND].sum()
+
+    def pack(self, value: Any, homes: Sequence[NDArray[Any]], room: NDArray[np.uint8]) -> tuple[Any, int]:
+        def allocate(size: int) -> NDArray[np.uint8]:
+            if size > len(room):
+                return self.allocate((size,), np.uint8)
+            self.prepare(room[:size])
+            return room[:size]
+
+        parcel = pack(self._codec, value, homes, allocate)
+        return parcel, len(parcel.regions[0])
+
+    def unpack(self, parcel: Any) -> Any:
+        return unpack(self._codec, parcel)
 
     def serve(self, payload: WorkerPayload) -> None:
         """Runs tasks until the trainer hangs up."""
@@ -65,15 +96,27 @@ class WorkerProcess(Context):
                 self.mark(NO_STAGE, NO_SAMPLE)
                 self._words[SharedStatus.RUNNING] = message.number
                 kind, body = self._run(payload.job, message)
+                for buffer in self._lent:
+                    if buffer.in_use():  # by the user's code, so the trainer must not lend it again
+                        buffer.held[0] = 1
                 self._words[SharedStatus.RUNNING] = 0
                 self._words[SharedStatus.FINISHED] += 1
                 self._channel.send(kind, message.number, body)
-                self._sender.end_task()
+                self._end_task()
+
+    def _end_task(self) -> None:
+        self._sender.end_task(self._keep)
+        if self._alone:  # every worker gets such a task in time, and its heap would keep a whole batch
+            release_memory()
+        self._lent.clear()
+        self._keep, self._alone = None, False
 
     def _run(self, job: Job, message: Message) -> tuple[MessageKind, bytes]:
         self.careful = message.kind == MessageKind.CAREFUL_TASK
         try:
-            result = job(task := read_task(self._codec, message))
+            task, self._lent = read_task(self._codec, message)
+            self._sender.buffers.taken += self._lent
+            result = job(task)
         except Exception as error:
             return MessageKind.FAILURE, self._sender.encode(error)
         except SystemExit:

@@ -16,13 +16,15 @@ _DEPTH = 2  # tasks that a worker holds: with the next one at hand, it never wai
 
 
 class PendingTask(Task):
-    __slots__ = ("pinned", "serial", "serialized")
+    __slots__ = ("first", "pinned", "serial", "serialized", "was_given")
     serialized: SerializedTask
 
-    def __init__(self, work: Any, serial: int, pinned: int | None) -> None:
+    def __init__(self, work: Any, serial: int, pinned: int | None, *, first: bool) -> None:
         super().__init__(work)
         self.serial = serial
         self.pinned = pinned  # the only worker that may run it
+        self.first = first
+        self.was_given = False
 
 
 class WorkerHandle:
@@ -37,7 +39,8 @@ class WorkerHandle:
         self.start_clock = StallClock(start_timeout(timeout))
         self.tasks: dict[int, PendingTask] = {}
         self.killed = False  # dead or being killed by the pool, so it gets no more work
-        self._given = self._last_given = 0
+        self.abandoned: list[PendingTask] = []  # until it is dead, it may write to the memory that these were lent
+        self._given = self._last_given = self._last_first = 0
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         status_fd = anonymous_file(SharedStatus.SIZE)
@@ -49,7 +52,9 @@ class WorkerHandle:
 
         It comes from the shared status, since results may wait in the socket for as long as the trainer keeps the GIL.
         """
-        return _DEPTH if self.killed else self._given - self.status.words[SharedStatus.FINISHED], self._last_given
+        finished = self.status.words[SharedStatus.FINISHED]
+        # A task that goes first may be long, and nothing should wait behind it.
+        return _DEPTH if self.killed or finished < self._last_first else self._given - finished, self._last_given
 
     def is_full(self) -> bool:
         return self.load()[0] >= _DEPTH
@@ -58,6 +63,10 @@ class WorkerHandle:
         self.tasks[task.serial] = task
         self._given += 1
         self._last_given = task.serial
+        if task.first:
+            self._last_first = self._given
+        task.careful |= task.was_given and bool(task.serialized.lent)
+        task.was_given = True
         if not self.killed:
             task.serialized.send(
                 self.channel, MessageKind.CAREFUL_TASK if task.careful else MessageKind.TASK, task.serial

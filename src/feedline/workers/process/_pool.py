@@ -27,6 +27,7 @@ from feedline.workers.process._channel import Message
 from feedline.workers.process._fork_server import ControlKind
 from feedline.workers.process._handle import PendingTask, WorkerHandle, describe_exit
 from feedline.workers.process._launch import CleanLauncher, ForkLauncher
+from feedline.workers.process._lent_memory import LentMemory
 from feedline.workers.process._results import MessageKind, Receiver
 from feedline.workers.process._serialized_task import SerializedTask
 from feedline.workers.process._shared_memory import SharedStatus
@@ -64,6 +65,7 @@ class ProcessPool:
         self._serials = itertools.count(1)
         self._launcher = ForkLauncher(job, init) if fork else CleanLauncher(job, init)
         self._codec = Codec(self._launcher.classes, in_trainer=True)
+        self.memory = LentMemory()
         self._closed = False
         self._interrupted = False
         self._broken: BaseException | None = None
@@ -72,7 +74,7 @@ class ProcessPool:
         self._server_clock = StallClock(min(max(timeout or most, least), most))
         self._lock = threading.RLock()  # over the next three, and over writes to workers
         self._unfinished: dict[int, PendingTask] = {}
-        self._backlog: list[int] = []  # a heap of the serials that no worker holds
+        self._backlog: list[tuple[bool, int]] = []  # a heap of the tasks that no worker holds: (not first, serial)
         self._workers: list[WorkerHandle] = []
         self._selector = selectors.PollSelector()
         self._launch(workers)
@@ -82,12 +84,12 @@ class ProcessPool:
         self._manager = threading.Thread(target=self._manage, name="feedline-manager", daemon=True)
         self._manager.start()
 
-    def submit(self, task: Any, *, worker: int | None = None) -> "Future[Any]":
+    def submit(self, task: Any, *, worker: int | None = None, first: bool = False) -> "Future[Any]":
         """With `worker`, the task runs there or on its replacement, after those given to it before."""
         check_owner(self._pid)
-        entry = PendingTask(task, next(self._serials), worker)
+        entry = PendingTask(task, next(self._serials), worker, first=first)
         try:
-            entry.serialized = SerializedTask(self._codec, task)
+            entry.serialized = SerializedTask(self._codec, task, self.memory)
         except Exception as error:
             entry.fail(unsendable("task", task, error))
             return entry.future
@@ -134,7 +136,7 @@ class ProcessPool:
 
     def _enqueue(self, task: PendingTask) -> None:
         if task.pinned is None:
-            heapq.heappush(self._backlog, task.serial)
+            heapq.heappush(self._backlog, (not task.first, task.serial))
         else:
             self._hand(self._workers[task.pinned], task)
 
@@ -145,7 +147,7 @@ class ProcessPool:
             worker = min(self._workers, key=WorkerHandle.load)
             if worker.is_full():
                 break
-            self._hand(worker, self._unfinished[heapq.heappop(self._backlog)])
+            self._hand(worker, self._unfinished[heapq.heappop(self._backlog)[1]])
             unsent = unsent or bool(worker.channel.unsent)
         return unsent
 
@@ -220,7 +222,7 @@ class ProcessPool:
         elif task := self._take(worker, message.number):
             worker.false_starts = self._lost_servers = 0
             try:
-                value = worker.receiver.decode(message.body)
+                value = worker.receiver.decode(message.body, task.serialized.lent)
             except Exception as cause:
                 task.fail(worker_error("a batch could not be unpickled in the trainer", cause))
             else:
@@ -311,6 +313,7 @@ class ProcessPool:
 
     def _kill(self, worker: WorkerHandle) -> None:
         worker.killed = True
+        worker.abandoned += worker.tasks.values()
         self._server.control.send(ControlKind.KILL, worker.index)
 
     def _check(self) -> None:
@@ -363,6 +366,7 @@ class ProcessPool:
                 worker.channel.close()
                 worker.tasks.clear()
                 worker.receiver = Receiver(self._codec)
+        self.memory = LentMemory()
         for resource in (self._launcher, self._selector, self._alarm, self._bell):
             resource.close()
         for task in tasks.values():

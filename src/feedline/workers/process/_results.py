@@ -8,14 +8,16 @@ import enum
 import itertools
 import os
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.workers._buffers import ALIGNMENT, Buffer, Buffers, Lease
+from feedline.workers._buffers import ALIGNMENT, Buffers, Lease, serves
 from feedline.workers.process._channel import Channel, Message
-from feedline.workers.process._shared_memory import SharedMapping, anonymous_file
+from feedline.workers.process._lent_memory import SharedBuffer
+from feedline.workers.process._shared_memory import anonymous_file
 from feedline.workers.serialization._arrays import copy_into, plain_dtype
 from feedline.workers.serialization._codec import Codec
 
@@ -35,21 +37,17 @@ class MessageKind(enum.IntEnum):
     OLD_BUFFER = enum.auto()
 
 
-class _SharedBuffer(Buffer):
-    def __init__(self, number: int, fd: int) -> None:
-        mapping = SharedMapping(fd)
-        super().__init__(mapping, mapping.address + ALIGNMENT, mapping.size - ALIGNMENT)
-        self.number = number
-        self.held = mapping.view()
+class _TaskBuffers(Buffers[SharedBuffer]):
+    def __init__(self, allocate: Callable[[int], SharedBuffer]) -> None:
+        super().__init__(allocate)
+        self.taken: list[SharedBuffer] = []  # by the running task, or lent to it
+        self.spare: list[SharedBuffer] = []  # lent, and the task's to fill once nothing views them
 
-    def in_use(self) -> bool:
-        return bool(self.held[0]) or super().in_use()
-
-
-class _TaskBuffers(Buffers[_SharedBuffer]):
-    taken: list[_SharedBuffer]  # by the running task
-
-    def take(self, size: int) -> _SharedBuffer:
+    def take(self, size: int) -> SharedBuffer:
+        for buffer in self.spare:
+            if serves(buffer.size, size) and not buffer.in_use():
+                self.spare.remove(buffer)
+                return buffer
         self.taken.append(buffer := super().take(size))
         return buffer
 
@@ -62,7 +60,6 @@ class Sender:
         self._codec = codec
         self._numbers = itertools.count()
         self.buffers = _TaskBuffers(self._allocate)
-        self.buffers.taken = []
 
     def encode(self, value: Any) -> bytes:
         data = self._codec.dumps(value, self._place)
@@ -70,15 +67,17 @@ class Sender:
             return b"\0" + data
         return b"\1" + self._codec.dumps(np.frombuffer(data, np.uint8), self._place)
 
-    def end_task(self) -> None:
+    def end_task(self, keep: int | None) -> None:
+        """With `keep`, no more bytes than that are kept for later tasks."""
         self.buffers.taken.clear()
-        for buffer in self.buffers.end_task():
+        self.buffers.spare.clear()
+        for buffer in self.buffers.end_task() + ([] if keep is None else self.buffers.shrink(keep)):
             self._channel.send(MessageKind.OLD_BUFFER, buffer.number)
 
-    def _allocate(self, size: int) -> _SharedBuffer:
+    def _allocate(self, size: int) -> SharedBuffer:
         fd = anonymous_file(ALIGNMENT + size)
         try:
-            buffer = _SharedBuffer(next(self._numbers), fd)
+            buffer = SharedBuffer(next(self._numbers), fd)
         except OSError:
             os.close(fd)
             raise
@@ -88,12 +87,13 @@ class Sender:
     def _place(self, array: NDArray[Any]) -> tuple[Any, ...]:
         address = array.ctypes.data
         for buffer in self.buffers.taken:
-            if 0 <= address - buffer.address < buffer.size:
+            if buffer.holds(address):
                 break
         else:
             buffer = self.buffers.take(array.nbytes)
             array, address = copy_into(array, buffer.lend()), buffer.address
-        buffer.held[0] = 1
+        if buffer.number >= 0:
+            buffer.held[0] = 1
         return buffer.number, array.shape, plain_dtype(array), address - buffer.address, array.strides
 
 
@@ -102,7 +102,7 @@ class _Hold(Lease):
 
     _getpid = staticmethod(os.getpid)  # module globals may be gone by the time that `__del__` runs
 
-    def __init__(self, buffer: _SharedBuffer) -> None:
+    def __init__(self, buffer: SharedBuffer) -> None:
         self._held = buffer.held
         self._pid = self._getpid()
         super().__init__(buffer)
@@ -112,7 +112,7 @@ class _Hold(Lease):
             self._held[0] = 0
 
 
-_mapped: "weakref.WeakSet[_SharedBuffer]" = weakref.WeakSet()
+_mapped: "weakref.WeakSet[SharedBuffer]" = weakref.WeakSet()
 
 
 class Receiver:
@@ -120,11 +120,11 @@ class Receiver:
 
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
-        self._buffers: dict[int, _SharedBuffer] = {}
+        self._buffers: dict[int, SharedBuffer] = {}
 
     def add_buffer(self, message: Message) -> None:
         try:
-            self._buffers[message.number] = buffer = _SharedBuffer(message.number, message.fds[0])
+            self._buffers[message.number] = buffer = SharedBuffer(message.number, message.fds[0])
             _mapped.add(buffer)
         finally:
             os.close(message.fds[0])
@@ -132,8 +132,8 @@ class Receiver:
     def drop_buffer(self, message: Message) -> None:
         del self._buffers[message.number]
 
-    def decode(self, body: bytes | bytearray) -> Any:
-        holds: dict[int, NDArray[np.uint8]] = {}
+    def decode(self, body: bytes | bytearray, lent: Sequence[NDArray[np.uint8]] = ()) -> Any:
+        holds = {~index: view for index, view in enumerate(lent)}
 
         def fetch(number: int, shape: tuple[int, ...], dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
             if number not in holds:

@@ -9,50 +9,67 @@ from numpy.typing import NDArray
 
 from feedline.workers._buffers import ALIGNMENT
 from feedline.workers.process._channel import Channel, Message
-from feedline.workers.process._shared_memory import anonymous_file
+from feedline.workers.process._lent_memory import LentMemory, SharedBuffer, map_lent
+from feedline.workers.process._shared_memory import Descriptor, anonymous_file
 from feedline.workers.serialization._arrays import memory_order, plain_dtype
 from feedline.workers.serialization._codec import Codec
 
+_MOST_LENT = 32  # buffers for one task, whose descriptors must fit in one message
+
 
 class SerializedTask:
-    """A pickled task, which may be sent more than once. Its large arrays, if any, go in a file of its own."""
+    """A pickled task, which may be sent more than once.
 
-    _close = staticmethod(os.close)  # module globals may be gone by the time that `__del__` runs
-    _fd: int | None = None
+    Its large arrays go in a file of its own, unless they lie in lent memory. The first byte counts the lent buffers.
+    """
+
+    _file: Descriptor | None = None
     _size = 0
 
-    def __init__(self, codec: Codec, task: Any) -> None:
-        self._body = codec.dumps(task, self._place)
+    def __init__(self, codec: Codec, task: Any, memory: LentMemory) -> None:
+        self._memory = memory
+        self._lent: dict[SharedBuffer, Descriptor] = {}
+        data = codec.dumps(task, self._place)
+        self._body = bytes([len(self._lent)]) + data
+        self.lent = [buffer.view() for buffer in self._lent]  # in which the result may lie
 
     def send(self, channel: Channel, kind: int, number: int) -> None:
-        channel.send(kind, number, self._body, () if self._fd is None else [os.dup(self._fd)])
+        files = (*self._lent.values(), self._file)
+        channel.send(kind, number, self._body, [os.dup(file.fd) for file in files if file is not None])
 
     def _place(self, array: NDArray[Any]) -> tuple[Any, ...]:
-        if self._fd is None:
-            self._fd = anonymous_file(0)
+        if len(self._lent) < _MOST_LENT and (found := self._memory.find(array)):
+            buffer, self._lent[buffer] = found
+            index = list(self._lent).index(buffer)
+            return array.shape, plain_dtype(array), array.ctypes.data - buffer.address, array.strides, index
+        if self._file is None:
+            self._file = Descriptor(anonymous_file(0))
         order = memory_order(array)
         dense, offset = np.ascontiguousarray(array.transpose(order)), self._size
-        with open(self._fd, "wb", closefd=False) as file:
+        with open(self._file.fd, "wb", closefd=False) as file:
             file.seek(offset)
             file.write(dense.reshape(-1).view(np.uint8).data)
         self._size += dense.nbytes + -dense.nbytes % ALIGNMENT
         return dense.shape, plain_dtype(dense), offset, np.argsort(order).tolist()
 
-    def __del__(self) -> None:
-        if self._fd is not None:
-            self._close(self._fd)
 
-
-def read_task(codec: Codec, message: Message) -> Any:
+def read_task(codec: Codec, message: Message) -> tuple[Any, list[SharedBuffer]]:
+    """The task, and the buffers that are lent to it."""
+    count, data = message.body[0], memoryview(message.body)[1:]
     if not message.fds:
-        return codec.loads(message.body)
-    try:
-        # Private, so that a task which changes its input in place finds it unchanged if it is run again.
-        memory = mmap.mmap(message.fds[0], 0, access=mmap.ACCESS_COPY)
-    finally:
-        os.close(message.fds[0])
+        return codec.loads(data), []
+    lent = map_lent(message.fds[:count])
+    views = [buffer.lend() for buffer in lent]
+    for fd in message.fds[count:]:
+        try:
+            # Private, so that a task which changes its input in place finds it unchanged if it is run again.
+            memory = mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)
+        finally:
+            os.close(fd)
 
-    def fetch(shape: tuple[int, ...], dtype: Any, offset: int, axes: list[int]) -> NDArray[Any]:
-        return np.ndarray(shape, dtype, memory, offset).transpose(axes)
+    def fetch(shape: tuple[int, ...], dtype: Any, offset: int, axes: Any, index: int | None = None) -> NDArray[Any]:
+        if index is None:
+            return np.ndarray(shape, dtype, memory, offset).transpose(axes)
+        return np.ndarray(shape, dtype, views[index], offset, strides=axes)
 
-    return codec.loads(message.body, fetch)
+    return codec.loads(data, fetch), lent

@@ -29,6 +29,18 @@ def anonymous_file(size: int) -> int:
     return fd
 
 
+class Descriptor:
+    """An open file, closed when this object is gone."""
+
+    _close = staticmethod(os.close)  # module globals may be gone by the time that `__del__` runs
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __del__(self) -> None:
+        self._close(self.fd)
+
+
 class SharedMapping:
     """A whole file, mapped until this object and every array made from it are gone.
 

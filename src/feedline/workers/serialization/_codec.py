@@ -35,9 +35,10 @@ class Codec:
         self._in_trainer = in_trainer
         self._teaching = threading.Lock()
 
-    def dumps(self, value: Any, place: Place | None = None, *, chains: bool = True) -> bytes:
+    def dumps(self, value: Any, place: Place | None = None, *, chains: bool = True, least: int = SMALL) -> bytes:
+        """`place` gets the arrays of at least `least` bytes."""
         file = io.BytesIO()
-        _CodecPickler(file, self, place, chains).dump(value)
+        _CodecPickler(file, self, place, chains, least).dump(value)
         return file.getvalue()
 
     def loads(self, data: Any, fetch: Fetch | None = None) -> Any:
@@ -72,11 +73,12 @@ class Codec:
 
 
 class _CodecPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, codec: Codec, place: Place | None, chains: bool) -> None:
+    def __init__(self, file: io.BytesIO, codec: Codec, place: Place | None, chains: bool, least: int) -> None:
         super().__init__(file, protocol=5)
         self._codec = codec
         self._place = place
         self._chains = chains
+        self._least = least
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -90,7 +92,7 @@ class _CodecPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduce_tensor(value) or NotImplemented
 
     def _reduce_array(self, array: NDArray[Any]) -> Reduced:
-        if self._place is None or array.nbytes < SMALL:
+        if self._place is None or array.nbytes < self._least:
             return reduce_by_copy(array)
         return _array, self._place(array)
 
