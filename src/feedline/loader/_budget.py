@@ -3,9 +3,11 @@
 from collections import deque
 
 from feedline.loader._footprint import Footprint
+from feedline.workers._cpus import usable_cpus
 
 BYTES = 1 << 30
 _FEW_WORKERS = 4  # these start on whole batches, whose size is not known yet
+_FIRST_SLICES = 16  # or one for each CPU: the first batch waits until every worker with a slice of it has started
 _SHARES = 3  # batches that a worker of whole ones keeps buffers for; and slices in flight for each worker
 _HELD = 2  # by the trainer: the batch that it takes, and the one before
 _REMEMBERED = 16  # tasks, of which the largest counts
@@ -26,7 +28,7 @@ class MemoryBudget:
         self.large = False
         self.tasks, self.slices = prefetch, 1
         if workers > _FEW_WORKERS and not given:
-            self.tasks, self.slices = 1, workers
+            self.tasks, self.slices = 1, min(workers, max(usable_cpus(), _FIRST_SLICES))
 
     @property
     def limits(self) -> bool:
@@ -36,8 +38,8 @@ class MemoryBudget:
     def learn(self, footprint: Footprint, items: int) -> None:
         """Takes note of a yield. `items` is the bytes that a stream sent with it."""
         larger, smaller = max(footprint[:2]), min(footprint[:2])
-        # The samples and the batch are both there only while it is collated.
-        self._recent.append((items + larger + smaller // 2, items + larger, footprint.batch))
+        # Slices that are running need memory of their own. Samples and batch are both there only during collation.
+        self._recent.append((items + larger + larger // _SHARES + smaller // 4, items + larger, footprint.batch))
         cost, size, batch = max(self._recent)
         self.most_yields = self._share // max(size, 1)
         self.large = size > self._share and not (self._given and self._prefetch >= self.workers)

@@ -14,11 +14,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from feedline.workers._context import NO_SAMPLE, Context, install
-from feedline.workers._heap import release_memory
 from feedline.workers._pool import Job
 from feedline.workers._tasks import NO_STAGE, blame, init_failed, worker_error
 from feedline.workers.process._channel import Channel, Message
-from feedline.workers.process._lent_memory import SharedBuffer
+from feedline.workers.process._lent_memory import BorrowedMemory
 from feedline.workers.process._parcel import pack, unpack
 from feedline.workers.process._results import MessageKind, Sender
 from feedline.workers.process._serialized_task import read_task
@@ -39,9 +38,8 @@ class WorkerProcess(Context):
         self._codec = codec
         self._words, self._unsigned = status.words, status.unsigned
         self._sender = Sender(channel, codec)
-        self._lent: list[SharedBuffer] = []
+        self._borrowed = BorrowedMemory()
         self._keep: int | None = None
-        self._alone = False
 
     def mark(self, stage: int, sample: int) -> None:
         words = self._words
@@ -56,9 +54,9 @@ class WorkerProcess(Context):
         return self._sender.buffers.empty(shape, dtype)
 
     def borrow(self, keep: int, *, alone: bool) -> None:
-        self._keep, self._alone = keep, alone
+        self._keep = keep
         if alone:
-            self._sender.buffers.spare += self._lent
+            self._sender.buffers.spare += self._borrowed.lent
 
     def prepare(self, lent: NDArray[Any]) -> None:
         # Linux maps one page when it is written, and its neighbours too when it is read, which takes a fifth as long.
@@ -96,26 +94,18 @@ class WorkerProcess(Context):
                 self.mark(NO_STAGE, NO_SAMPLE)
                 self._words[SharedStatus.RUNNING] = message.number
                 kind, body = self._run(payload.job, message)
-                for buffer in self._lent:
-                    if buffer.in_use():  # by the user's code, so the trainer must not lend it again
-                        buffer.held[0] = 1
+                self._borrowed.end_task()
                 self._words[SharedStatus.RUNNING] = 0
                 self._words[SharedStatus.FINISHED] += 1
                 self._channel.send(kind, message.number, body)
-                self._end_task()
-
-    def _end_task(self) -> None:
-        self._sender.end_task(self._keep)
-        if self._alone:  # every worker gets such a task in time, and its heap would keep a whole batch
-            release_memory()
-        self._lent.clear()
-        self._keep, self._alone = None, False
+                self._sender.end_task(self._keep)
+                self._keep = None
 
     def _run(self, job: Job, message: Message) -> tuple[MessageKind, bytes]:
         self.careful = message.kind == MessageKind.CAREFUL_TASK
         try:
-            task, self._lent = read_task(self._codec, message)
-            self._sender.buffers.taken += self._lent
+            task = read_task(self._codec, message, self._borrowed)
+            self._sender.buffers.taken += self._borrowed.lent
             result = job(task)
         except Exception as error:
             return MessageKind.FAILURE, self._sender.encode(error)

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.workers._buffers import ALIGNMENT, Buffers, Lease, serves
+from feedline.workers._heap import release_memory
 from feedline.workers.process._channel import Channel, Message
 from feedline.workers.process._lent_memory import SharedBuffer
 from feedline.workers.process._shared_memory import anonymous_file
@@ -60,6 +61,7 @@ class Sender:
         self._codec = codec
         self._numbers = itertools.count()
         self.buffers = _TaskBuffers(self._allocate)
+        self._copied = 0  # bytes, by the running task
 
     def encode(self, value: Any) -> bytes:
         data = self._codec.dumps(value, self._place)
@@ -69,6 +71,9 @@ class Sender:
 
     def end_task(self, keep: int | None) -> None:
         """With `keep`, no more bytes than that are kept for later tasks."""
+        if keep is not None and self._copied > keep:  # they came from the heap, which would keep them
+            release_memory()
+        self._copied = 0
         self.buffers.taken.clear()
         self.buffers.spare.clear()
         for buffer in self.buffers.end_task() + ([] if keep is None else self.buffers.shrink(keep)):
@@ -91,6 +96,7 @@ class Sender:
                 break
         else:
             buffer = self.buffers.take(array.nbytes)
+            self._copied += array.nbytes
             array, address = copy_into(array, buffer.lend()), buffer.address
         if buffer.number >= 0:
             buffer.held[0] = 1

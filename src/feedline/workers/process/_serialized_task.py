@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import struct
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.workers._buffers import ALIGNMENT
 from feedline.workers.process._channel import Channel, Message
-from feedline.workers.process._lent_memory import LentMemory, SharedBuffer, map_lent
+from feedline.workers.process._lent_memory import BorrowedMemory, LentMemory, SharedBuffer
 from feedline.workers.process._shared_memory import Descriptor, anonymous_file
 from feedline.workers.serialization._arrays import memory_order, plain_dtype
 from feedline.workers.serialization._codec import Codec
@@ -20,7 +21,7 @@ _MOST_LENT = 32  # buffers for one task, whose descriptors must fit in one messa
 class SerializedTask:
     """A pickled task, which may be sent more than once.
 
-    Its large arrays go in a file of its own, unless they lie in lent memory. The first byte counts the lent buffers.
+    Its large arrays go in a file of its own, unless they lie in lent memory. The lent buffers' numbers come first.
     """
 
     _file: Descriptor | None = None
@@ -30,7 +31,7 @@ class SerializedTask:
         self._memory = memory
         self._lent: dict[SharedBuffer, Descriptor] = {}
         data = codec.dumps(task, self._place)
-        self._body = bytes([len(self._lent)]) + data
+        self._body = struct.pack(f"=B{len(self._lent)}q", len(self._lent), *(one.number for one in self._lent)) + data
         self.lent = [buffer.view() for buffer in self._lent]  # in which the result may lie
 
     def send(self, channel: Channel, kind: int, number: int) -> None:
@@ -53,13 +54,12 @@ class SerializedTask:
         return dense.shape, plain_dtype(dense), offset, np.argsort(order).tolist()
 
 
-def read_task(codec: Codec, message: Message) -> tuple[Any, list[SharedBuffer]]:
-    """The task, and the buffers that are lent to it."""
-    count, data = message.body[0], memoryview(message.body)[1:]
+def read_task(codec: Codec, message: Message, borrowed: BorrowedMemory) -> Any:
+    count = message.body[0]
+    data = memoryview(message.body)[1 + 8 * count :]
     if not message.fds:
-        return codec.loads(data), []
-    lent = map_lent(message.fds[:count])
-    views = [buffer.lend() for buffer in lent]
+        return codec.loads(data)
+    views = borrowed.open(struct.unpack_from(f"={count}q", message.body, 1), message.fds[:count])
     for fd in message.fds[count:]:
         try:
             # Private, so that a task which changes its input in place finds it unchanged if it is run again.
@@ -72,4 +72,4 @@ def read_task(codec: Codec, message: Message) -> tuple[Any, list[SharedBuffer]]:
             return np.ndarray(shape, dtype, memory, offset).transpose(axes)
         return np.ndarray(shape, dtype, views[index], offset, strides=axes)
 
-    return codec.loads(data, fetch), lent
+    return codec.loads(data, fetch)
