@@ -11,6 +11,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,7 @@ from benchmarks.photos import photo_folder, photo_paths
 from benchmarks.slow_server import serving, totals
 
 BATCH = 64
+OBJECTS = 4096
 
 
 def run(options: Options) -> None:
@@ -33,6 +35,16 @@ def run(options: Options) -> None:
             "webdataset, no workers": (tar_webdataset, {"workers": 0}),
             f"webdataset, {CORES} workers": (tar_webdataset, {"workers": CORES}),
         },
+    )
+    compare(
+        "Objects of 109 kB from S3, behind a server that adds 20 ms",
+        options,
+        {
+            "feedline, into its cache and out again": (s3_objects, {}),
+            "the same through s3fs": (s3_objects, {"native": False}),
+            "obstore alone, no cache": (s3_obstore, {}),
+        },
+        unit="objects/s",
     )
     compare(
         "The image job behind a server that adds 50 ms",
@@ -133,6 +145,48 @@ def tar_webdataset(options: Options, workers: int) -> dict[str, float]:
     data = webdataset.WebDataset(urls, shardshuffle=8).repeat().shuffle(1000).to_tuple("jpg", "cls").batched(BATCH)
     batches = webdataset.WebLoader(data, batch_size=None, num_workers=workers) if workers else data
     return throughput((len(batch[0]) for batch in batches), options.seconds)
+
+
+def small_objects(options: Options) -> Path:
+    def write(folder: Path) -> None:
+        (folder / "bucket/images").mkdir(parents=True)
+        (first := folder / "bucket/images/00000.jpg").write_bytes(os.urandom(109_000))
+        for number in range(1, OBJECTS):
+            os.link(first, first.with_stem(f"{number:05}"))
+
+    return generated(options, f"objects-{OBJECTS}", write)
+
+
+def client_cost(counts: Iterator[int]) -> dict[str, float]:
+    """This process's CPU time for each object, and that of its busiest thread, after a first batch."""
+
+    def threads() -> dict[int, float]:
+        return {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
+
+    next(counts)
+    before, cpu, start = threads(), time.process_time(), time.perf_counter()
+    seen = sum(counts)
+    rate, cpu = seen / (time.perf_counter() - start), time.process_time() - cpu
+    busiest = max(seconds - before.get(thread, 0) for thread, seconds in threads().items())
+    return {"rate": rate, "cpu_us": cpu / seen * 1e6, "busiest_thread_us": busiest / seen * 1e6}
+
+
+def s3_objects(options: Options, native: bool = True) -> dict[str, float]:
+    if not native:
+        import obstore  # noqa: F401 (feedline leaves it to a program that has imported it)
+    with serving(str(small_objects(options)), 0.02) as url, empty_folder(options):
+        data = fl.read_images("s3://bucket/images", storage_options={"key": "a", "secret": "b", "endpoint_url": url})
+        with fl.Loader(data.shuffle(), BATCH, backend="thread") as loader:
+            return client_cost(len(batch["image"]) for batch in loader)
+
+
+def s3_obstore(options: Options) -> dict[str, float]:
+    from obstore.store import S3Store
+
+    with serving(str(small_objects(options)), 0.02) as url, ThreadPoolExecutor(128) as pool:
+        keys = {"access_key_id": "a", "secret_access_key": "b"}
+        store = S3Store("bucket", endpoint=url, client_options={"allow_http": True}, **keys)
+        return client_cost(pool.map(lambda n: len(store.get(f"images/{n:05}.jpg").bytes()) // 109_000, range(OBJECTS)))
 
 
 def image_job(

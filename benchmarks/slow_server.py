@@ -1,7 +1,8 @@
 """A loopback HTTP server that adds a delay to every request, and spends as little CPU as it can.
 
 It shares the cores with the loader that it serves, which a real object store does not. It invents files: a name such
-as `invented/00123.tar` is answered with the folder's `any.tar`.
+as `invented/00123.tar` is answered with the folder's `any.tar`. It also passes for an S3 server whose buckets are
+its folders, and checks no signature.
 """
 
 import asyncio
@@ -14,10 +15,12 @@ import sys
 import time
 import urllib.request
 from collections.abc import Iterator
-from urllib.parse import quote, unquote
+from pathlib import Path
+from urllib.parse import parse_qsl, quote, unquote
 
 _INVENTED = re.compile(r"^/invented/\d+")
 _LONG_BODY = 8 << 20  # which is sent as the client takes it, and not held in memory
+_VERSION = b'ETag: "1"\r\nLast-Modified: Mon, 01 Jan 2024 00:00:00 GMT\r\n'
 _RANGE = re.compile(rb"\r\nrange: bytes=(\d+)-(\d*)", re.IGNORECASE)
 
 
@@ -56,17 +59,30 @@ class _Connection(asyncio.Protocol):
             self.request = b""
 
     def answer(self, request: bytes) -> None:
-        path = unquote(request.split(b" ", 2)[1].decode())
+        path, _, query = request.split(b" ", 2)[1].decode().partition("?")
+        path = unquote(path)
         if self.transport.is_closing():
             return
         if path == "/.totals":
             self.page(f"{_Connection.sent} {time.process_time()}")
+        elif "list-type=2" in query:
+            self.bucket(self.folder + path, dict(parse_qsl(query)).get("prefix", ""))
+        elif request.startswith(b"HEAD"):
+            found = os.path.isfile(self.folder + path)
+            status, size = (b"200 OK", os.path.getsize(self.folder + path)) if found else (b"404 Not Found", 0)
+            self.transport.write(b"HTTP/1.1 %s\r\n%sContent-Length: %d\r\n\r\n" % (status, _VERSION, size))
         elif path.endswith("/"):
             names = [entry.name + "/" * entry.is_dir() for entry in os.scandir(self.folder + path)]
             self.page("\n".join(f'<a href="{quote(name)}"></a>' for name in names))
         else:
             with open(self.folder + _INVENTED.sub("/any", path), "rb", buffering=0) as file:
                 self.file(file.fileno(), _RANGE.search(request))
+
+    def bucket(self, folder: str, prefix: str) -> None:
+        sizes = {str(p.relative_to(folder)): p.stat().st_size for p in Path(folder).rglob("*") if p.is_file()}
+        item = '<Contents><Key>{}</Key><Size>{}</Size><ETag>"1"</ETag></Contents>'
+        items = [item.format(name, size) for name, size in sorted(sizes.items()) if name.startswith(prefix)]
+        self.page(f"<ListBucketResult><KeyCount>{len(items)}</KeyCount>{''.join(items)}</ListBucketResult>")
 
     def page(self, text: str) -> None:
         head = b"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\nContent-Length: %d\r\n\r\n" % len(text)
@@ -76,7 +92,7 @@ class _Connection(asyncio.Protocol):
         size = os.fstat(fd).st_size
         start, stop = (int(asked[1]), min(int(asked[2] or size) + 1, size)) if asked else (0, size)
         status = b"206 Partial\r\nContent-Range: bytes %d-%d/%d" % (start, stop - 1, size) if asked else b"200 OK"
-        head = b'HTTP/1.1 %s\r\nETag: "1"\r\nContent-Length: %d\r\n\r\n' % (status, stop - start)
+        head = b"HTTP/1.1 %s\r\n%sContent-Length: %d\r\n\r\n" % (status, _VERSION, stop - start)
         _Connection.sent += stop - start
         if not self.transport.get_write_buffer_size():
             with contextlib.suppress(OSError):

@@ -9,11 +9,12 @@ from feedline._optional import require
 from feedline.errors import ConfigError
 from feedline.storage._file import stamp_of
 from feedline.storage._http import Http, open_session
-from feedline.storage._transports import S3, Gcs, Hub, Transport
+from feedline.storage._obstore import NativeGcs, NativeHttp, NativeS3
+from feedline.storage._transports import S3, S3_CONNECTIONS, Gcs, Hub, Transport
 from feedline.storage._urls import is_http, redact, scrub
 
 _EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "hf")}
-_CONNECTIONS = 256
+_SHORT_CUTS = {Http: NativeHttp, S3: NativeS3, Gcs: NativeGcs}
 
 # A forked child keeps its parent's transports, unused: closing them would tear down the parent's connections.
 _transports: dict[tuple[object, ...], Transport] = {}
@@ -63,11 +64,13 @@ def _connect(url: str, scheme: str, options: dict[str, Any], container: int | No
     if kind is Http:
         options = {"get_client": open_session, "skip_instance_cache": True, **options}
     elif kind is S3:
-        options["config_kwargs"] = {"max_pool_connections": _CONNECTIONS, **(options.get("config_kwargs") or {})}
+        options["config_kwargs"] = {"max_pool_connections": S3_CONNECTIONS, **(options.get("config_kwargs") or {})}
     elif container is not None:
         options["skip_instance_cache"] = True  # or fsspec would hand out the one that it made of an earlier version
     try:
-        return kind(fsspec.core.url_to_fs(url, **options)[0], container)
+        link = kind(fsspec.core.url_to_fs(url, **options)[0], container)
+        link.short_cut = _SHORT_CUTS[kind](link.fs) if kind in _SHORT_CUTS else None
+        return link
     except Exception as error:
         cause = scrub(str(error), url, options)
     raise ConfigError(f"cannot open {redact(url)}: {cause}; check the URL and storage_options")

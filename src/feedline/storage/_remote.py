@@ -69,9 +69,21 @@ async def each(work: Callable[[T], Awaitable[R]], items: Sequence[T], progress: 
 
 
 async def fetch(file: File, start: int, stop: int) -> bytes:
+    return bytes(await fetch_buffer(file, start, stop))
+
+
+async def fetch_buffer(file: File, start: int, stop: int) -> bytes | memoryview:
+    """`fetch` without its copy, which holds the GIL."""
+    if start < stop and (data := await _take_short_cut(file, start, stop)) is not None:
+        return data
     parts: list[bytes] = []
     await stream(file, start, stop, parts.append)
     return b"".join(parts)
+
+
+async def _take_short_cut(file: File, start: int, stop: int) -> memoryview | None:
+    short_cut = transport(file.url, file.options).short_cut
+    return short_cut and await short_cut.read(file, start, stop, _timeout())
 
 
 async def stream(file: File, start: int, stop: int, sink: Callable[[bytes], object]) -> None:
@@ -96,6 +108,9 @@ async def stream(file: File, start: int, stop: int, sink: Callable[[bytes], obje
 
 async def fetch_url(url: str, options: Mapping[str, Any], limit: int) -> bytes:
     """A whole file that was never listed. A retry starts over, as nothing says that it would get the same version."""
+    file = File(url, "", UNKNOWN, 0, options)
+    if (whole := await _take_short_cut(file, 0, limit)) is not None:
+        return bytes(whole)
 
     async def attempt(timeout: float) -> bytes:
         data = bytearray()
@@ -105,7 +120,7 @@ async def fetch_url(url: str, options: Mapping[str, Any], limit: int) -> bytes:
             if len(data) > limit:
                 raise ValueError(f"it is larger than the limit of {limit:,} bytes")
 
-        await transport(url, options).read(File(url, "", UNKNOWN, 0, options), 0, None, take, timeout)
+        await transport(url, options).read(file, 0, None, take, timeout)
         return bytes(data)
 
     return await _retry_request(attempt, url, options)
@@ -176,7 +191,7 @@ async def _retry_request(
     first_contact: bool = False,
 ) -> R:
     """Only attempts that get no further count against the limit."""
-    timeout, retries = _setting("FEEDLINE_READ_TIMEOUT", 30) or _FOREVER, _setting("FEEDLINE_READ_RETRIES", 8)
+    timeout, retries = _timeout(), _setting("FEEDLINE_READ_RETRIES", 8)
     failures, best = 0, reached()
     for attempts in itertools.count(1):
         try:
@@ -245,6 +260,10 @@ def _cause(error: Exception, url: str, options: Mapping[str, Any]) -> str:
     if isinstance(error, TimeoutError):
         return "the server stopped answering"
     return scrub(str(error), url, options)[:300] or type(error).__name__
+
+
+def _timeout() -> float:
+    return _setting("FEEDLINE_READ_TIMEOUT", 30) or _FOREVER
 
 
 def _setting(name: str, default: float) -> float:

@@ -1,14 +1,14 @@
 """Single attempts at remote operations, through fsspec's file systems and on its event loop."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import re
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from feedline.storage._file import UNKNOWN, File, stamp_of
+from feedline.storage._threads import in_thread
 
 # Stamps are part of cache keys, so new fields go last.
 _VERSION_FIELDS = (
@@ -18,6 +18,7 @@ _VERSION_FIELDS = (
 NO_VERSION = stamp_of(None)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _CHUNK = 8 << 20
+S3_CONNECTIONS = 256
 
 
 Sink: TypeAlias = Callable[[bytes], object]
@@ -35,6 +36,11 @@ class FileStat(NamedTuple):
     seekable: bool = True
 
 
+class ShortCut(Protocol):
+    async def read(self, file: File, start: int, stop: int, timeout: float) -> memoryview | None:
+        """`None` leaves the read to the transport. A file of unknown size comes whole, if it ends by `stop`."""
+
+
 class Transport:
     """Any fsspec file system. A failed read goes on from the last whole chunk.
 
@@ -46,6 +52,7 @@ class Transport:
         from fsspec.archive import AbstractArchiveFileSystem
 
         self.fs, self._container = fs, container
+        self.short_cut: ShortCut | None = None
         # The members of an archive share one position in its file.
         self._turn = threading.Lock() if isinstance(fs, AbstractArchiveFileSystem) else contextlib.nullcontext()
         self._listed_as: dict[FileStat, int] = {}  # by what `info` says, the stamp that a listing gives
@@ -114,7 +121,7 @@ class Transport:
                 return getattr(self.fs, method)(*args, **kwargs)
 
         is_async = self.fs.async_impl and getattr(self.fs, "fs", self.fs).async_impl  # `dir://` wraps either kind
-        return await (getattr(self.fs, f"_{method}")(*args, **kwargs) if is_async else _in_thread(call))
+        return await (getattr(self.fs, f"_{method}")(*args, **kwargs) if is_async else in_thread(call))
 
 
 class Gcs(Transport):
@@ -142,7 +149,7 @@ class Hub(Transport):
         self._pinning = threading.Lock()
 
     async def _read_chunk(self, file: File, path: str, start: int, stop: int) -> Any:
-        pinned = await _in_thread(lambda: self._pin(file, path))
+        pinned = await in_thread(lambda: self._pin(file, path))
         # Its files would otherwise read several megabytes past each range.
         data = await self._call("cat_file", pinned or path, start=start, end=stop, cache_type="none")
         if pinned is None:
@@ -174,6 +181,7 @@ class S3(Transport):
     async def read(self, file: File, start: int, stop: int | None, sink: Sink, timeout: float) -> None:
         bucket, key, version = self.fs.split_path(file.url)
         request = {"VersionId": version} if version else {}
+        request |= self.fs.req_kw  # says that the requester pays, which s3fs adds by itself only from 2026.9 on
         if start or stop is not None:
             request["Range"] = range_header(start, stop)
         async with asyncio.timeout(timeout):
@@ -190,18 +198,3 @@ class S3(Transport):
 
 def range_header(start: int, stop: int | None) -> str:
     return f"bytes={start}-{'' if stop is None else stop - 1}"
-
-
-async def _in_thread(call: Callable[[], Any]) -> Any:
-    """Not an executor, whose threads are joined at exit: one stalled read would keep the process alive."""
-    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, name="feedline-read", daemon=True).start()
-    return await asyncio.wrap_future(future)
