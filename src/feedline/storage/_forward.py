@@ -21,6 +21,8 @@ _MOST_REQUESTS = 16
 _INFLATED_BLOCK = 1 << 16
 _PATIENCE = 0.1  # seconds
 
+_Piece = bytes | memoryview
+
 
 class Unreadable(SourceError):
     """A fault that is no damage to the file's bytes, and so might not strike another rank. It is never skipped."""
@@ -44,7 +46,7 @@ class ForwardFile:
         self.file, self._pace = file, pace
         self._failure: Unreadable | None = None
         self._spare = 0, b""  # the last bytes that were read outside the plan
-        self._held: dict[int, bytes | concurrent.futures.Future[bytes]] = {}
+        self._held: dict[int, _Piece | concurrent.futures.Future[_Piece]] = {}
         self._given = 0
         self.plan(())
 
@@ -63,7 +65,7 @@ class ForwardFile:
         """
         self._less_ahead = PIECE * in_long_reads
         for piece in self._held.values():
-            if not isinstance(piece, bytes):
+            if isinstance(piece, concurrent.futures.Future):
                 piece.cancel()
         clipped = [(max(start, len(vars(self).get("head", b""))), min(stop, self.file.size)) for start, stop in ranges]
         self._pieces = [(at, min(at + PIECE, stop)) for start, stop in clipped for at in range(start, stop, PIECE)]
@@ -92,7 +94,7 @@ class ForwardFile:
         number = bisect.bisect_right(self._pieces, (start, self.file.size)) - 1
         if number >= 0 and start < self._pieces[number][1]:
             first = self._pieces[number][0]
-            data = self._piece(number, start + most)[start - first : start - first + most]
+            data = bytes(self._piece(number, start + most)[start - first : start - first + most])
             self._given += len(data)
             self._unread[number] -= len(data)
             if self._unread[number] <= 0:
@@ -125,10 +127,10 @@ class ForwardFile:
     def plan_contents(self, start: int, stop: int | None = None) -> None:
         self.plan([(0 if self.codec else start, self.file.size if self.codec or stop is None else stop)])
 
-    def _piece(self, number: int, wanted_until: int) -> bytes:
+    def _piece(self, number: int, wanted_until: int) -> _Piece:
         if number not in self._held:
             self._held[number] = self._start(number)
-        if isinstance(piece := self._held[number], bytes):
+        if not isinstance(piece := self._held[number], concurrent.futures.Future):
             return piece
         self._fetch_ahead(number + 1, wanted_until)
         self._held[number] = data = self._wait(piece)
@@ -149,22 +151,22 @@ class ForwardFile:
     def _is_served(self) -> bool:
         return self.file.remote and self.file.seekable and self.file.member is None
 
-    def _start(self, number: int) -> bytes | concurrent.futures.Future[bytes]:
+    def _start(self, number: int) -> bytes | concurrent.futures.Future[_Piece]:
         return (self._request if self._is_served else self._fetch)(*self._pieces[number])
 
-    def _request(self, start: int, stop: int) -> concurrent.futures.Future[bytes]:
+    def _request(self, start: int, stop: int) -> concurrent.futures.Future[_Piece]:
         from feedline.storage import _remote
 
         _remote.connect(self.file.url, self.file.options)
-        return _remote.start(_remote.fetch(self.file, start, stop))
+        return _remote.start(_remote.fetch_buffer(self.file, start, stop))
 
     def _fetch(self, start: int, stop: int) -> bytes:
         if self._is_served:
-            return self._wait(self._request(start, stop))
+            return bytes(self._wait(self._request(start, stop)))
         with self._from_storage():
             return read_once(self.file, [start], [stop])[0]
 
-    def _wait(self, future: concurrent.futures.Future[bytes]) -> bytes:
+    def _wait(self, future: concurrent.futures.Future[_Piece]) -> _Piece:
         try:
             while not future.done() and not concurrent.futures.wait([future], _PATIENCE).done:
                 self._pace.tick()  # a request has a timeout of its own
