@@ -40,6 +40,7 @@ class HttpServer(http.server.ThreadingHTTPServer):
         self.always = None
         self.gate = None  # a barrier at which requests for files wait for each other
         self.requests = []
+        self.heard = []  # each request's method, target and headers
         self.closing = threading.Event()
 
     @property
@@ -57,6 +58,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+    def parse_request(self):
+        if is_valid := super().parse_request():
+            self.server.heard.append((self.command, self.path, self.headers))
+        return is_valid
 
     def do_GET(self):
         server, address = self.server, urlsplit(self.path)
@@ -93,7 +99,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.close_connection = fault == "drop"
             return None if fault == "drop" else self._answer(fault)
         start, stop = 0, status.st_size
-        headers = {"ETag": f'"{status.st_mtime_ns:x}-{status.st_size:x}"'}
+        headers = self._versions(status)
         if asked := server.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or ""):
             start, stop = int(asked[1]), min(stop, int(asked[2] or stop) + 1)
             if start >= stop:
@@ -107,6 +113,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if fault == "stall":
             server.closing.wait()
         self.close_connection |= fault is not None
+
+    def _versions(self, status):
+        return {"ETag": f'"{status.st_mtime_ns:x}-{status.st_size:x}"'}
 
     def _answer(self, status, headers=None, body=b""):
         self.send_response(status)
@@ -138,11 +147,18 @@ def serve_http(folder, **options):
 
 
 class _GcsHandler(_Handler):
-    """The parts of Google Cloud Storage's JSON API that reading needs, for one bucket."""
+    """The parts of Google Cloud Storage's APIs that reading needs, for one bucket."""
+
+    def _versions(self, status):
+        versions = super()._versions(status) | {"Last-Modified": self.date_time_string(status.st_mtime)}
+        return versions | ({"X-Goog-Generation": status.st_mtime_ns} if self.path.startswith("/bucket/") else {})
 
     def do_GET(self):
         address, folder = urlsplit(self.path), self.server.folder
         name = unquote(address.path.partition("/o/")[2])
+        if address.path.startswith("/bucket/"):  # the XML API
+            name = unquote(address.path.removeprefix("/bucket/"))
+            return self._send_file(name, folder / name) if (folder / name).is_file() else self._answer(404)
         query = dict(parse_qsl(address.query))
         files = {str(path.relative_to(folder)): path.stat() for path in sorted(folder.rglob("*")) if path.is_file()}
         items = {
@@ -155,6 +171,21 @@ class _GcsHandler(_Handler):
             return self._send_file(name, folder / name)
         below = [item for name, item in items.items() if name.startswith(query.get("prefix", ""))]
         self._answer(200, {"Content-Type": "application/json"}, json.dumps(items.get(name, {"items": below})).encode())
+
+
+class _BucketHandler(_Handler):
+    """Objects of S3, without listings. Its buckets are the server's folders, and it checks no signature."""
+
+    def _versions(self, status):
+        return super()._versions(status) | {"Last-Modified": self.date_time_string(status.st_mtime)}
+
+
+def serve_objects(folder):
+    """A stand-in for S3 that has the faults of an `HttpServer`. Pass `.options` as `storage_options`."""
+    server = HttpServer(folder)
+    server.RequestHandlerClass = _BucketHandler
+    server.options = {"key": "dummy-key", "secret": "dummy-secret", "endpoint_url": server.url}
+    return running(server)
 
 
 def serve_gcs(folder):

@@ -41,10 +41,10 @@ def opened(server, size=LARGE, count=1):
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 def test_a_cut_body_then_a_503_then_a_stall_give_the_same_samples(server, monkeypatch, size):
     monkeypatch.setenv("FEEDLINE_READ_TIMEOUT", "0.5")
-    data, expected = opened(server, size, 8)
-    server.faults.extend(["stall", "cut", 503, "stall", "drop"])
+    data, expected = opened(server, size, 3)
+    server.faults.extend(["cut", 503, "stall", "drop"])
     assert samples(data) == expected
-    _, cut, _, stalled, _, last = server.requests
+    cut, _, stalled, _, last = server.requests
     assert (stalled.start, last.start) == (cut.stop, stalled.stop), "each retry goes on from the byte reached"
 
 
@@ -78,7 +78,7 @@ def test_a_missing_file_or_a_refusal_is_not_retried(server, status, message):
     server.always = status
     with pytest.raises(fl.SourceError, match=message):
         data[0]
-    assert len(server.requests) <= 2, "one by each client"
+    assert len(server.requests) == 1
 
 
 def test_an_address_where_nothing_listens_is_named():
@@ -286,9 +286,10 @@ def test_s3_reads_go_on_from_the_byte_reached(server):
     (server.folder / "bucket").mkdir()
     path = write_tar(server.folder / "bucket/a.tar", numbered(1, size=10 * LARGE))
     options = {"key": "dummy", "secret": "dummy", "endpoint_url": server.url}
+    options["config_kwargs"] = {"max_pool_connections": 4}  # which keeps the native client out
     data = indexed_elsewhere("s3://bucket/a.tar", storage_options=options)
     server.requests.clear()
-    server.faults.extend([None, "cut", "cut"])
+    server.faults.append("cut")
     assert rows(data) == rows(fl.read_tar(path))
-    *_, cut, rest = server.requests
+    cut, rest = server.requests
     assert cut.start < rest.start <= cut.stop

@@ -27,6 +27,7 @@ from feedline.storage._transports import S3_CONNECTIONS
 Options: TypeAlias = Mapping[str, Any]
 
 _MAX_PLACES = 256
+_WORTH_A_THREAD = 256 << 10  # without TLS or signing, aiohttp takes less CPU for fewer bytes
 _NEUTRAL = dict.fromkeys(("skip_instance_cache", "use_listings_cache", "listings_expiry_time"))
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 # obstore trims slashes, and refuses dot segments and control characters.
@@ -88,7 +89,8 @@ class NativeReader:
         self._is_allowed = _are_followed(fs.storage_options, self._FOLLOWED) and not has_proxy
 
     async def read(self, file: File, start: int, stop: int, timeout: float) -> memoryview | None:
-        if not (self._is_allowed and file.seekable and _may_use_obstore() and (target := self._target(file))):
+        target = self._target(file, stop - start) if self._is_allowed and file.seekable else None
+        if target is None or not _may_use_obstore():
             return None
         place = self._place(target.place)
         if time.monotonic() < place.resting_until:
@@ -146,7 +148,8 @@ class NativeReader:
             lambda: getattr(importlib.import_module("obstore.store"), kind)(target.place, **settings)
         )
 
-    def _target(self, file: File) -> _Target | None:
+    def _target(self, file: File, count: int) -> _Target | None:
+        """`None` unless obstore should fetch these `count` bytes."""
         raise NotImplementedError
 
     async def _login(self, target: _Target) -> Any:
@@ -177,9 +180,11 @@ def _are_followed(options: Options, followed: Options) -> bool:
 class NativeHttp(NativeReader):
     _FOLLOWED: ClassVar[Options] = {**_NEUTRAL, "headers": None, "get_client": open_session}
 
-    def _target(self, file: File) -> _Target | None:
+    def _target(self, file: File, count: int) -> _Target | None:
         # Files that were never listed may each have a server of their own, and a store takes long to make.
-        match = file.size != UNKNOWN and _PLAIN_URL.fullmatch(file.url)
+        if file.size == UNKNOWN or (count < _WORTH_A_THREAD and file.url.startswith("http:")):
+            return None
+        match = _PLAIN_URL.fullmatch(file.url)
         if not match or not _PLAIN_KEY.fullmatch(key := unquote(match[2], errors="replace")) or "\ufffd" in key:
             return None
         return _Target(match[1], key)
@@ -214,7 +219,7 @@ class NativeS3(NativeReader):
         await self._fs.set_session()
         return await self._fs.get_s3(bucket)
 
-    def _target(self, file: File) -> _Target | None:
+    def _target(self, file: File, count: int) -> _Target | None:
         bucket, key, version = self._fs.split_path(file.url)
         return _Target(bucket, key, version) if _PLAIN_KEY.fullmatch(key) else None
 
@@ -272,7 +277,7 @@ class NativeGcs(NativeReader):
         **dict.fromkeys(("cache_timeout", "consistency")),
     }
 
-    def _target(self, file: File) -> _Target | None:
+    def _target(self, file: File, count: int) -> _Target | None:
         bucket, key, generation = self._fs.split_path(file.url)
         return _Target(bucket, key) if generation is None and _PLAIN_KEY.fullmatch(key) else None
 
@@ -294,4 +299,4 @@ class NativeGcs(NativeReader):
         return str(meta["version"])
 
     def _is_contents(self, answer: Any) -> bool:
-        return answer.attributes.get("Content-Encoding") != "gzip"
+        return bool(answer.attributes.get("Content-Encoding") != "gzip")

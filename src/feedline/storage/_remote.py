@@ -83,7 +83,7 @@ async def fetch_buffer(file: File, start: int, stop: int) -> bytes | memoryview:
 
 async def _take_short_cut(file: File, start: int, stop: int) -> memoryview | None:
     short_cut = transport(file.url, file.options).short_cut
-    return short_cut and await short_cut.read(file, start, stop, _timeout())
+    return await short_cut.read(file, start, stop, _timeout()) if short_cut else None
 
 
 async def stream(file: File, start: int, stop: int, sink: Callable[[bytes], object]) -> None:

@@ -1,4 +1,4 @@
-"""Blocking calls, for coroutines. Not an executor, whose threads are joined at exit: a stalled read would prevent it."""
+"""Blocking calls, for coroutines. An executor's threads are joined at exit, which a stalled read would prevent."""
 
 import asyncio
 import collections
