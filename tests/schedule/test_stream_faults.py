@@ -63,7 +63,7 @@ def test_a_connection_that_drops_goes_on_from_its_byte(kind, tmp_path):
     folder = write(tmp_path / "data", kind, noisy(120, 30_000), 1)
     expected = rows_of(stream(folder, kind), 120)
     with serve_http(folder) as server:
-        data = stream(f"{server.url}/0000.{kind}", kind)
+        data = stream(f"{server.url}/0000.{kind}?v=1", kind)  # a query keeps out the native client, which starts over
         server.faults += [None, "cut", "cut", 503, "drop", "cut"]
         assert rows_of(data, 120) == expected
     cuts = [request for request in server.requests if request.fault == "cut"]
