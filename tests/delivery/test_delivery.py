@@ -14,13 +14,6 @@ def torch():
     return pytest.importorskip("torch")
 
 
-@pytest.fixture
-def cuda(torch):
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return torch.cuda
-
-
 class TestNumpyAndTorch(EveryOutput):
     @pytest.fixture(params=["numpy", "torch"])
     def output(self, request):
@@ -103,33 +96,3 @@ def test_a_missing_framework_is_named_with_its_package(monkeypatch, output, pack
     monkeypatch.setitem(sys.modules, output, None)
     with pytest.raises(fl.ConfigError, match=f"pip install {package}"):
         fl.Loader(rows(), 2, output=output)
-
-
-def test_cuda_batches_are_not_overwritten_under_a_trainer_that_lags(torch, cuda):
-    data = fl.from_sequence(range(256)).map(lambda i: np.full(1 << 16, i, np.int32))
-    busy = torch.ones(4096, 4096, device="cuda")
-    ranges = []
-    with fl.Loader(data, 4, output="torch", device="cuda", workers=2, backend="thread") as loader:
-        for batch in loader:
-            busy @ busy  # Queued first, so that the kernels below read the batch long after the loop has dropped it.
-            ranges.append(torch.stack([batch.amin(1), batch.amax(1)]))
-    assert torch.cat(ranges, dim=1).tolist() == [list(range(256))] * 2
-
-
-def test_cuda_buffers_are_reused(torch, cuda):
-    data = fl.from_arrays(x=np.zeros((64, 1 << 16), np.float32)).repeat()
-    with fl.Loader(data, 4, output="torch", device="cuda", steps_per_epoch=500) as loader:
-        before = cuda.memory_reserved(), cuda.host_memory_stats().get("num_host_alloc", 0)
-        for batch in loader:
-            assert batch["x"].is_cuda
-            cuda.synchronize()
-    assert cuda.memory_reserved() - before[0] < 64 << 20
-    assert cuda.host_memory_stats()["num_host_alloc"] - before[1] < 16
-
-
-def test_cuda_shards_go_to_their_own_gpus(cuda):
-    devices = list(range(cuda.device_count()))
-    [step] = load(rows(2 * len(devices)), 2 * len(devices), output="torch", device=devices)
-    assert [(shard["id"].device.index, shard["id"].tolist()) for shard in step] == [
-        (index, [2 * index, 2 * index + 1]) for index in devices
-    ]

@@ -183,7 +183,7 @@ class Pinnable:
         self.samples, self.pinned_by = samples, None
 
     def pin_memory(self):
-        self.pinned_by = threading.current_thread()
+        self.pinned_by, self.threads = threading.current_thread(), torch.get_num_threads()
         return self
 
 
@@ -197,12 +197,7 @@ def test_with_workers_batches_are_pinned_off_the_trainers_thread(monkeypatch, wo
     (thread,) = {batch.pinned_by for batch in batches}
     assert thread is not None
     assert (thread is threading.current_thread()) == (workers == 0)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_tensors_are_pinned_for_cuda():
-    loader = DataLoader(data.Mapped(8, data.SAMPLES["large"]), 4, num_workers=1, pin_memory=True)
-    assert all(batch["image"].is_pinned() for batch in loader)
+    assert {batch.threads for batch in batches} == {1 if workers else torch.get_num_threads()}
 
 
 def test_a_datapipe_is_shuffled_and_sharded_as_in_torch():

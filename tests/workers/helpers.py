@@ -87,5 +87,6 @@ def in_forked_child(action):
         assert ours.poll(60), "the child hangs"
         return ours.recv()
     finally:
+        child.join(5)
         child.kill()
         child.join()

@@ -41,8 +41,10 @@ def test_a_child_can_go_on_with_a_loop_that_has_no_workers():
     assert in_forked_child(lambda: epoch(batches)) == str(BATCHES[1:])
 
 
-def test_a_child_cannot_go_on_with_its_parents_drop_in():
+def test_a_child_can_start_a_loop_over_the_drop_in_but_not_go_on_with_its_parents():
     pytest.importorskip("torch")
-    batches = iter(fl.torch.DataLoader(range(12), 2, num_workers=1))
+    loader = fl.torch.DataLoader(range(12), 2, num_workers=1, persistent_workers=True)
+    batches = iter(loader)
+    assert in_forked_child(lambda: epoch(loader)) == str(BATCHES)
     assert in_forked_child(batches.__next__).startswith("WorkerError")
     assert epoch(batches) == BATCHES

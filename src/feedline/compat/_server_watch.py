@@ -25,11 +25,11 @@ class ServerIdentity(NamedTuple):
 
     host: str
     pid: int
-    thread: int
+    thread: int | None
 
     @classmethod
     def here(cls) -> "ServerIdentity":
-        return cls(socket.gethostname(), os.getpid(), threading.get_ident())
+        return cls(socket.gethostname(), os.getpid(), threading.current_thread().ident)
 
     def loss(self) -> str | None:
         """Words for the server's end, if this machine can see that it has ended."""
@@ -49,9 +49,10 @@ class ServerWatch:
         self.server: ServerIdentity | None = None
         self._heard = False
         self._next_check = 0.0
-        self._gone, self._childless, self._silent = map(
-            StallClock, (_GRACE_SECONDS, _CHILDLESS_SECONDS, _START_SECONDS)
-        )
+        self._arriving: Future[Any] | None = None  # kept here, so that Ctrl-C loses no message
+        self._gone = StallClock(_GRACE_SECONDS)
+        self._childless = StallClock(_CHILDLESS_SECONDS)
+        self._silent = StallClock(_START_SECONDS)
 
     def get(self, block: bool, timeout: float | None) -> Any:
         """As a queue's `get`."""
@@ -72,13 +73,15 @@ class ServerWatch:
     def _read(self, seconds: float) -> Any:
         if not self._piped:
             return self._responses.get(block=seconds > 0, timeout=seconds or None)
-        if not self._responses._reader.poll(seconds):
-            raise queue.Empty
-        # A server that dies in the middle of a message leaves its reader waiting for the rest, whatever the timeout.
-        message: Future[Any] = Future()
-        threading.Thread(target=self._read_whole, args=[message], name="feedline-datapipe", daemon=True).start()
-        while not wait([message], _CHECK_SECONDS).done:
+        if self._arriving is None:
+            if not self._responses._reader.poll(seconds):
+                raise queue.Empty
+            # A server that dies in the middle of a message leaves its reader waiting, whatever the timeout.
+            self._arriving = Future()
+            threading.Thread(target=self._read_whole, args=[self._arriving], daemon=True).start()
+        while not wait([self._arriving], _CHECK_SECONDS).done:
             self._check()
+        message, self._arriving = self._arriving, None
         return message.result()
 
     def _read_whole(self, message: "Future[Any]") -> None:

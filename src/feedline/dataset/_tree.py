@@ -70,14 +70,19 @@ def is_plain(values: list[Any]) -> bool:
     return kinds == {list} and all(_looks_flat(value) or is_plain(value) for value in values if type(value) is list)
 
 
-def map_leaves(fn: Callable[[Any], Any], node: Any, *, lists: bool = True) -> Any:
-    """`node` with `fn` applied to each leaf. With `lists`, a list that is not plain text or numbers is walked too."""
+def map_leaves(
+    fn: Callable[[Any], Any], node: Any, *, lists: bool = True, whole: Callable[[Any], bool] | None = None
+) -> Any:
+    """`node` with `fn` applied to each leaf, and to each container for which `whole` is true.
+
+    With `lists`, a list that is not plain text or numbers is walked too.
+    """
     if lists and type(node) is list and not is_plain(node):
-        return [map_leaves(fn, child) for child in node]
+        return [map_leaves(fn, child, whole=whole) for child in node]
     children = get_children(node)
-    if children is None:
+    if children is None or (whole is not None and whole(node)):
         return fn(node)
-    mapped = {name: map_leaves(fn, child, lists=lists) for name, child in children.items()}
+    mapped = {name: map_leaves(fn, child, lists=lists, whole=whole) for name, child in children.items()}
     if isinstance(node, tuple) and all(map(operator.is_, node, mapped.values())):
         return node  # `rebuild` cannot make every subclass
     return rebuild(node, mapped)

@@ -1,5 +1,6 @@
 """Batches as torch tensors, on the CPU or on a device."""
 
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from feedline._optional import require
 from feedline.dataset._tree import map_leaves
 from feedline.delivery._base import Delivery, is_numeric, native_order
+from feedline.delivery._copy_thread import allow_graph_capture
+from feedline.delivery._device_memory import move_watched
 from feedline.errors import ConfigError
 
 
@@ -60,8 +63,13 @@ class _TorchDelivery(Delivery):
         return self._torch.from_numpy(array)
 
 
+def _moves_itself(node: Any) -> bool:
+    """A read-only mapping is left out, because only a dict can stand for it once its arrays have become tensors."""
+    return callable(getattr(node, "to", None)) and (isinstance(node, MutableMapping) or not isinstance(node, Mapping))
+
+
 class _DeviceDelivery(_TorchDelivery):
-    """Blocking copies, made ahead of use. Objects with a `to` method, such as graph batches, move too."""
+    """Blocking copies, made ahead of use. Objects with a `to` method, such as graph batches, move as it says."""
 
     moves = True
 
@@ -74,14 +82,15 @@ class _DeviceDelivery(_TorchDelivery):
         self._device = device
 
     def stage(self, batch: Any, total_rows: int) -> Any:
-        return map_leaves(self._move, batch)
+        return map_leaves(self._move, batch, whole=_moves_itself)
 
     def finish(self, batch: Any) -> Any:
         return batch
 
     def _move(self, leaf: Any) -> Any:
-        leaf = self._tensor(leaf)
-        return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
+        leaf = map_leaves(self._tensor, leaf)
+        moved = leaf.to(self._device) if _moves_itself(leaf) else leaf
+        return leaf if moved is None else moved  # some objects move in place
 
 
 class _CudaDelivery(_DeviceDelivery):
@@ -94,35 +103,40 @@ class _CudaDelivery(_DeviceDelivery):
     _stream: Any = None
 
     def stage(self, batch: Any, total_rows: int) -> Any:
-        cuda = self._torch.cuda
+        cuda, memory = self._torch.cuda, list[Any]()
+
+        def move(leaf: Any) -> Any:
+            leaf = self._tensor(leaf)
+            if self._is_plain(leaf):
+                memory.append(leaf := self._copy(leaf))
+            elif _moves_itself(leaf):
+                leaf, holders = move_watched(self._move, leaf, self._device.type)
+                memory.extend(holders)
+            return leaf
+
         # Pinning under another current device would open a context on that GPU.
         with cuda.device(self._device):
             if self._stream is None:
                 self._stream = cuda.Stream()
+                allow_graph_capture()
             stream = self._stream
             with cuda.stream(stream):
-                return map_leaves(self._copy, batch), stream.record_event()
+                return map_leaves(move, batch, whole=_moves_itself), memory, stream.record_event()
 
     def finish(self, batch: Any) -> Any:
-        copies, arrived = batch
+        copies, memory, arrived = batch
         consumer = self._torch.cuda.current_stream(self._stream.device)
         consumer.wait_event(arrived)
+        for holder in memory:
+            holder.record_stream(consumer)
+        return copies
 
-        def hand_over(leaf: Any) -> Any:
-            if not self._is_dense(leaf):
-                return self._move(leaf)
-            leaf.record_stream(consumer)
-            return leaf
+    def _is_plain(self, leaf: Any) -> bool:
+        """A pinned copy keeps only the values. Any other kind of tensor knows best how it moves."""
+        dense = type(leaf) is self._torch.Tensor and leaf.layout == self._torch.strided
+        return dense and not (leaf.is_nested or leaf.is_quantized)
 
-        return map_leaves(hand_over, copies)
-
-    def _is_dense(self, leaf: Any) -> bool:
-        return isinstance(leaf, self._torch.Tensor) and leaf.layout == self._torch.strided
-
-    def _copy(self, leaf: Any) -> Any:
-        leaf = self._tensor(leaf)
-        if not self._is_dense(leaf):
-            return leaf
-        if leaf.is_cpu and leaf.numel():
-            leaf = self._torch.empty_like(leaf, pin_memory=True).copy_(leaf)
-        return leaf.to(self._device, non_blocking=True)
+    def _copy(self, tensor: Any) -> Any:
+        if tensor.is_cpu and tensor.numel():
+            tensor = self._torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return tensor.to(self._device, non_blocking=True)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from feedline.collation._pad import PadCollate
 from feedline.dataset._content import Content
 from feedline.delivery._base import Delivery
+from feedline.delivery._copy_thread import use_one_torch_thread
 from feedline.delivery._open import make_delivery
 from feedline.loader._budget import MemoryBudget
 from feedline.loader._divider import Divider
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
 class _MoveJob:
     def __init__(self, delivery: Delivery) -> None:
         self._delivery = delivery
+
+    def start(self, worker: int) -> None:
+        use_one_torch_thread()
 
     def __call__(self, task: tuple[LoadResult, list[BatchSlot]]) -> LoadResult:
         result, slots = task
@@ -101,7 +105,8 @@ class Executor:
         if isinstance(self._batch_pool, LendingPool):
             budget = MemoryBudget(self.workers, self._prefetch, given=options.prefetch is not None)
             self._divider = Divider(self._batch_pool, job, routed, budget)
-        self._mover = open_pool("thread", _MoveJob(self.delivery), workers=1, timeout=None) if self.moves else None
+        mover = _MoveJob(self.delivery)
+        self._mover = open_pool("thread", mover, workers=1, timeout=None, init=mover.start) if self.moves else None
 
     @property
     def prefetch(self) -> int:

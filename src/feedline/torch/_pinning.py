@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from feedline.delivery._copy_thread import allow_graph_capture, use_one_torch_thread
 from feedline.torch._fetch import FetchResult
 from feedline.torch._internals import pin_memory
 from feedline.workers._future import new_future
@@ -18,9 +19,12 @@ class _PinJob:
         self._index = self._module.current_device() if hasattr(self._module, "current_device") else None
 
     def start(self, worker: int) -> None:
+        use_one_torch_thread()
         # A new thread starts on device 0, where every rank would then build a context.
         if self._index is not None:
             self._module.set_device(self._index)
+        if self._module is torch.cuda:
+            allow_graph_capture()
 
     def __call__(self, task: "Future[Any]") -> Any:
         loaded = task.result()

@@ -1,5 +1,6 @@
 """Keeps `prefetch_factor` batches under way on each worker, and hands them over in torch's order."""
 
+import os
 from collections import deque
 from typing import Any
 
@@ -20,7 +21,7 @@ class _WorkerBatches(Batches):
             # The kind of error that torch raises.
             raise AssertionError(f"prefetch_factor={loader.prefetch_factor} loads nothing; use at least 1")
         # A resumed pass needs workers with its own seed.
-        if resumed or (self._group is not None and not self._group.sound):
+        if resumed or (self._group is not None and not (self._group.sound and self._group.pid == os.getpid())):
             self._shutdown_workers()
         if self._group is None:
             pinning = {"pin": self._pin_memory, "pin_device": self._pin_memory_device}

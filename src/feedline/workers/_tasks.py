@@ -150,6 +150,4 @@ def init_timed_out(worker: int, timeout: float) -> WorkerError:
 
 def check_owner(pid: int) -> None:
     if os.getpid() != pid:
-        raise WorkerError(
-            "this loop and its workers belong to the process that began it; make a new loader after a fork"
-        )
+        raise WorkerError("this loop and its workers belong to the process that began it; start a new one after a fork")
