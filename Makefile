@@ -6,7 +6,7 @@ MINIMUM_PYTHON ?= python3.11
 CXX ?= c++
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find native -type f)
 
-.PHONY: demo test test-heavy test-minimum test-all lint lock bench fuzz tools clean
+.PHONY: demo test test-heavy test-minimum test-all test-gpu lint lock bench fuzz tools clean
 
 demo: .venv-demo/built
 	.venv-demo/bin/feedline demo $(FOLDER)
@@ -23,6 +23,13 @@ test-minimum: .venv-minimum/built
 test-all: lint .venv-test/frameworks .venv-test/tokenizers-1/installed .venv-minimum/built
 	.venv-test/bin/pytest -n 2 $(ARGS)
 	$(MAKE) test-minimum
+
+# The CUDA tests skip without a GPU, which here must not pass for success.
+test-gpu: .venv-gpu/built .venv-gpu/requirements
+	.venv-gpu/bin/feedline doctor
+	@.venv-gpu/bin/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
+	.venv-gpu/bin/pytest tests/delivery/test_cuda.py
+	.venv-gpu/bin/python -m benchmarks.gpu_wait $(if $(IMAGES),--images "$(IMAGES)") $(ARGS)
 
 lint: .venv-test/built
 	.venv-test/bin/ruff check .
