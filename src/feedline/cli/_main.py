@@ -17,6 +17,7 @@ _COMMANDS = {
     "check": "list every sample that cannot be read",
     "cache": "show the cache's size, or clear it",
     "profile": "run a loader and say what is slow",
+    "doctor": "describe the launcher, CPUs, cache, decoders and GPU, with remedies",
 }
 
 
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="feedline", description="Loads training data for one GPU or a cluster.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if words[:1] == [name]:
             module = importlib.import_module(f"feedline.cli._{name}")
             module.add_arguments(command)

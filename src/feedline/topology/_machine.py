@@ -57,7 +57,7 @@ def _inferred() -> LocalRanks:
     job, local, node = _job_rank(), _number("LOCAL_RANK"), _number("NODE_RANK")
     ranks = job.world_size if local is None else max(job.world_size, _number("WORLD_SIZE") or 1)
     if ranks == 1 or job.source == JAX:
-        return LocalRanks(1, "no launcher names others")
+        return LocalRanks(1, "the lack of a launcher that names others")
     if os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost", "::1"):
         return LocalRanks(ranks, "a MASTER_ADDR on loopback")
     if node and local is not None and job.rank - local >= node:
