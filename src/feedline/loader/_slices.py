@@ -26,6 +26,7 @@ from feedline.dataset._protocols import declares
 from feedline.dataset._read import Read, ReadItems
 from feedline.loader._footprint import LARGE_ARRAY
 from feedline.loader._job import LoadAttempt, LoadJob
+from feedline.loader._room import move_to_room
 from feedline.loader._task import BatchSpec, LoadResult, LoadTask, Replacement
 from feedline.report._trace import Trace
 from feedline.workers._buffers import Buffer
@@ -147,7 +148,8 @@ class SliceJob:
                 context.allocator = None
             keys[:] = allocator.in_use()
             if work.room is not None:
-                samples, needed = context.pack(samples, allocator.homes, work.room)
+                pack = context.pack if context.has_own_process else move_to_room
+                samples, needed = pack(samples, allocator.homes, work.room)
             return samples
 
         samples, (_, replaced, [trace], notes, _) = self._job.run(work.task, load)

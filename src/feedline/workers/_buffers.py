@@ -1,5 +1,6 @@
 """Memory for batches, used again once nobody can see it: fresh pages cost more than the copy that fills them."""
 
+import itertools
 import math
 import threading
 import weakref
@@ -94,7 +95,8 @@ class Buffers(Generic[B]):
         """A buffer that nobody uses, to be lent at once."""
         size = buffer_size(size)
         buffers = self._by_size.setdefault(size, [])
-        for buffer in buffers:
+        # Sizes on both sides of a power of two would otherwise keep two sets of buffers.
+        for buffer in itertools.chain(buffers, self._by_size.get(2 * size, ())):
             if not buffer.in_use():
                 break
         else:

@@ -17,6 +17,7 @@ class Context:
     """One worker's services. Backends subclass it; this base serves code that runs outside any pool."""
 
     worker = 0
+    has_own_process = False
     # Set while a task is run again after it killed or stalled a worker: it then marks every sample by itself.
     careful = False
     # The pass that the task's rows belong to, which tells a transform whether it has met them before.

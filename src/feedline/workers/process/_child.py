@@ -32,6 +32,8 @@ _BEATS, _STAGE, _SAMPLE, _CLOSING = SharedStatus.BEATS, SharedStatus.STAGE, Shar
 
 
 class WorkerProcess(Context):
+    has_own_process = True
+
     def __init__(self, worker: int, channel: Channel, status: SharedStatus, codec: Codec) -> None:
         self.worker = worker
         self._channel = channel
