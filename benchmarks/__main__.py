@@ -19,7 +19,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", metavar="TEXT", help="only the comparisons whose title holds this text")
     parser.add_argument("--scratch", metavar="DIR", help="keep generated data here between runs")
-    parser.add_argument("--against", metavar="COMMIT", help="also run this commit, in crops, png and memory")
+    parser.add_argument("--against", metavar="COMMIT", help="also run this commit, in crops, png, memory and in_flight")
     parser.add_argument("--tokenizer", metavar="DIR", help="the files of a tokenizer, such as GPT-2's, for text")
     args = parser.parse_args()
     if unknown := set(args.names) - set(NAMES):

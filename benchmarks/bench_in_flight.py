@@ -1,7 +1,7 @@
 """Large batches on many workers: the memory in flight, the wait for the first batch, and how busy the workers are.
 
-Memory is that of the whole machine, since shared pages that no process has mapped show nowhere else. It needs Linux,
-and nothing else running.
+Memory is read for the whole machine, which unlike a sum over 64 processes can be done often enough to see the peak.
+That needs Linux, and nothing else running.
 """
 
 import contextlib
@@ -78,6 +78,7 @@ def _loader(work: str, folder: str, batch: int, workers: int) -> fl.Loader:
         "a map that only fills, and collate": (numbers.map(fill), {"collate": stack}),
         "a map that sleeps": (numbers.map(nap), {}),
         "a map that sleeps, on threads": (numbers.map(nap), {"backend": "thread"}),
+        "a map that sleeps, and collate": (numbers.map(nap), {"collate": stack}),
         "a map that sleeps, in a stream": (fl.from_iterable(itertools.count).map(nap), {}),
     }[work]
     return fl.Loader(data, batch, workers=workers, **arguments)
@@ -101,11 +102,12 @@ def load(options: Options, work: str, folder: str, batch: int, workers: int) -> 
 
 
 def run(options: Options) -> None:
-    decoding = ["Decode", "Decode, in processes", "Decode and a map", "Decode and collate", "Decode and map_batch"]
+    decoding = [f"Decode{more}" for more in ("", ", in processes", " and a map", " and collate", " and map_batch")]
     filling = ["a map that only fills", "a map that only fills, and collate"]
-    sleeping = ["a map that sleeps", "a map that sleeps, on threads", "a map that sleeps, in a stream"]
-    for work, batch in itertools.product(decoding + filling + sleeping, (256, 32)):
-        if not options.wants(title := f"In flight, {batch} rows: {work}."):
+    sleeping = [f"a map that sleeps{more}" for more in ("", ", on threads", ", and collate", ", in a stream")]
+    # Batches of one row show what the workers themselves take.
+    for work, batch in itertools.product(decoding + filling + sleeping, (256, 32, 1)):
+        if not options.wants(title := f"In flight: {work}; {batch} rows"):
             continue
         sides, job = {}, {"work": work, "folder": photo_folder(options), "batch": batch}
         for workers in (2, 8, 32, 64) if batch == 256 and work not in sleeping else (32, 64):

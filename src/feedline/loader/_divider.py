@@ -49,18 +49,20 @@ class Divider:
 
     def learn(self, task: LoadTask, result: LoadResult) -> None:
         """Takes note of a task whose batches have arrived."""
+        self.read_notes(result.notes)
+        if (footprint := result.footprint) is None:
+            return
         was_cut = self.budget.slices > 1, self.budget.large
-        self._footprint = result.footprint
-        self.budget.learn(result.footprint, weigh_rows(list(task.rows.items.values())) if task.rows.items else 0)
+        self._footprint = footprint
+        self.budget.learn(footprint, weigh_rows(list(task.rows.items.values())) if task.rows.items else 0)
         if was_cut != (self.budget.slices > 1, self.budget.large):
             self.pool.memory.shrink(0)
-        self.read_notes(result.notes)
         if self.budget.limits:
             obstacle = "split_by gives each field rows of its own" if task.parts[0].fields else self.obstacle
             if obstacle and self.budget.tasks < self.budget.workers:
                 result.notes["undivided"] = (
                     f"only {self.budget.tasks} of the {self.budget.workers} workers are in use: no more batches of "
-                    f"{max(result.footprint[:2]) / 1e6:,.0f} MB are kept in flight, and workers cannot share a batch "
+                    f"{max(footprint[:2]) / 1e6:,.0f} MB are kept in flight, and workers cannot share a batch "
                     f"because {obstacle}; if there is memory for more, pass prefetch="
                 )
 

@@ -35,7 +35,8 @@ from feedline.workers._generators import preserve_globals, seed_globals, torch_g
 
 T = TypeVar("T")
 
-_UNMEASURED = Footprint()
+# Measuring would slow the cheapest tasks, so after a tiny batch the next few are measured only if they take long.
+_TINY_BYTES, _UNMEASURED_TASKS, _LONG_SECONDS = 1 << 18, 31, 0.005
 _NOT_REPLACED = (
     'on_error="replace" cannot cover this, because which rows share a batch depends on the topology; '
     "to have such a sample replaced, raise an exception for it in a `map`"
@@ -70,6 +71,7 @@ class LoadJob:
     revisits: bool  # whether a worker's machine meets most samples again in the next pass
     form: Form
     surveyor: Surveyor
+    _unmeasured: int = 0
 
     def __call__(self, task: LoadTask) -> LoadResult:
         return self.run(task, LoadAttempt.load)[1]
@@ -80,7 +82,7 @@ class LoadJob:
         context.pass_number, context.revisits = task.rows.pass_number, self.revisits
         trace, cpu = Trace(context.worker, len(task.rows.ids), time.time()), time.thread_time()
 
-        def attempt() -> tuple[LoadAttempt, float, T, float]:
+        def attempt() -> "tuple[LoadAttempt, float, T, float]":
             return (loading := LoadAttempt(self, task)), time.perf_counter(), work(loading), time.perf_counter()
 
         (loading, start, value, stop), notes = run_seeded(attempt, seeded=self.seeded, inline=self.inline)
@@ -88,7 +90,17 @@ class LoadJob:
         times, trace.yields = loading.runner.times, len(task.parts)
         trace.stages = times | {COLLATE: max(0.0, stop - start - sum(times.values()))}
         trace.slowest = list(loading.runner.slowest.values())
-        return value, LoadResult(loading.batches, loading.replaced, [trace], notes, loading.footprint)
+        footprint = None if self.inline or not loading.batches else self._measure(loading, stop - start)
+        return value, LoadResult(loading.batches, loading.replaced, [trace], notes, footprint)
+
+    def _measure(self, loading: "LoadAttempt", seconds: float) -> Footprint | None:
+        if self._unmeasured > 0 and seconds < _LONG_SECONDS:
+            self._unmeasured -= 1
+            return None
+        inputs = 0 if loading.samples is None else weigh_rows(loading.samples) // len(loading.batches)
+        footprint = measure(loading.batches[0], inputs)
+        self._unmeasured = _UNMEASURED_TASKS if footprint.batch + inputs < _TINY_BYTES else 0
+        return footprint
 
     def blame(self, task: LoadTask, stage: int, sample: int) -> str:
         found = next((node for node in self.content.walk() if node.number == stage), None)
@@ -109,7 +121,7 @@ class LoadAttempt:
         self.runner.origins = task.rows.origins or {}
         self.replaced: list[Replacement] = []
         self.batches: list[Any] = []
-        self.footprint = _UNMEASURED
+        self.samples: Any = None  # if the batches lie elsewhere in memory
         self._stacker: Stacker | None = None
         self._by_row = task.parts[0].fields is None  # whether collation sees a part's rows as they are
 
@@ -133,9 +145,8 @@ class LoadAttempt:
             pairs = zip(batches, self._parts, strict=True)
             batches = [self._map_batch(job.map_batch, batch, part, samples) for batch, part in pairs]
         self.batches = batches
-        if not job.inline:
-            is_apart = is_apart or job.collate is not None or job.map_batch is not None
-            self.footprint = measure(batches[0], weigh_rows(samples) // len(batches) if is_apart else 0)
+        if is_apart or job.collate is not None or job.map_batch is not None:
+            self.samples = samples
 
     def _fetch_rows(self, request: Request) -> Iterable[Any]:
         return self._job.content.fetch(request, self.runner)

@@ -187,15 +187,17 @@ class Prefetcher:
             show_notes(notes, self._executor.topics_shown)
             if self._recorder is not None:
                 self._recorder.task(trace)
-        self._executor.learn(planned.task, result)
-        show_notes(result.notes, self._executor.topics_shown)
+        if result.footprint is not None or result.notes:
+            self._executor.learn(planned.task, result)
+            show_notes(result.notes, self._executor.topics_shown)
+            if self._recorder is not None:
+                self._recorder.held_to = self._executor.held_to
         rows = planned.task.rows
         for batch, slot, part in zip(result.batches, planned.slots, planned.task.parts, strict=True):
             self.ready.append(ReadyBatch(batch, slot, part, rows, result.replaced))
         if self._recorder is not None:
             for trace in result.traces:
                 self._recorder.task(trace)
-            self._recorder.held_to = self._executor.held_to
         if self._may_group:
             affordable = int(_TASK_SECONDS * len(planned.slots) / max(sum(trace.cpu for trace in result.traces), 1e-6))
             self._yields = max(1, self._executor.limit_yields(min(affordable, 4 * self._yields, _MOST_YIELDS)))
