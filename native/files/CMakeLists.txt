@@ -1,1 +1,1 @@
-feedline_module(files module.cpp reading.cpp listing.cpp blobs.cpp tar.cpp)
+feedline_module(files module.cpp reading.cpp listing.cpp blobs.cpp tar.cpp thrift.cpp)

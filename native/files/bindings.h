@@ -42,5 +42,6 @@ void bind_reading(nb::module_& module);
 void bind_listing(nb::module_& module);
 void bind_blobs(nb::module_& module);
 void bind_tar(nb::module_& module);
+void bind_thrift(nb::module_& module);
 
 }  // namespace feedline

@@ -6,4 +6,5 @@ NB_MODULE(files, module) {
   feedline::bind_listing(module);
   feedline::bind_blobs(module);
   feedline::bind_tar(module);
+  feedline::bind_thrift(module);
 }

@@ -54,3 +54,9 @@ def scan_tar(fd: int, window: bytes, at: int, size: int, /) -> tuple[bytes, byte
     Returns names and link targets, each ended by a null; int64 type, start and size; the offset reached; and why the
     walk stopped: "end", "more", "truncated", "damaged", "sparse", "oversized" or "unreadable".
     """
+
+def thrift_fields(data: bytes, at: int, /) -> list[tuple[int, int, int]]:
+    """The number, start and stop of each field of the compact Thrift struct at `at`. `ValueError` if it is damaged."""
+
+def thrift_items(data: bytes, at: int, /) -> list[tuple[int, int, int]]:
+    """The same for a list, with each item's place."""

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,19 +36,23 @@ from feedline.sources._tables._parquet_file import (
     read_table,
     unwrap_times,
 )
+from feedline.sources._tables._parquet_footer import RawFooter, parse_groups
 from feedline.sources._tables._ranges import copying_file, unchanged
 from feedline.sources._tables._schema import blame_file, schema_logicals, schema_notes, schema_types
 from feedline.sources._tables._source import block_bounds
 from feedline.sources._tables._types import Type
+from feedline.storage import _cache
 from feedline.storage._compression import decompress
 from feedline.storage._file import File
-from feedline.storage._read import read_through
+from feedline.storage._read import read_ranges, read_through
 from feedline.storage._store import size_text
 
 MAX_ROW_GROUP_BYTES = 16 << 30
 
 # Strings that take less room than this, on average, are mostly numbers in a dictionary.
 _REPEATING_VALUE_BYTES = 16
+# Up to this size, keeping a footer costs less than reading a part of it for each block.
+_WHOLE_FOOTER_BYTES = 1 << 16
 
 
 def read_parquet(
@@ -70,11 +74,14 @@ def read_parquet(
 
 
 class ParquetSource(ColumnarSource):
+    """An index has a small `footer` whole. Of a large one it has what `_footer_parts` lists."""
+
     index_kind = "parquet1"
+    entry_kind = "parquet2"
     indexing_reads_all = False
 
     def __init__(self, files: Sequence[File], columns: Any, *, raw: bool = False) -> None:
-        super().__init__(files, _index, columns, raw)
+        super().__init__(files, _migrate_or_index, columns, raw)
 
     def _schema(self, number: int) -> tuple[Any, list[bool]]:
         metadata = self._metadata(number)
@@ -89,17 +96,36 @@ class ParquetSource(ColumnarSource):
         index = self._indexes[number]
         file = decompress(self._files[number]) if index["compressed"] else self._files[number]
         groups = range(*index["bounds"][block : block + 2])
-        return _read_groups(file, self._metadata(number), groups, names, self._ranges(number, block, names))
+        if "footer" in index:
+            metadata, skipped = self._metadata(number), 0
+        else:
+            start, stop = index["edges"][block : block + 2].tolist()
+            [described] = read_ranges(file, [start], [stop], exact=True)
+            metadata = parse_groups(bytes(index["before"]), bytes(index["after"]), described, len(groups))
+            groups, skipped = range(len(groups)), groups[0]
+        ranges = chunk_ranges(metadata, groups, _leaves(index, names)) if file.remote else []
+        return _read_groups(file, metadata, groups, names, ranges, skipped)
 
     def _ranges(self, number: int, block: int, names: Sequence[str]) -> list[tuple[int, int]]:
         index = self._indexes[number]
         if not self._files[number].remote or index["compressed"]:
             return []
-        chunks = [chunk for name in names for chunk in range(*index["chunks"][name])]
-        return chunk_ranges(self._metadata(number), range(*index["bounds"][block : block + 2]), chunks)
+        if "footer" in index:
+            groups = range(*index["bounds"][block : block + 2])
+            return chunk_ranges(self._metadata(number), groups, _leaves(index, names))
+        ranges = index["ranges"][index["ranges"][:, 0] == block, 1:]
+        return [(start, stop) for start, stop in [index["edges"][block : block + 2].tolist(), *ranges.tolist()]]
 
     def _metadata(self, number: int) -> Any:
-        return _parse_footer(_Footer(self._files[number].identity, self._indexes[number]["footer"]))
+        """Without row groups, if the footer is large."""
+        index = self._indexes[number]
+        if "footer" in index:
+            return _parse_footer(_Footer(self._files[number].identity, index["footer"]))
+        return parse_groups(bytes(index["before"]), bytes(index["after"]))
+
+
+def _leaves(index: Mapping[str, Any], names: Iterable[str]) -> list[int]:
+    return [leaf for name in names for leaf in range(*index["chunks"][name])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,10 +144,17 @@ def _uuids(metadata: Any) -> list[bool]:
 
 
 def _read_groups(
-    file: File, metadata: Any, groups: Sequence[int], names: Sequence[str], ranges: Sequence[tuple[int, int]]
+    file: File,
+    metadata: Any,
+    groups: Sequence[int],
+    names: Sequence[str],
+    ranges: Sequence[tuple[int, int]],
+    skipped: int = 0,
 ) -> Any:
+    """`metadata` lacks the file's first `skipped` row groups."""
     with unchanged([file]), copying_file(file, ranges) as stream:
-        _check_size(file, groups[0], sum(_repeated_bytes(stream, metadata, group, names) for group in groups))
+        repeated = sum(_repeated_bytes(stream, metadata, group, names) for group in groups)
+        _check_size(file, skipped + groups[0], repeated)
         reader = pq.ParquetFile(stream, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
         table = read_table(reader, groups, names)
         return (
@@ -160,11 +193,40 @@ def _check_size(file: File, group: int, size: int) -> None:
         )
 
 
+def _migrate_or_index(stored: File, settings: str) -> dict[str, Any]:
+    """Format 1 differs only in keeping every footer whole."""
+    for kind in ("parquet1-revised", "parquet1"):
+        if (index := _cache.lookup(kind, (stored, settings))) is not None and "logical" in index:
+            footer = RawFooter(bytes(index.pop("footer")))
+            file = decompress(stored) if index["compressed"] else stored
+            return index | _footer_parts(file, footer, parse_footer(footer.data), index)
+    return _index(stored, settings)
+
+
+def _footer_parts(file: File, footer: RawFooter, metadata: Any, index: Mapping[str, Any]) -> dict[str, Any]:
+    """A large footer's row groups stay in the file, where those of block b lie from `edges[b]` to `edges[b + 1]`.
+
+    `before` and `after` are the rest of it. `ranges` has the block, start and stop of what to read ahead.
+    """
+    if len(footer.data) <= _WHOLE_FOOTER_BYTES:
+        return {"footer": np.frombuffer(footer.data, np.uint8)}
+    blocks = itertools.starmap(range, itertools.pairwise(index["bounds"])) if file.remote else ()
+    leaves = _leaves(index, index["chunks"])
+    ranges = [(block, *span) for block, groups in enumerate(blocks) for span in chunk_ranges(metadata, groups, leaves)]
+    before, after = footer.frame()
+    return {
+        "before": np.frombuffer(before, np.uint8),
+        "after": np.frombuffer(after, np.uint8),
+        "edges": file.size - len(footer.data) + footer.group_edges[index["bounds"]],
+        "ranges": np.array(ranges, np.int64).reshape(-1, 3),
+    }
+
+
 def _index(stored: File, settings: str) -> dict[str, Any]:
     file = decompress(stored)
-    footer = read_footer(file, functools.partial(read_through, file))
+    footer = RawFooter(read_footer(file, functools.partial(read_through, file)))
     with blame_file(file, "is a damaged Parquet file"):
-        metadata = _parse_footer(_Footer(stored.identity, footer))
+        metadata = parse_footer(footer.data)
         schema = metadata.schema.to_arrow_schema()
         types = schema_types(file, schema, json.loads(settings)["columns"])
         logical = schema_logicals(schema, types, _uuids(metadata))
@@ -181,12 +243,13 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
             _check_size(file, number, asked_sizes[-1])
             for name, column in types.items():
                 if group.num_rows and depends_on_values(column):
-                    own = parts[slice(*chunks[name])]
-                    types[name] = _from_statistics(column, schema.field(name).type, iter(own)) or _from_values(
+                    levels = functools.partial(footer.definition_levels, number)
+                    own = ((parts[leaf], functools.partial(levels, leaf)) for leaf in range(*chunks[name]))
+                    types[name] = _from_statistics(column, schema.field(name).type, own) or _from_values(
                         column, file, metadata, number, name, range(*chunks[name])
                     )
     bounds = block_bounds(sizes)
-    return {
+    index = {
         "names": schema.names,
         "types": {name: column.dump() for name, column in types.items()},
         "block_rows": [sum(rows[start:stop]) for start, stop in itertools.pairwise(bounds)],
@@ -197,11 +260,12 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
         "compressed": file is not stored,
         "logical": logical,
         "features": schema_notes(schema),
-        "footer": np.frombuffer(footer, np.uint8),
     }
+    with blame_file(file, "is a damaged Parquet file"):
+        return index | _footer_parts(file, footer, metadata, index)
 
 
-def _from_statistics(column: Type, arrow: Any, chunks: Iterator[Any]) -> Type | None:
+def _from_statistics(column: Type, arrow: Any, chunks: Iterator[tuple[Any, Callable[[], list[int]]]]) -> Type | None:
     """`column`, with what a row group's statistics say about missing and huge values; `None` if they leave it open."""
     arrow = plain_type(arrow)
     if not depends_on_values(column):
@@ -215,18 +279,25 @@ def _from_statistics(column: Type, arrow: Any, chunks: Iterator[Any]) -> Type | 
             fields[name] = known
         return Type("record", fields=fields)
 
-    number, statistics = column.item or column, next(chunks).statistics
-    if number.kind == "null":
+    chunk, levels = next(chunks)
+    number, statistics = column.item or column, chunk.statistics
+    if number.kind == "null" or statistics is None or not statistics.has_null_count:
         return None
-    # A list's count of nulls takes in empty lists, so it proves something only if it is zero.
-    if statistics is None or not statistics.has_null_count or (column.item and statistics.null_count):
-        return None
+    missing = statistics.null_count
+    # A list's count of nulls takes in empty lists. A null item is what has the last definition level but one.
+    if column.item and missing:
+        if not arrow.value_field.nullable:
+            missing = 0
+        elif len(counts := levels()) > 2 and (sum(counts[:-1]), sum(counts)) == (missing, chunk.num_values):
+            missing = counts[-2]
+        else:
+            return None
     huge = number.huge
     if number.name in ("int64", "uint64") and statistics.num_values:
         if not statistics.has_min_max:
             return None
         huge = huge or is_huge(statistics.min, statistics.max)
-    number = Type(number.kind, number.name, number.missing or statistics.null_count > 0, huge)
+    number = Type(number.kind, number.name, number.missing or missing > 0, huge)
     return Type("list", item=number) if column.item else number
 
 

@@ -84,7 +84,8 @@ class TableSource(Source):
     """
 
     releases_gil = True
-    index_kind: ClassVar[str]
+    index_kind: ClassVar[str]  # also in the keys of all that is worked out from the rows
+    entry_kind: ClassVar[str | None] = None  # of the indexes themselves, where their format has changed since
     indexing_holds_gil: ClassVar[bool] = False
     indexing_reads_all: ClassVar[bool] = True
 
@@ -95,7 +96,8 @@ class TableSource(Source):
         self._files = list(files)
         self._asked = column_names(columns)
         self._settings = json.dumps({"columns": self._asked, **settings})
-        for kind in (self.index_kind, f"{self.index_kind}-revised"):
+        entry_kind = self.entry_kind or self.index_kind
+        for kind in (entry_kind, f"{entry_kind}-revised"):
             self._indexes = index_files(
                 kind,
                 build,
