@@ -114,6 +114,7 @@ def test_nodes_that_do_not_see_each_others_locks_publish_whole_entries(start, pa
     assert copy.read_bytes() == gzip.decompress(packed.read_bytes())
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("locks", ["node", "none"])
 def test_a_node_waits_for_anothers_index_though_it_cannot_see_its_lock(start, packed, tmp_path, locks):
     shared = {"LOCKS": locks, "MOUNT": tmp_path / "shared", "FEEDLINE_SHARED_INDEXES": tmp_path / "shared"}
@@ -142,6 +143,7 @@ def test_a_suspended_builder_is_named_and_then_passed_over(start, packed, cache_
     assert not list(cache_dir.glob("*/drafts/*"))
 
 
+@pytest.mark.heavy
 def test_a_slow_builder_keeps_its_claim_fresh(start, packed, cache_dir):
     builder = start(DECOMPRESSES, packed, "pause", 60)
     assert builder.stdout.readline() == "halfway\n"
@@ -180,16 +182,9 @@ def test_a_job_suspended_while_it_fetches_or_evicts_is_passed_over(start, tmp_pa
     assert not list(cache_dir.glob("*/drafts/*"))
 
 
-EVICTS = """
-import sys, feedline as fl
-from feedline.cli._main import main
-main(["cache", "clear"])
-"""
-
-
 def test_on_nfs_a_mapped_index_is_never_evicted(start, tmp_path, cache_dir):
     data = fl.read_tar(write_tar(tmp_path / "a.tar", numbered(2000, size=1)))
-    finish(start(EVICTS, LOCKS="nfs"))
+    finish(start("from feedline.cli._main import main; main(['cache', 'clear'])", LOCKS="nfs"))
     assert [path.suffix for path in cache_dir.glob("*/??/*")] == [".tars1"]
     assert data[1999]["cls"] == 1999
 
@@ -202,7 +197,7 @@ with fl.Loader(data, 16, collate=list, workers=2, backend="process") as loader:
 """
 
 
-@pytest.mark.parametrize("home", ["without locks", "read-only"])
+@pytest.mark.parametrize("home", ["without locks", pytest.param("read-only", marks=pytest.mark.heavy)])
 def test_a_home_that_cannot_hold_the_cache_gives_way_to_a_scratch_folder(start, tmp_path, home):
     (folder := tmp_path / "shards").mkdir()
     write_tar(folder / "a.tar", numbered(100, size=5000))
@@ -224,6 +219,7 @@ def read_only_cache():
     return prefix
 
 
+@pytest.mark.heavy
 def test_what_a_read_only_cache_holds_is_still_used(start, tmp_path):
     (folder := tmp_path / "shards").mkdir()
     write_tar(folder / "a.tar", numbered(100, size=5000))
@@ -278,7 +274,7 @@ def test_without_room_for_the_indexes_opening_fetches_the_data_once(tmp_path, mo
 
 
 @pytest.mark.filterwarnings("ignore:feedline goes on without caching")
-@pytest.mark.parametrize("kind", ["tar", "jsonl"])
+@pytest.mark.parametrize("kind", ["tar", pytest.param("jsonl", marks=pytest.mark.heavy)])
 def test_without_a_cache_workers_get_the_index_and_do_not_build_it(tmp_path, monkeypatch, kind):
     monkeypatch.setenv("FEEDLINE_CACHE_SIZE", "0")
     if kind == "tar":
@@ -304,6 +300,7 @@ def epoch_warnings(data, **options):
     return [str(warning.message) for warning in caught]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("suffix", "backend"), [("tar", "process"), ("tgz", "thread")])
 def test_a_cache_too_small_for_the_order_gets_one_warning_with_the_remedy(tmp_path, monkeypatch, suffix, backend):
     for shard in range(8):

@@ -20,6 +20,7 @@ from feedline.storage._walk import walk, walk_archive
 from feedline.storage._zip import Inside
 
 _MAX_SUMMED_FILES = 4096
+_OF_ONE_OPENING = ("left_out", "orphans", "marks", "began")
 # Media that a reader may be unable to decode.
 _KINDRED = {
     "images": (
@@ -45,16 +46,19 @@ def list_folder(
     """`inside` is where `root` leads if that is in an archive. `left_out` and `orphans` are warnings, or empty.
 
     The arrays have the samples' files and then any sidecars. `samples` is a digest of the first, and `contents` of all.
+    `marks` has the mark of each folder, or is `None` if one has none.
     """
     if not inside and not is_url(root) and os.path.isfile(root):
         raise SourceError(f"{root} is a file, and no zip archive; give the folder that holds the {what}")
     text, sizes, stamps, inodes = bytearray(), bytearray(), bytearray(), bytearray()
     counts: dict[str, int] = {}
+    marks: dict[str, int | None] = {}
     seekable, chooser = True, Chooser(suffixes, _KINDRED[what])
     sidecars = SidecarTable(sidecar_suffixes, chooser.takes)
     wanted = (lambda name: sidecars.takes(name) or chooser(name)) if sidecar_suffixes else chooser
     with Progress(f"listing {redact(root)}", None) as progress:
         for folder in walk_archive(root, inside, wanted) if inside else walk(root, options, wanted):
+            marks[folder.path] = folder.mark
             if sidecar_suffixes:
                 folder = sidecars.split_off(folder)
             top = folder.path.partition("/")[0]
@@ -103,6 +107,7 @@ def list_folder(
         "left_out": left_out,
         "orphans": sidecars.describe_orphans(),
         "seekable": seekable,
+        "marks": None if None in marks.values() else marks,
         "samples": samples,
         "contents": contents,
         "key": digest(contents.encode(), stamps),
@@ -114,8 +119,9 @@ def _names_in(text: bytearray) -> Iterator[str]:
         yield os.fsdecode(bytes(name[0]))
 
 
-def with_checksums(root: str, table: dict[str, Any]) -> dict[str, Any]:
+def to_entry(root: str, table: dict[str, Any]) -> dict[str, Any]:
     """A small local folder gets `checksums`, by which its files are known again if their times change."""
+    table = {name: value for name, value in table.items() if name not in _OF_ONE_OPENING}
     sizes = table["sizes"]
     if not 0 < len(table["inodes"]) <= _MAX_SUMMED_FILES or sizes.sum() > WITNESS_BYTES:
         return table
@@ -132,7 +138,7 @@ def total_checksum(table: Mapping[str, Any]) -> str | None:
 
 def list_again(list_files: Callable[[], dict[str, Any]], root: str, first: Mapping[str, Any]) -> dict[str, Any]:
     """For a process whose cache lacks the table. `first` has the `contents`, `key`, `checksum` and `host` of that."""
-    table = with_checksums(root, list_files())
+    table = to_entry(root, list_files())
     touched = table["key"] != first["key"]
     differs = is_url(root) or first["checksum"] not in (None, total_checksum(table))
     if table["contents"] != first["contents"] or (touched and differs):

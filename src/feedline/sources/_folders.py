@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from feedline._native import files as native
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._types import Ids
 from feedline.sources._class_map import canonical, read_class_map
-from feedline.sources._folder_table import digest, list_again, list_folder, total_checksum, with_checksums
+from feedline.sources._folder_table import digest, list_again, list_folder, to_entry, total_checksum
 from feedline.sources._read_file import read_local
+from feedline.sources._shared_listing import TABLE_KIND, SharedListing
 from feedline.sources._sidecars import MISSING, expected_name
 from feedline.storage._file import File
 from feedline.storage._index import CachedIndex
@@ -57,28 +59,41 @@ class Listing:
         self._archive = inside.archive if inside else None
         self.remote = is_url(self._root) or inside is not None  # as `File.remote`
         list_files = functools.partial(list_folder, self._root, inside, endings, self._options, what, sidecars)
-        table = list_files()
+        self._opened = time.time()
+        shared = SharedListing(self._root, self._options, (endings, what, sidecars), list_files)
+        table = list_files() if inside else shared.open()
+        # A remote file is read in the version that was listed, but a local one as it is now.
+        self._is_borrowed = not self.remote and table["began"] < self._opened
+        self._to_confirm = shared if self._is_borrowed else None
         self._seekable = table["seekable"]
         self._count = sum(table["counts"])
         self.total_bytes = int(table["sizes"][: self._count].sum())
         self._firsts = np.cumsum([0, *table["counts"][:-1]])
         self.classes, self._labels = self._classify(table["tops"], table["counts"], label_of)
-        warn(table.pop("left_out"))
-        if orphans := table.pop("orphans"):
+        warn(table["left_out"])
+        if orphans := table["orphans"]:
             warn(f"{redact(self._root)}: {orphans}")
         self._warn(table["strays"], table["empty"] if label_of is None else [])
         # Sidecars are no part of it, so that a run resumes after a caption was mended.
         self.fingerprint = digest(table["samples"].encode(), b"" if self._labels is None else self._labels.tobytes())
-        self.version = [self.fingerprint, table["key"]]
+        self._keys = [table["key"]]
         self._first = {"contents": table["contents"], "key": table["key"], "host": this_host()}
         again = functools.partial(list_again, list_files, self._root, self._first)
-        self._index = CachedIndex("listing1", [table["key"]], again, shared=False)
-        self._first["checksum"] = total_checksum(self._index.open(lambda: with_checksums(self._root, table)))
+        self._index = CachedIndex(TABLE_KIND, [table["key"]], again)
+        self._first["checksum"] = total_checksum(self._index.open(lambda: to_entry(self._root, table)))
         for number, suffix in enumerate(sidecars):
             self._warn_of_missing(np.flatnonzero(table["sidecars"][:, number] == MISSING), suffix)
 
     def __len__(self) -> int:
         return self._count
+
+    @property
+    def version(self) -> list[Any]:
+        """Names cached results, so it must show a file that was rewritten after another rank had listed it."""
+        if self._to_confirm is not None and (key := self._to_confirm.list_after(self._opened)["key"]) not in self._keys:
+            self._keys.append(key)
+        self._to_confirm = None
+        return [self.fingerprint, *self._keys]
 
     def names(self, ids: Ids) -> list[str]:
         table = self._index.open()
@@ -129,6 +144,8 @@ class Listing:
             message = f"{path} has another size than when its folder was opened, and is read as it is now"
             effect = "; a state saved in this run will not fit the folder" * (index < self._count)
             current().warn("file resized", message + effect)
+        elif self._is_borrowed and os.stat(path).st_ctime < self._opened:
+            return  # rewritten after another rank listed it, and before this one opened the folder
         elif "checksums" in table:
             if native.checksum(data, 0) != int(table["checksums"][index]):
                 raise changed(path)

@@ -227,9 +227,11 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
     footer = RawFooter(read_footer(file, functools.partial(read_through, file)))
     with blame_file(file, "is a damaged Parquet file"):
         metadata = parse_footer(footer.data)
-        schema = metadata.schema.to_arrow_schema()
+        # Asking metadata for its schema makes a cycle of references, which would keep all of it until a collection.
+        outline = footer.parse(range(0))
+        schema = outline.schema.to_arrow_schema()
         types = schema_types(file, schema, json.loads(settings)["columns"])
-        logical = schema_logicals(schema, types, _uuids(metadata))
+        logical = schema_logicals(schema, types, _uuids(outline))
         chunks = {name: [span.start, span.stop] for name, span in chunks_of(schema).items() if name in types}
 
         rows, sizes, asked_sizes = [], [], []
@@ -246,7 +248,7 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
                     levels = functools.partial(footer.definition_levels, number)
                     own = ((parts[leaf], functools.partial(levels, leaf)) for leaf in range(*chunks[name]))
                     types[name] = _from_statistics(column, schema.field(name).type, own) or _from_values(
-                        column, file, metadata, number, name, range(*chunks[name])
+                        column, file, footer, number, name, range(*chunks[name])
                     )
     bounds = block_bounds(sizes)
     index = {
@@ -301,8 +303,9 @@ def _from_statistics(column: Type, arrow: Any, chunks: Iterator[tuple[Any, Calla
     return Type("list", item=number) if column.item else number
 
 
-def _from_values(column: Type, file: File, metadata: Any, group: int, name: str, chunks: Sequence[int]) -> Type:
-    for array in _read_groups(file, metadata, [group], [name], chunk_ranges(metadata, [group], chunks))[0].chunks:
+def _from_values(column: Type, file: File, footer: RawFooter, group: int, name: str, chunks: Sequence[int]) -> Type:
+    metadata = footer.parse(range(group, group + 1))
+    for array in _read_groups(file, metadata, [0], [name], chunk_ranges(metadata, [0], chunks), group)[0].chunks:
         column = observed_type(array, column)
     return column
 

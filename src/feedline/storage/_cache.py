@@ -17,6 +17,7 @@ from feedline.storage._urls import is_url
 from feedline.storage._versions import check_descriptor, check_path, checksum_of, this_host
 
 Key: TypeAlias = Sequence[Any]  # strings, numbers, files and other values with a stable `repr`
+_Accepts: TypeAlias = Callable[[Mapping[str, Any]], bool]
 
 # Plain files are too large to sum at each use. They get this modification time, which any later write replaces.
 _SEALED = 1_000_000_000
@@ -28,18 +29,26 @@ _COMPARED_IN_FULL = 16 << 20
 _REPLAYED_BYTES = 32 << 20
 
 
-def arrays(kind: str, key: Key, build: Callable[[], Mapping[str, Any]], *, shared: bool = True) -> dict[str, Any]:
+def arrays(
+    kind: str,
+    key: Key,
+    build: Callable[[], Mapping[str, Any]],
+    *,
+    shared: bool = True,
+    accepts: _Accepts = lambda values: True,
+) -> dict[str, Any]:
     """What `build()` returns, with its arrays mapped from the cache and read-only.
 
     `kind` names the format and its version. `shared` entries are indexes, which go to the cluster's common folder where
     there is one. If the cache has no room the values stay in memory; a `build` of large ones may then run again.
+    An entry that `accepts` refuses is replaced, so it must have no arrays: another machine might have them mapped.
     """
     places = _places(kind, key, shared)
-    if (found := _first(places)) is not None:
+    if (found := _first(places, accepts)) is not None:
         return found
     _check_files(key)
     try:
-        return _make(places, build, functools.partial(_check_files, key))
+        return _make(places, build, functools.partial(_check_files, key), accepts)
     except Exception:
         _check_files(key)  # a file that changed under `build` would be blamed as damaged
         raise
@@ -53,7 +62,10 @@ def _check_files(key: Key) -> None:
 
 
 def _make(
-    places: list[tuple[Store, str]], build: Callable[[], Mapping[str, Any]], check: Callable[[], None]
+    places: list[tuple[Store, str]],
+    build: Callable[[], Mapping[str, Any]],
+    check: Callable[[], None],
+    accepts: _Accepts,
 ) -> dict[str, Any]:
     values: Mapping[str, Any] | None = None
 
@@ -66,7 +78,7 @@ def _make(
     for store, name in places:
         try:
             with _draft(store, name) as draft:
-                if (found := _entry.read(store.path(name))) is None:
+                if (found := _entry.read(store.path(name))) is None or not accepts(found):
                     _entry.write(draft, from_the_start(), check)
                     found = _entry.read(store.path(name), checked=False)
             if found is not None:
@@ -184,9 +196,9 @@ def _places(kind: str, key: Key, shared: bool) -> list[tuple[Store, str]]:
     return [local] if common is None else [(common, entry_name(kind, key, portable=True)), local]
 
 
-def _first(places: list[tuple[Store, str]]) -> dict[str, Any] | None:
+def _first(places: list[tuple[Store, str]], accepts: _Accepts = lambda values: True) -> dict[str, Any] | None:
     paths = (path for store, name in places for path in store.paths(name))
-    return next((found for path in paths if (found := _entry.read(path)) is not None), None)
+    return next((found for path in paths if (found := _entry.read(path)) is not None and accepts(found)), None)
 
 
 def _portable(file: File) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ from feedline._native import files as native
 from feedline._ordered_map import ordered_map
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
-from feedline.storage._file import File, Missing, local_stamp
+from feedline.storage._file import File, Missing, local_stamp, stamp_of
 from feedline.storage._read import local_error
 from feedline.storage._urls import child, is_junk, is_url, redact
 from feedline.storage._zip import Archive, Archives, Inside
 
 MANY_NAMES = 512  # from here on, a stream asks for a remote file's size only when it opens the file
 _THREADS = 8
+_FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
 _sizes_optional = contextvars.ContextVar("sizes_optional", default=False)
 
 
@@ -43,6 +45,7 @@ class Folder(NamedTuple):
     archive: Archive | None = None
     inodes: bytes = b""  # of local files, as int64
     broken_links: Sequence[str] = ()  # those without a suffix, which may have led to folders
+    mark: int | None = None  # of a local folder, if any later change to its names is sure to alter its `folder_mark`
 
     def files(self, root: str, options: Mapping[str, Any]) -> list[File]:
         urls = [child(root, self.path + name) for name in self.names]
@@ -109,6 +112,7 @@ def _walk_local(root: str, wanted: Callable[[str], bool], depth: int | None) -> 
     from concurrent.futures import ThreadPoolExecutor
 
     def list_folder(path: str) -> tuple[Folder, list[str]]:
+        mark = folder_mark(f"{root}/{path}", settled=True)
         try:
             text, numbers, inodes = native.list_folder(os.fsencode(f"{root}/{path}"))
         except OSError as error:
@@ -126,6 +130,7 @@ def _walk_local(root: str, wanted: Callable[[str], bool], depth: int | None) -> 
             local_stamp(table[:, 1], table[:, 2]),
             inodes=np.frombuffer(inodes, np.int64)[keep].tobytes(),
             broken_links=broken,
+            mark=None if broken else mark,
         )
         return folder, inner if depth is None or path.count("/") + 1 < depth else []
 
@@ -143,6 +148,36 @@ def _walk_local(root: str, wanted: Callable[[str], bool], depth: int | None) -> 
     with ThreadPoolExecutor(_THREADS, "feedline-list") as pool:
         for future in ordered_map(lambda path: pool.submit(tree, path, start), subfolders, ahead=2 * _THREADS):
             yield from sorted(future.result(), key=lambda folder: _order(folder.path))
+
+
+def folder_mark(path: str, *, settled: bool = False) -> int | None:
+    """Changes when a name in the folder is added, removed or replaced; `None` if it cannot be read.
+
+    With `settled`, also `None` if the folder changed so lately that its clock might not show a further change.
+    """
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)  # opening makes NFS ask its server, which `stat` need not
+        try:
+            status = os.fstat(fd)
+        finally:
+            os.close(fd)
+    except OSError:
+        return None
+    tick = _FINE_TICK_SECONDS if status.st_ctime_ns % 10**9 else _COARSE_TICK_SECONDS
+    if settled and time.time() - status.st_ctime < tick:
+        return None
+    return stamp_of((status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def are_unchanged(root: str, marks: Mapping[str, int]) -> bool:
+    """Whether these folders below `root` still have their marks."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def check(paths: list[str]) -> bool:
+        return all(folder_mark(f"{root}/{path}") == marks[path] for path in paths)
+
+    with ThreadPoolExecutor(_THREADS, "feedline-list") as pool:
+        return all(pool.map(check, [list(marks)[start::_THREADS] for start in range(_THREADS)]))
 
 
 def _place(path: str) -> tuple[int, int]:

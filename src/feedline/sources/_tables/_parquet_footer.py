@@ -40,6 +40,11 @@ class RawFooter:
         start, stop = self._list
         return self.data[:start], self.data[stop:-_ENDING_BYTES]
 
+    def parse(self, groups: range) -> Any:
+        """The metadata of a file that had only these row groups."""
+        start, stop = self.group_edges[[groups.start, groups.stop]].tolist()
+        return parse_groups(*self.frame(), self.data[start:stop], len(groups))
+
     def definition_levels(self, group: int, leaf: int) -> list[int]:
         """How many of a column chunk's values have each definition level; empty if the writer did not say."""
         columns = self._field(int(self.group_edges[group]), _COLUMNS)
