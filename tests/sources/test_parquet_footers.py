@@ -59,7 +59,7 @@ def test_an_index_of_the_first_format_is_taken_over_without_reading_the_file(tmp
     with serve_http(tmp_path) as server:
         with monkeypatch.context() as patch:
             patch.setattr(_parquet.ParquetSource, "entry_kind", None)
-            patch.setattr(_parquet, "_WHOLE_FOOTER_BYTES", footer + 8)
+            patch.setattr("feedline.sources._tables._parquet_footer._WHOLE_FOOTER_BYTES", footer + 8)
             fl.read_parquet(f"{server.url}/a.parquet")
         monkeypatch.setattr(_parquet, "_index", lambda *arguments: pytest.fail("indexed again"))
         assert fl.read_parquet(f"{server.url}/a.parquet")[599]["n5"] == 5 * 599

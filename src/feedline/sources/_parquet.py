@@ -4,10 +4,9 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow.parquet as pq
 
 from feedline._checks import check_flag
@@ -19,16 +18,13 @@ from feedline.sources._streamed._shards import stream_table
 from feedline.sources._tables._column_buffers import (
     depends_on_values,
     expanded_bytes,
-    is_huge,
     observed_type,
-    plain_type,
 )
 from feedline.sources._tables._columnar import ColumnarSource
 from feedline.sources._tables._open import open_table
 from feedline.sources._tables._parquet_file import (
     chunk_ranges,
     chunks_of,
-    count_chunks,
     decoded_bytes,
     has_int96,
     parse_footer,
@@ -36,7 +32,7 @@ from feedline.sources._tables._parquet_file import (
     read_table,
     unwrap_times,
 )
-from feedline.sources._tables._parquet_footer import RawFooter, parse_groups
+from feedline.sources._tables._parquet_footer import RawFooter, footer_parts, from_statistics, leaves_of, parse_groups
 from feedline.sources._tables._ranges import copying_file, unchanged
 from feedline.sources._tables._schema import blame_file, schema_logicals, schema_notes, schema_types
 from feedline.sources._tables._source import block_bounds
@@ -51,8 +47,6 @@ MAX_ROW_GROUP_BYTES = 16 << 30
 
 # Strings that take less room than this, on average, are mostly numbers in a dictionary.
 _REPEATING_VALUE_BYTES = 16
-# Up to this size, keeping a footer costs less than reading a part of it for each block.
-_WHOLE_FOOTER_BYTES = 1 << 16
 
 
 def read_parquet(
@@ -74,7 +68,7 @@ def read_parquet(
 
 
 class ParquetSource(ColumnarSource):
-    """An index has a small `footer` whole. Of a large one it has what `_footer_parts` lists."""
+    """An index has a small `footer` whole. Of a large one it has what `footer_parts` lists."""
 
     index_kind = "parquet1"
     entry_kind = "parquet2"
@@ -103,7 +97,7 @@ class ParquetSource(ColumnarSource):
             [described] = read_ranges(file, [start], [stop], exact=True)
             metadata = parse_groups(bytes(index["before"]), bytes(index["after"]), described, len(groups))
             groups, skipped = range(len(groups)), groups[0]
-        ranges = chunk_ranges(metadata, groups, _leaves(index, names)) if file.remote else []
+        ranges = chunk_ranges(metadata, groups, leaves_of(index, names)) if file.remote else []
         return _read_groups(file, metadata, groups, names, ranges, skipped)
 
     def _ranges(self, number: int, block: int, names: Sequence[str]) -> list[tuple[int, int]]:
@@ -112,7 +106,7 @@ class ParquetSource(ColumnarSource):
             return []
         if "footer" in index:
             groups = range(*index["bounds"][block : block + 2])
-            return chunk_ranges(self._metadata(number), groups, _leaves(index, names))
+            return chunk_ranges(self._metadata(number), groups, leaves_of(index, names))
         ranges = index["ranges"][index["ranges"][:, 0] == block, 1:]
         return [(start, stop) for start, stop in [index["edges"][block : block + 2].tolist(), *ranges.tolist()]]
 
@@ -122,10 +116,6 @@ class ParquetSource(ColumnarSource):
         if "footer" in index:
             return _parse_footer(_Footer(self._files[number].identity, index["footer"]))
         return parse_groups(bytes(index["before"]), bytes(index["after"]))
-
-
-def _leaves(index: Mapping[str, Any], names: Iterable[str]) -> list[int]:
-    return [leaf for name in names for leaf in range(*index["chunks"][name])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,27 +189,8 @@ def _migrate_or_index(stored: File, settings: str) -> dict[str, Any]:
         if (index := _cache.lookup(kind, (stored, settings))) is not None and "logical" in index:
             footer = RawFooter(bytes(index.pop("footer")))
             file = decompress(stored) if index["compressed"] else stored
-            return index | _footer_parts(file, footer, parse_footer(footer.data), index)
+            return index | footer_parts(file, footer, parse_footer(footer.data), index)
     return _index(stored, settings)
-
-
-def _footer_parts(file: File, footer: RawFooter, metadata: Any, index: Mapping[str, Any]) -> dict[str, Any]:
-    """A large footer's row groups stay in the file, where those of block b lie from `edges[b]` to `edges[b + 1]`.
-
-    `before` and `after` are the rest of it. `ranges` has the block, start and stop of what to read ahead.
-    """
-    if len(footer.data) <= _WHOLE_FOOTER_BYTES:
-        return {"footer": np.frombuffer(footer.data, np.uint8)}
-    blocks = itertools.starmap(range, itertools.pairwise(index["bounds"])) if file.remote else ()
-    leaves = _leaves(index, index["chunks"])
-    ranges = [(block, *span) for block, groups in enumerate(blocks) for span in chunk_ranges(metadata, groups, leaves)]
-    before, after = footer.frame()
-    return {
-        "before": np.frombuffer(before, np.uint8),
-        "after": np.frombuffer(after, np.uint8),
-        "edges": file.size - len(footer.data) + footer.group_edges[index["bounds"]],
-        "ranges": np.array(ranges, np.int64).reshape(-1, 3),
-    }
 
 
 def _index(stored: File, settings: str) -> dict[str, Any]:
@@ -228,7 +199,7 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
     with blame_file(file, "is a damaged Parquet file"):
         metadata = parse_footer(footer.data)
         # Asking metadata for its schema makes a cycle of references, which would keep all of it until a collection.
-        outline = footer.parse(range(0))
+        outline = metadata if footer.is_small else footer.parse(range(0))
         schema = outline.schema.to_arrow_schema()
         types = schema_types(file, schema, json.loads(settings)["columns"])
         logical = schema_logicals(schema, types, _uuids(outline))
@@ -247,7 +218,7 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
                 if group.num_rows and depends_on_values(column):
                     levels = functools.partial(footer.definition_levels, number)
                     own = ((parts[leaf], functools.partial(levels, leaf)) for leaf in range(*chunks[name]))
-                    types[name] = _from_statistics(column, schema.field(name).type, own) or _from_values(
+                    types[name] = from_statistics(column, schema.field(name).type, own) or _from_values(
                         column, file, footer, number, name, range(*chunks[name])
                     )
     bounds = block_bounds(sizes)
@@ -264,43 +235,7 @@ def _index(stored: File, settings: str) -> dict[str, Any]:
         "features": schema_notes(schema),
     }
     with blame_file(file, "is a damaged Parquet file"):
-        return index | _footer_parts(file, footer, metadata, index)
-
-
-def _from_statistics(column: Type, arrow: Any, chunks: Iterator[tuple[Any, Callable[[], list[int]]]]) -> Type | None:
-    """`column`, with what a row group's statistics say about missing and huge values; `None` if they leave it open."""
-    arrow = plain_type(arrow)
-    if not depends_on_values(column):
-        list(itertools.islice(chunks, count_chunks(arrow)))
-        return column
-    if column.kind == "record":
-        fields = {}
-        for name, part in column.fields.items():
-            if (known := _from_statistics(part, arrow.field(name).type, chunks)) is None:
-                return None
-            fields[name] = known
-        return Type("record", fields=fields)
-
-    chunk, levels = next(chunks)
-    number, statistics = column.item or column, chunk.statistics
-    if number.kind == "null" or statistics is None or not statistics.has_null_count:
-        return None
-    missing = statistics.null_count
-    # A list's count of nulls takes in empty lists. A null item is what has the last definition level but one.
-    if column.item and missing:
-        if not arrow.value_field.nullable:
-            missing = 0
-        elif len(counts := levels()) > 2 and (sum(counts[:-1]), sum(counts)) == (missing, chunk.num_values):
-            missing = counts[-2]
-        else:
-            return None
-    huge = number.huge
-    if number.name in ("int64", "uint64") and statistics.num_values:
-        if not statistics.has_min_max:
-            return None
-        huge = huge or is_huge(statistics.min, statistics.max)
-    number = Type(number.kind, number.name, number.missing or missing > 0, huge)
-    return Type("list", item=number) if column.item else number
+        return index | footer_parts(file, footer, metadata, index)
 
 
 def _from_values(column: Type, file: File, footer: RawFooter, group: int, name: str, chunks: Sequence[int]) -> Type:

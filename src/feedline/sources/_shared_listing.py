@@ -18,6 +18,7 @@ from feedline.storage import _cache
 from feedline.storage._file import File
 from feedline.storage._mounts import mount_of
 from feedline.storage._urls import is_url
+from feedline.storage._versions import this_host
 from feedline.storage._walk import are_unchanged, folder_mark
 
 TABLE_KIND = "listing1"
@@ -56,16 +57,17 @@ class SharedListing:
 
     def _take_or_list(self, earliest: float) -> dict[str, Any]:
         own: dict[str, Any] = {}
+        maker = [this_host(), os.getpid()]  # another of our threads may have begun before this one changed the folder
         asked, before = time.time(), _cache.lookup(_OFFER_KIND, self._key) or {}
 
         def make_offer() -> dict[str, Any]:
             own.update(self._list())
             _cache.arrays(TABLE_KIND, [own["key"]], lambda: to_entry(self._root, own))
             values = {name: value for name, value in own.items() if not isinstance(value, np.ndarray)}
-            return values | {"ended": time.time()}
+            return values | {"ended": time.time(), "maker": maker}
 
         def accepts(offer: Mapping[str, Any]) -> bool:
-            if offer["began"] <= earliest:
+            if offer["began"] <= earliest or offer["maker"] == maker:
                 return False
             # Where a change to the folder would not show, only a listing that ended during this call will do.
             if offer["marks"] is None:

@@ -33,7 +33,7 @@ class _Heartbeat:
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may close a draft at any point
         self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()  # one that an interrupt dropped must fall silent
         self._running: tuple[threading.Thread, threading.Event] | None = None
 
@@ -54,7 +54,8 @@ class _Heartbeat:
                 return
             (thread, stop), self._running = self._running, None
             stop.set()
-        thread.join()
+        if thread is not threading.current_thread():
+            thread.join()
 
     def _run(self, stop: threading.Event) -> None:
         while not stop.wait(_BEAT_SECONDS):

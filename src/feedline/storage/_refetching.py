@@ -51,7 +51,7 @@ def count_wanted(example: object, size: int, spans: int, *, ahead: bool = False)
             f"the cache is too small for this order: parts of {example} or other files are evicted before they are "
             f"used up, so a process has fetched or decompressed {size_text(meter.made)} to read about "
             f"{size_text(wanted)}. Raise FEEDLINE_CACHE_SIZE from {size_text(limit)}, with FEEDLINE_CACHE on a disk "
-            "that has the room; keep reads together with `shuffle(lanes=8, window=1)`; or pass stream=True"
+            "that has the room; keep reads together with few `lanes=` and `window=1` in `shuffle`; or pass stream=True"
         )
     if wanted > limit and meter.made <= _MAX_RATIO * wanted:  # or a sound past would hide a change for the worse
         meter.made, meter.repeats, meter.wanted = 0, 0, [0, 0]

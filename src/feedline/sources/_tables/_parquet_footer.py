@@ -1,14 +1,24 @@
-"""What pyarrow cannot do with a Parquet footer: take some of its row groups alone, and read their level histograms."""
+"""What an index takes from a Parquet footer.
+
+pyarrow can neither parse some row groups alone nor show their level histograms, so those are found in the raw bytes.
+"""
 
 import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from feedline._native import files as native
 from feedline.plan._types import Ids
-from feedline.sources._tables._parquet_file import parse_footer
+from feedline.sources._tables._column_buffers import depends_on_values, is_huge, plain_type
+from feedline.sources._tables._parquet_file import chunk_ranges, count_chunks, parse_footer
+from feedline.sources._tables._types import Type
+from feedline.storage._file import File
 
+# Up to this size, keeping a footer costs less than reading a part of it for each block.
+_WHOLE_FOOTER_BYTES = 1 << 16
 # Field numbers in parquet.thrift.
 _ROW_GROUPS = 4
 _COLUMNS = 1
@@ -22,6 +32,7 @@ class RawFooter:
 
     def __init__(self, data: bytes) -> None:
         self.data = data
+        self.is_small = len(data) <= _WHOLE_FOOTER_BYTES
 
     @functools.cached_property
     def _list(self) -> tuple[int, int]:
@@ -71,3 +82,62 @@ def parse_groups(before: bytes, after: bytes, groups: bytes = b"", count: int = 
     varint = bytes(count >> shift & 127 | 128 * (shift != shifts[-1]) for shift in shifts)
     body = b"".join([before, _LONG_LIST_OF_STRUCTS, varint, groups, after])
     return parse_footer(body + len(body).to_bytes(4, "little") + b"PAR1")
+
+
+def leaves_of(index: Mapping[str, Any], names: Iterable[str]) -> list[int]:
+    return [leaf for name in names for leaf in range(*index["chunks"][name])]
+
+
+def footer_parts(file: File, footer: RawFooter, metadata: Any, index: Mapping[str, Any]) -> dict[str, Any]:
+    """A large footer's row groups stay in the file, where those of block b lie from `edges[b]` to `edges[b + 1]`.
+
+    `before` and `after` are the rest of it. `ranges` has the block, start and stop of what to read ahead.
+    """
+    if footer.is_small:
+        return {"footer": np.frombuffer(footer.data, np.uint8)}
+    blocks = itertools.starmap(range, itertools.pairwise(index["bounds"])) if file.remote else ()
+    leaves = leaves_of(index, index["chunks"])
+    ranges = [(block, *span) for block, groups in enumerate(blocks) for span in chunk_ranges(metadata, groups, leaves)]
+    before, after = footer.frame()
+    return {
+        "before": np.frombuffer(before, np.uint8),
+        "after": np.frombuffer(after, np.uint8),
+        "edges": file.size - len(footer.data) + footer.group_edges[index["bounds"]],
+        "ranges": np.array(ranges, np.int64).reshape(-1, 3),
+    }
+
+
+def from_statistics(column: Type, arrow: Any, chunks: Iterator[tuple[Any, Callable[[], list[int]]]]) -> Type | None:
+    """`column`, with what a row group's statistics say about missing and huge values; `None` if they leave it open."""
+    arrow = plain_type(arrow)
+    if not depends_on_values(column):
+        list(itertools.islice(chunks, count_chunks(arrow)))
+        return column
+    if column.kind == "record":
+        fields = {}
+        for name, part in column.fields.items():
+            if (known := from_statistics(part, arrow.field(name).type, chunks)) is None:
+                return None
+            fields[name] = known
+        return Type("record", fields=fields)
+
+    chunk, levels = next(chunks)
+    number, statistics = column.item or column, chunk.statistics
+    if number.kind == "null" or statistics is None or not statistics.has_null_count:
+        return None
+    missing = statistics.null_count
+    # A list's count of nulls takes in empty lists. A null item is what has the last definition level but one.
+    if column.item and missing:
+        if not arrow.value_field.nullable:
+            missing = 0
+        elif len(counts := levels()) > 2 and (sum(counts[:-1]), sum(counts)) == (missing, chunk.num_values):
+            missing = counts[-2]
+        else:
+            return None
+    huge = number.huge
+    if number.name in ("int64", "uint64") and statistics.num_values:
+        if not statistics.has_min_max:
+            return None
+        huge = huge or is_huge(statistics.min, statistics.max)
+    number = Type(number.kind, number.name, number.missing or missing > 0, huge)
+    return Type("list", item=number) if column.item else number
