@@ -163,6 +163,7 @@ class _GcsHandler(_Handler):
         files = {str(path.relative_to(folder)): path.stat() for path in sorted(folder.rglob("*")) if path.is_file()}
         items = {
             name: {"bucket": "bucket", "name": name, "size": str(status.st_size), "generation": str(status.st_mtime_ns)}
+            | self.server.metadata
             for name, status in files.items()
         }
         if name and name not in files:
@@ -188,9 +189,10 @@ def serve_objects(folder):
     return running(server)
 
 
-def serve_gcs(folder):
+def serve_gcs(folder, **metadata):
     """A stand-in that serves `folder` as `gs://bucket`. Pass `.options` as `storage_options`."""
     server = HttpServer(folder)
+    server.metadata = metadata  # of each object
     server.RequestHandlerClass = _GcsHandler
     server.options = {"token": "anon", "endpoint_url": server.url}
     return running(server)
@@ -238,5 +240,20 @@ def serve_s3():
     with subprocess.Popen([sys.executable, "-c", _MOTO], **pipes) as process:
         try:
             yield S3Server(int(process.stdout.readline()))
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def serve_real_s3(folder):
+    """Yields the `storage_options` for rclone's S3 server, which checks signatures. Its buckets are subfolders."""
+    login = {"key": "dummy-access-key", "secret": "dummy-secret-key"}
+    command = ["rclone", "serve", "s3", folder, "--addr", "127.0.0.1:0", "--auth-key", ",".join(login.values())]
+    command += ["--config", "", "--dir-cache-time", "0s"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            address = next(filter(None, (re.search(r"http://127\.0\.0\.1:\d+", line) for line in process.stderr)))
+            threading.Thread(target=process.stderr.read, daemon=True).start()
+            yield login | {"endpoint_url": address[0]}
         finally:
             process.kill()

@@ -7,18 +7,30 @@ import os
 import re
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from tests.servers import running
+
 _API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
 _FILE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)")
 
 
 class Hub(http.server.ThreadingHTTPServer):
-    """Serves `folder/user/name/revision/...`. A repository whose name starts with "private" needs `token`."""
+    """Serves `folder/user/name/revision/...`. A repository whose name starts with "private" needs `token`.
+
+    Files from `large` bytes on are handed over to signed addresses at `cdn_url`, which `serve_cdn` sets.
+    """
+
+    request_queue_size = 512
 
     def __init__(self, folder, token):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.token = folder, token
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.sent = []  # each body of a file: its name and its size
+        self.asked = []  # each request's kind: "api", "resolve" or "cdn"
+        self.large = float("inf")
+        self.signature = 0  # addresses with another have expired
+        self.cdn_got_token = False
+        self.limited = {}  # by a request's number in `asked`, the headers of a 429
 
     def environment(self, home):
         """For a new process, so that no Hugging Face library has been imported before it is set."""
@@ -31,6 +43,13 @@ class Hub(http.server.ThreadingHTTPServer):
             "HF_HUB_DISABLE_XET": "1",
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         }
+
+    def serve_cdn(self):
+        """The same server behind another port."""
+        cdn = http.server.ThreadingHTTPServer(("127.0.0.1", 0), lambda request, peer, _: _Handler(request, peer, self))
+        cdn.socket.listen(512)
+        self.cdn_url = f"http://127.0.0.1:{cdn.server_port}"
+        return running(cdn)
 
 
 def _hash(text):
@@ -47,12 +66,20 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         address = urlsplit(self.path)
         body = self.rfile.read(int(self.headers["Content-Length"] or 0)).decode()
+        kind = "api" if address.path.startswith("/api/") else "cdn" if "Signature" in address.query else "resolve"
+        self.server.asked.append(kind)
+        if limit := self.server.limited.pop(len(self.server.asked) - 1, None):
+            return self._answer(429, limit)
+        if kind == "cdn":
+            self.server.cdn_got_token |= "Authorization" in self.headers
+            if address.query != f"Signature={self.server.signature}":
+                return self._answer(403)
         if not (match := _API.fullmatch(address.path) or _FILE.fullmatch(address.path)):
             return self._answer(404)
         name, action, revision, path = (unquote(part or "") for part in match.groups())
         repository = self.server.folder / name
         allowed = "/private" not in name or self.headers["Authorization"] == f"Bearer {self.server.token}"
-        if not (repository.is_dir() and allowed):
+        if not (repository.is_dir() and (allowed or kind == "cdn")):
             return self._answer(401, {"X-Error-Code": "RepoNotFound"})
         root = next((tree for tree in repository.iterdir() if (revision or "main") in (tree.name, _hash(tree))), None)
         if root is None:
@@ -70,6 +97,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if action == "tree" or not target.is_file():
             return self._answer(404, {"X-Error-Code": "EntryNotFound", **commit})
         data, headers = target.read_bytes(), {"ETag": f'"{_hash(target)}"', **commit}
+        if kind == "resolve" and len(data) >= self.server.large:
+            signed = f"{self.server.cdn_url}{address.path}?Signature={self.server.signature}"
+            linked = {"X-Linked-Etag": headers["ETag"], "X-Linked-Size": len(data)}
+            return self._answer(302, {"Location": signed, **linked, **commit})
         if asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or ""):
             start, stop = int(asked[1]), min(int(asked[2] or len(data)) + 1, len(data))
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"

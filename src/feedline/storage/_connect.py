@@ -8,9 +8,12 @@ from typing import Any
 from feedline._optional import require
 from feedline.errors import ConfigError
 from feedline.storage._file import stamp_of
+from feedline.storage._gcs import Gcs
 from feedline.storage._http import Http, open_session
+from feedline.storage._hub import Hub
+from feedline.storage._hub_cache import OfflineHub, is_offline
 from feedline.storage._obstore import NativeGcs, NativeHttp, NativeS3
-from feedline.storage._transports import S3, S3_CONNECTIONS, Gcs, Hub, Transport
+from feedline.storage._transports import S3, S3_CONNECTIONS, Transport
 from feedline.storage._urls import is_http, redact, scrub
 
 _EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "hf")}
@@ -65,6 +68,8 @@ def _connect(url: str, scheme: str, options: dict[str, Any], container: int | No
         options = {"get_client": open_session, "skip_instance_cache": True, **options}
     elif kind is S3:
         options["config_kwargs"] = {"max_pool_connections": S3_CONNECTIONS, **(options.get("config_kwargs") or {})}
+    elif kind is Hub and is_offline():
+        kind = OfflineHub
     elif container is not None:
         options["skip_instance_cache"] = True  # or fsspec would hand out the one that it made of an earlier version
     try:

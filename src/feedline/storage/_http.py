@@ -20,10 +20,10 @@ _ENCODED = re.compile(
 
 
 class HttpStatus(Exception):
-    def __init__(self, status: int, reason: str | None, retry_after: str | None = None) -> None:
+    def __init__(self, status: int, reason: str | None, headers: Mapping[str, str]) -> None:
         super().__init__(f"HTTP {status} {reason or ''}".strip())
         self.status = status
-        self.retry_after = retry_after
+        self.headers = headers
 
 
 class Http(Transport):
@@ -36,7 +36,7 @@ class Http(Transport):
         async with await self._get(url, range_header(0, 1), timeout) as response:
             if response.history and response.url.path.endswith("/") and response.content_type == "text/html":
                 return None
-            size = _extent(response.status, response.headers)[1]
+            size = extent(response.status, response.headers)[1]
             if response.status == 206:
                 await response.read()  # keeps the connection usable
             elif response.status == 416:
@@ -65,7 +65,7 @@ class Http(Transport):
     async def read(self, file: File, start: int, stop: int | None, sink: Sink, timeout: float) -> None:
         byte_range = None if start == 0 and stop in (None, file.size) else range_header(start, stop)
         async with await self._get(file.url, byte_range, timeout) as response:
-            offset, size = _extent(response.status, response.headers)
+            offset, size = extent(response.status, response.headers)
             is_other = _http_stamp(response.headers) not in (file.stamp, NO_VERSION)
             if file.size != UNKNOWN and (size not in (None, file.size) or response.status == 416 or is_other):
                 raise Changed
@@ -89,7 +89,7 @@ class Http(Transport):
         response = await session.get(address, **options)
         if response.status not in (200, 206, 416):
             response.release()
-            raise HttpStatus(response.status, response.reason, response.headers.get("retry-after"))
+            raise HttpStatus(response.status, response.reason, response.headers)
         return response
 
 
@@ -98,7 +98,7 @@ def _headers(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**given, "accept-encoding": "identity"}
 
 
-def _extent(status: int, headers: Mapping[str, str]) -> tuple[int, int | None]:
+def extent(status: int, headers: Mapping[str, str]) -> tuple[int, int | None]:
     """Where a response's body starts in its file, and the file's size."""
     if status == 200:
         return 0, int(headers["content-length"]) if "content-length" in headers else None

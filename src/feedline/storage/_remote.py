@@ -2,19 +2,34 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import itertools
-import os
+import re
 import ssl
+import time
 import warnings
 import zlib
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
-from feedline._retry import TRANSIENT_STATUSES, backoff
-from feedline.errors import ConfigError, FeedlineError, SourceError
+from feedline._retry import (
+    HUB,
+    MAX_ASKED_WAIT,
+    TRANSIENT_STATUSES,
+    asked_wait,
+    backoff,
+    causes,
+    read_retries,
+    read_setting,
+    spread,
+    status_of,
+    warn_waiting,
+)
+from feedline.errors import FeedlineError, SourceError
 from feedline.storage._connect import transport
 from feedline.storage._file import UNKNOWN, File, Missing, Refused, stamp_of
+from feedline.storage._hub import PATHS_A_REQUEST, split_hub_url
 from feedline.storage._progress import Progress
 from feedline.storage._transports import NO_VERSION, Changed, FileStat
 from feedline.storage._urls import child, is_http, is_junk, redact, scrub
@@ -27,6 +42,10 @@ _MAX_DEPTH = 32
 _FOREVER = 1e8
 _SAMPLED_FROM, _SAMPLE_BYTES = 256 << 10, 16 << 10
 _FINAL = (ValueError, TypeError, ImportError, NotImplementedError, IsADirectoryError, NotADirectoryError)
+_LOGIN_FAILURE = re.compile(r"Credential|RetrievalError|RefreshError")
+_LOGIN_OPERATION = re.compile(r"AssumeRole|GetRoleCredentials|CreateToken|CreateSession")
+
+_pauses: dict[str, float] = {}  # by server, until when it has asked to be left alone
 
 
 def start(work: Coroutine[Any, Any, R]) -> "concurrent.futures.Future[R]":
@@ -48,7 +67,14 @@ def connect(url: str, options: Mapping[str, Any]) -> None:
     transport(url, options)
 
 
-async def each(work: Callable[[T], Awaitable[R]], items: Sequence[T], progress: Progress | None = None) -> list[R]:
+def stats_at_once(urls: Sequence[str]) -> int:
+    """The Hub answers for many files in one request."""
+    return 4 * PATHS_A_REQUEST if all(map(split_hub_url, urls)) else MAX_REQUESTS
+
+
+async def each(
+    work: Callable[[T], Awaitable[R]], items: Sequence[T], progress: Progress | None = None, at_once: int = MAX_REQUESTS
+) -> list[R]:
     """`work` on all items, many at a time. The first failure ends the rest."""
     results: list[Any] = [None] * len(items)
     queue = enumerate(items)
@@ -59,7 +85,7 @@ async def each(work: Callable[[T], Awaitable[R]], items: Sequence[T], progress: 
             if progress:
                 progress.advance()
 
-    tasks = [asyncio.create_task(drain()) for _ in range(min(len(items), MAX_REQUESTS))]
+    tasks = [asyncio.create_task(drain()) for _ in range(min(len(items), at_once))]
     try:
         await asyncio.gather(*tasks)
     finally:
@@ -82,6 +108,7 @@ async def fetch_buffer(file: File, start: int, stop: int) -> bytes | memoryview:
 
 
 async def _take_short_cut(file: File, start: int, stop: int) -> memoryview | None:
+    await _keep_pause(file.url)
     short_cut = transport(file.url, file.options).short_cut
     return await short_cut.read(file, start, stop, _timeout()) if short_cut else None
 
@@ -132,7 +159,7 @@ async def stat(url: str, options: Mapping[str, Any], *, first_contact: bool = Tr
     found = await _retry_request(attempt, url, options, first_contact=first_contact)
     if found is None or found.stamp != NO_VERSION or found.size in (UNKNOWN, 0):
         return found
-    _warn_unversioned("/".join(redact(url).split("/")[:3]))
+    _warn_unversioned(_server(url))
     size, file = found.size, File(url, "", found.size, NO_VERSION, options)
     if size <= _SAMPLED_FROM or not found.seekable:
         spans = [(0, min(size, _SAMPLED_FROM))]
@@ -191,9 +218,10 @@ async def _retry_request(
     first_contact: bool = False,
 ) -> R:
     """Only attempts that get no further count against the limit."""
-    timeout, retries = _timeout(), _setting("FEEDLINE_READ_RETRIES", 8)
+    timeout, retries = _timeout(), read_retries()
     failures, best = 0, reached()
     for attempts in itertools.count(1):
+        await _keep_pause(url)
         try:
             return await attempt(timeout)
         except FeedlineError:
@@ -203,57 +231,74 @@ async def _retry_request(
         if reached() > best:
             failures, best = 0, reached()
         failures += 1
-        if failure := _final(error, url, options):
+        lacks_login = _lacks_login(error)
+        # At the first contact, nobody listening is nearly always a mistyped address, and no credentials a wrong set-up.
+        mistaken = first_contact and failures > 2 and (lacks_login or "Connect" in type(error).__name__)
+        is_last = failures > retries or mistaken
+        if (is_last or not lacks_login) and (failure := _final(error, url, options)):
             raise failure
-        # Nobody listening at the first contact is nearly always a mistyped address.
-        mistyped = first_contact and failures > 2 and "Connect" in type(error).__name__
-        if failures > retries or mistyped:
+        if (wait := asked_wait(error)) > MAX_ASKED_WAIT:
+            raise SourceError(f"cannot read {redact(url)}: its server asks for a wait of {wait:,.0f} s; try again then")
+        if is_last:
             raise SourceError(
                 f"cannot read {redact(url)} after {attempts} attempts: {_cause(error, url, options)}; "
                 "check the address, the network and the server"
             )
-        asked = str(getattr(error, "retry_after", ""))
-        await asyncio.sleep(backoff(failures, growth=2, at_least=int(asked) if asked.isdecimal() else 0))
+        if wait:
+            _begin_pause(url, wait)
+        await asyncio.sleep(backoff(failures, growth=2))
+        if lacks_login:
+            with contextlib.suppress(Exception):  # the next attempt reports it
+                await transport(url, options).log_in_again()
     raise AssertionError
+
+
+def _server(url: str) -> str:
+    return HUB if url.startswith("hf://") else "/".join(redact(url).split("/")[:3])
+
+
+def _begin_pause(url: str, wait: float) -> None:
+    """All requests to the server keep it, since each would be told the same."""
+    server, now = _server(url), time.monotonic()
+    until = _pauses.get(server, 0)
+    _pauses[server] = max(until, now + spread(wait))
+    if until <= now:
+        warn_waiting(server, wait)
+
+
+async def _keep_pause(url: str) -> None:
+    if _pauses and (left := _pauses.get(_server(url), 0) - time.monotonic()) > 0:
+        await asyncio.sleep(left)
+
+
+def _lacks_login(error: Exception) -> bool:
+    """Whether the client failed to get or renew its credentials, which is not the same as a refusal of them."""
+    return any(_LOGIN_FAILURE.search(type(cause).__name__) or _failed_at_token(cause) for cause in causes(error))
+
+
+def _failed_at_token(error: BaseException) -> bool:
+    """botocore has one type for all that Amazon's services answer."""
+    if not (operation := getattr(error, "operation_name", "")):
+        return False
+    return bool(_LOGIN_OPERATION.match(operation) or re.search(r"\((ExpiredToken|TokenRefreshRequired)\)", str(error)))
 
 
 def _final(error: Exception, url: str, options: Mapping[str, Any]) -> SourceError | None:
     """The error to raise, if another attempt would fail alike."""
-    status = next(filter(None, map(_status, _chain(error))), None)
+    status = status_of(error)
     if isinstance(error, Changed):
         return SourceError(f"{redact(url)} has changed since it was opened; open the dataset again")
     if status in (404, 410) or isinstance(error, FileNotFoundError):
         return Missing(f"{redact(url)} does not exist")
     cause = _cause(error, url, options)
-    if status in (401, 403) or isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+    if status in (401, 403) or isinstance(error, PermissionError) or _lacks_login(error):
         return Refused(f"access to {redact(url)} was refused ({cause}); check the credentials in storage_options")
     if status is None:
-        final = isinstance(error, _FINAL) or any(isinstance(e, ssl.SSLCertVerificationError) for e in _chain(error))
+        final = isinstance(error, _FINAL) or any(isinstance(e, ssl.SSLCertVerificationError) for e in causes(error))
     else:
         final = status not in TRANSIENT_STATUSES
     hint = "; check storage_options" if isinstance(error, TypeError) else ""
     return SourceError(f"cannot read {redact(url)}: {cause}{hint}") if final else None
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(8):
-        if error is not None:
-            yield error
-            error = error.__cause__
-
-
-def _status(error: BaseException) -> int | None:
-    """The HTTP status, wherever aiohttp, gcsfs, the Hub's client or botocore keep it."""
-    if type(error).__module__ == "aiohttp.http_exceptions":  # its parser calls a body that is cut short a 400
-        return None
-    response = getattr(error, "response", None)
-    candidates: Iterable[Any] = (
-        getattr(error, "status", None),
-        getattr(error, "code", None),
-        getattr(response, "status_code", None),
-        response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None,
-    )
-    return next((status for status in candidates if isinstance(status, int) and 300 <= status < 600), None)
 
 
 def _cause(error: Exception, url: str, options: Mapping[str, Any]) -> str:
@@ -263,15 +308,4 @@ def _cause(error: Exception, url: str, options: Mapping[str, Any]) -> str:
 
 
 def _timeout() -> float:
-    return _setting("FEEDLINE_READ_TIMEOUT", 30) or _FOREVER
-
-
-def _setting(name: str, default: float) -> float:
-    text = os.environ.get(name)
-    try:
-        value = float(text) if text else default
-    except ValueError:
-        value = -1
-    if not 0 <= value < 1e9:
-        raise ConfigError(f"{name}={text!r} must be a number, 0 or more")
-    return value
+    return read_setting("FEEDLINE_READ_TIMEOUT", 30) or _FOREVER

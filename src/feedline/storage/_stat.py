@@ -41,4 +41,4 @@ def stat_remote(urls: Sequence[str], options: Mapping[str, Any]) -> list[File | 
 
     for url in urls:
         _remote.connect(url, options)
-    return _remote.run(_remote.each(look_up, urls))
+    return _remote.run(_remote.each(look_up, urls, at_once=_remote.stats_at_once(urls)))

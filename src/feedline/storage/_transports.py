@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -16,7 +15,6 @@ _VERSION_FIELDS = (
     "modify", "modificationTime", "modified", "timeModified",
 )  # fmt: skip
 NO_VERSION = stamp_of(None)
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 _CHUNK = 8 << 20
 S3_CONNECTIONS = 256
 
@@ -90,13 +88,23 @@ class Transport:
             async with asyncio.timeout(timeout * 4):
                 sink(await self._call("cat_file", path))
             return
-        for offset in range(start, stop, _CHUNK):
-            end = min(offset + _CHUNK, stop)
+        for span in self._chunks(start, stop):
             async with asyncio.timeout(timeout * 4):
-                data = await self._read_chunk(file, path, offset, end)
-            if len(data) != end - offset:
-                raise EOFError(f"got {len(data)} bytes in place of {end - offset}")
-            sink(bytes(data))
+                data = await self._read_chunk(file, path, *span)
+            sink(self._whole(data, *span))
+
+    async def log_in_again(self) -> None:
+        """Comes between an attempt that got no credentials and the next. Most clients do it by themselves."""
+
+    @staticmethod
+    def _chunks(start: int, stop: int) -> list[tuple[int, int]]:
+        return [(offset, min(offset + _CHUNK, stop)) for offset in range(start, stop, _CHUNK)]
+
+    @staticmethod
+    def _whole(data: Any, start: int, stop: int) -> bytes:
+        if len(data) != stop - start:
+            raise EOFError(f"got {len(data)} bytes in place of {stop - start}")
+        return bytes(data)
 
     async def _read_chunk(self, file: File, path: str, start: int, stop: int) -> Any:
         data = await self._call("cat_file", path, start=start, end=stop)
@@ -124,59 +132,18 @@ class Transport:
         return await (getattr(self.fs, f"_{method}")(*args, **kwargs) if is_async else in_thread(call))
 
 
-class Gcs(Transport):
-    """Takes the version from the headers of each answer, which `cat_file` drops."""
-
-    async def _read_chunk(self, file: File, path: str, start: int, stop: int) -> Any:
-        # Zonal buckets are read through another protocol.
-        is_zonal = getattr(self.fs, "_is_zonal_bucket", None)
-        if is_zonal and await is_zonal(path.partition("/")[0]):
-            return await super()._read_chunk(file, path, start, stop)
-        headers, data = await self.fs._call("GET", self.fs.url(path), headers={"Range": range_header(start, stop)})
-        if "x-goog-generation" not in headers:
-            await self._confirm(file, path)
-        elif stamp_of(headers["x-goog-generation"]) != file.stamp:
-            raise Changed
-        return data
-
-
-class Hub(Transport):
-    """Reads from a commit, which never changes: the Hub allows too few questions to ask one after each read."""
+class S3(Transport):
+    """Streams bodies, to go on from the byte reached and to notice an object that was replaced."""
 
     def __init__(self, fs: Any, container: int | None = None) -> None:
         super().__init__(fs, container)
-        self._commits: dict[tuple[str, str, str], str] = {}
-        self._pinning = threading.Lock()
+        self._logging_in = asyncio.Lock()
 
-    async def _read_chunk(self, file: File, path: str, start: int, stop: int) -> Any:
-        pinned = await in_thread(lambda: self._pin(file, path))
-        # Its files would otherwise read several megabytes past each range.
-        data = await self._call("cat_file", pinned or path, start=start, end=stop, cache_type="none")
-        if pinned is None:
-            await self._confirm(file, path)
-        return data
-
-    def _pin(self, file: File, path: str) -> str | None:
-        """The file's path in a commit that holds this version of it; `None` in a bucket, which has no commits."""
-        with self._pinning:
-            place = self.fs.resolve_path(path)
-            if not hasattr(place, "revision"):
-                return None
-            if _COMMIT.fullmatch(place.revision):
-                return path
-            kind, name, revision = branch = place.repo_type, place.repo_id, place.revision
-            for is_fresh in (False, True) if branch in self._commits else (True,):
-                if is_fresh:
-                    self._commits[branch] = self.fs._api.repo_info(name, repo_type=kind, revision=revision).sha
-                pinned = f"{'' if kind == 'model' else kind + 's/'}{name}@{self._commits[branch]}/{place.path_in_repo}"
-                with contextlib.suppress(FileNotFoundError):
-                    if self._to_stat(self.fs.info(pinned)).stamp == file.stamp:
-                        return pinned
-        raise Changed
-
-
-class S3(Transport):
-    """Streams bodies, to go on from the byte reached and to notice an object that was replaced."""
+    async def log_in_again(self) -> None:
+        """A client that found no credentials when it was made never looks again."""
+        async with self._logging_in:
+            if not self.fs.anon and self.fs._s3 is not None and self.fs._s3._request_signer._credentials is None:
+                await self.fs.set_session(refresh=True)
 
     async def read(self, file: File, start: int, stop: int | None, sink: Sink, timeout: float) -> None:
         bucket, key, version = self.fs.split_path(file.url)

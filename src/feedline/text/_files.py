@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline._optional import require
+from feedline._retry import retry_on_hub
 from feedline.errors import ConfigError, SourceError
 
 _DEFINITION = "tokenizer.json"
@@ -51,7 +52,7 @@ class TokenizerFiles:
 def _download_definition(repository: str) -> Path:
     hub = require("huggingface_hub", f"The tokenizer {repository!r}, which is no local file,", extra="text")
     try:
-        return Path(hub.hf_hub_download(repository, _DEFINITION))
+        return Path(retry_on_hub(lambda: hub.hf_hub_download(repository, _DEFINITION)))
     except Exception as error:
         raise ConfigError(
             f"{repository!r} is no local file or folder, and its {_DEFINITION} could not be fetched from the Hub "
@@ -65,7 +66,7 @@ def _download_optional(repository: str, name: str, commit: str) -> Path | None:
     if (cached := hub.try_to_load_from_cache(repository, name, revision=commit)) is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:
-        return Path(hub.hf_hub_download(repository, name, revision=commit))
+        return Path(retry_on_hub(lambda: hub.hf_hub_download(repository, name, revision=commit)))
     except Exception as error:
         answers = {getattr(getattr(one, "response", None), "status_code", None) for one in (error, error.__cause__)}
         if answers & {403, 404} or hub.constants.HF_HUB_OFFLINE:

@@ -1,16 +1,20 @@
 """Asks `datasets` and `huggingface_hub` which files make up a split, and what its card says about them."""
 
 import contextlib
+import functools
 import glob
 import json
 import os
 import pathlib
+import re
 import shutil
 import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from feedline._optional import require
+from feedline._retry import retry_on_hub
 from feedline.errors import ConfigError, FeedlineError, SourceError
 from feedline.sources._huggingface._layout import are_parts, data_paths, folder_configs, is_split_name, left_out
 from feedline.sources._tables._source import format_names, warn_caller
@@ -22,6 +26,7 @@ from feedline.storage._zip import Archives
 
 _BUILDERS = ("parquet", "arrow", "json", "csv", "text", "webdataset", "imagefolder", "audiofolder", "videofolder")
 _DESCRIPTIONS = ("README.md", "dataset_infos.json")
+_SHARD_NUMBER = re.compile(r"(?<!\d)(\d{1,6})-of-(\d{1,6})(?!\d)[^/]*$")
 _MEDIA_SUFFIXES = ("EXTENSIONS", "IMAGE_EXTENSIONS", "AUDIO_EXTENSIONS", "VIDEO_EXTENSIONS", "MESH_EXTENSIONS")
 
 
@@ -85,35 +90,74 @@ def find_split(
     if repository.count("/") > 1 or repository.startswith(("/", ".", "~")) or isinstance(name, os.PathLike):
         raise SourceError(f"the folder {given} does not exist")
 
-    hub = require("huggingface_hub", "read_hf", extra="hf")
+    require("huggingface_hub", "read_hf", extra="hf")
+    from feedline.storage._hub_cache import is_offline
+
+    if is_offline():
+        return _downloaded_split(repository, split, config, revision, cache_dir)
     token = options.get("token")
     try:
-        # Every file then comes from one commit, even if the branch moves during training.
-        info = hub.HfApi(token=token).dataset_info(repository, revision=revision, timeout=60)
-        root, names = f"hf://datasets/{info.id}@{info.sha}", [file.rfilename for file in info.siblings or ()]
-        has_configs = ".huggingface.yaml" in names or bool(info.card_data and info.card_data.get("configs"))
-        found = _find_via_builder(
-            _Tree(info.id, root, names, has_configs, info.id), split, config, revision=info.sha, token=token
-        )
-        if download:
-            local = {
-                path: hub.hf_hub_download(
-                    info.id,
-                    path.removeprefix(f"{root}/"),
-                    repo_type="dataset",
-                    revision=info.sha,
-                    token=token,
-                    cache_dir=cache_dir,
-                )
-                for path in found.paths
-            }
-            found.paths = list(local.values())
+        found = retry_on_hub(lambda: _hub_split(repository, split, config, revision, token, download, cache_dir))
     except FeedlineError:
         raise
     except Exception as error:  # the libraries raise those of their HTTP client too
         raise SourceError(_hub_failure(repository, revision, error)) from error
     found.storage_options = {} if download else options
     return found
+
+
+def _hub_split(
+    repository: str, split: str, config: str | None, revision: str | None, token: Any, download: bool, cache: str | None
+) -> Split:
+    api = require("huggingface_hub", "read_hf", extra="hf").HfApi(token=token)
+    # Every file then comes from one commit, even if the branch moves during training.
+    info = api.dataset_info(repository, revision=revision, timeout=60)
+    root, names = f"hf://datasets/{info.id}@{info.sha}", [file.rfilename for file in info.siblings or ()]
+    fetch = functools.partial(api.hf_hub_download, info.id, repo_type="dataset", revision=info.sha)
+    if "README.md" in names:  # `datasets` then finds it in the cache; it would hide why its own request failed
+        fetch("README.md")
+    has_configs = ".huggingface.yaml" in names or bool(info.card_data and info.card_data.get("configs"))
+    tree = _Tree(info.id, root, names, has_configs, info.id)
+    found = _find_via_builder(tree, split, config, revision=info.sha, token=token)
+    if download:
+        found.paths = [fetch(path.removeprefix(f"{root}/"), cache_dir=cache) for path in dict.fromkeys(found.paths)]
+    return found
+
+
+def _downloaded_split(
+    repository: str, split: str, config: str | None, revision: str | None, cache_dir: str | None
+) -> Split:
+    """The Hub's cache may hold any part of a dataset, and a part of a split must not pass for the whole."""
+    from feedline.storage._hub import HubRevision
+    from feedline.storage._hub_cache import find_snapshot, lacks_files, listed_files, may_lack_files
+
+    root = HubRevision("dataset", repository, revision or "main")
+    folder = str(snapshot := find_snapshot(root, cache_dir))
+    listed, present = listed_files(root, snapshot), set(_paths_in(folder))
+    absent = sorted(name for name in listed or _all_shards(present) if not (snapshot / name).exists())
+    if cards := [name for name in absent if name in (*_DESCRIPTIONS, ".huggingface.yaml")]:
+        raise lacks_files(root, cards)
+    with _naming_failures(folder):
+        found = _find_via_mirror(folder, split, config, absent)
+    if lacking := sorted({path.removeprefix(f"{folder}/") for path in found.paths}.intersection(absent)):
+        raise lacks_files(root, lacking)
+    if listed is None and not all(map(_SHARD_NUMBER.search, found.paths)):
+        warn_caller(may_lack_files(root))
+    return found
+
+
+def _all_shards(names: Iterable[str]) -> set[str]:
+    """Those that names such as `train-00001-of-00004.parquet` imply, counted from 0 unless the last says otherwise."""
+    series: dict[tuple[str, int, int], dict[int, str]] = {}
+    for name in names:
+        if match := _SHARD_NUMBER.search(name):
+            key = name[: match.start()], len(match[1]), int(match[2])  # each name may end with a hash of its own
+            series.setdefault(key, {})[int(match[1])] = name
+    return {
+        shards.get(number) or f"{stem}{number:0{width}}{next(iter(shards.values()))[len(stem) + width :]}"
+        for (stem, width, count), shards in series.items()
+        for number in (range(1, count + 1) if count in shards else range(count))
+    }
 
 
 def _hub_failure(repository: str, revision: str | None, error: Exception) -> str:
@@ -123,10 +167,6 @@ def _hub_failure(repository: str, revision: str | None, error: Exception) -> str
         "RevisionNotFoundError": f"the Hub dataset {repository!r} has no revision {revision!r}",
         "RepositoryNotFoundError": f"{repository!r} is neither a folder nor a Hub dataset; if it is private, {login}",
         "HFValidationError": f"{repository!r} is neither a folder nor the name of a Hub dataset",
-        "OfflineModeIsEnabled": (
-            f"{repository!r} is not a folder, and HF_HUB_OFFLINE forbids asking the Hub; unset it, or run "
-            f"`hf download {repository} --repo-type dataset --local-dir DIR` where it is unset, and give that folder"
-        ),
     }
     cause = " ".join(str(error).split())
     return known.get(type(error).__name__) or f"cannot open the Hub dataset {repository!r}: {cause}"
@@ -139,7 +179,7 @@ def _local_split(folder: str, split: str, config: str | None, revision: str | No
         )
     if revision is not None:
         raise ConfigError(f"revision={revision!r} needs a Hub dataset, and {folder} is a local folder")
-    try:
+    with _naming_failures(folder):
         # `zip -r set.zip set` puts all below one folder, whose name might be taken for that of a split.
         while not os.path.isdir(folder) and (top := _wrapping_folder(_paths_in(folder))):
             folder = f"{folder}/{top}"
@@ -150,6 +190,12 @@ def _local_split(folder: str, split: str, config: str | None, revision: str | No
         if os.path.isdir(folder) and not glob.has_magic(root := os.path.realpath(folder)):
             return _find_via_builder(_local_tree(folder, root, folder), split, config)
         return _find_via_mirror(folder, split, config)
+
+
+@contextlib.contextmanager
+def _naming_failures(folder: str) -> Iterator[None]:
+    try:
+        yield
     except FeedlineError:
         raise
     except Exception as error:  # a card can be wrong in many ways, each with an exception of its own
@@ -179,8 +225,11 @@ def _local_tree(name: str, root: str, shown: str) -> _Tree:
     return _Tree(name, root, paths, False, shown)
 
 
-def _find_via_mirror(folder: str, split: str, config: str | None) -> Split:
-    """`datasets` cannot open an archive, and reads brackets in a path as a pattern, so it is shown a stand-in."""
+def _find_via_mirror(folder: str, split: str, config: str | None, absent: Iterable[str] = ()) -> Split:
+    """`datasets` cannot open an archive, and reads brackets in a path as a pattern, so it is shown a stand-in.
+
+    That also has the files that are `absent` from the folder.
+    """
     with tempfile.TemporaryDirectory() as temporary:
         mirror = os.path.join(os.path.realpath(temporary), "dataset")
         if os.path.isdir(folder):
@@ -190,6 +239,9 @@ def _find_via_mirror(folder: str, split: str, config: str | None) -> Split:
                 path = pathlib.Path(f"{mirror}/{name}")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(read_all(locate(f"{folder}/{name}")) if name in _DESCRIPTIONS else b"")
+        for path in (pathlib.Path(mirror, name) for name in absent if ".." not in name.split("/") and name[0] != "/"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
         try:
             found = _find_via_builder(_local_tree(mirror, mirror, folder), split, config)
         except ConfigError as error:
