@@ -7,6 +7,7 @@ import http.server
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -245,15 +246,24 @@ def serve_s3():
 
 
 @contextlib.contextmanager
-def serve_real_s3(folder):
-    """Yields the `storage_options` for rclone's S3 server, which checks signatures. Its buckets are subfolders."""
-    login = {"key": "dummy-access-key", "secret": "dummy-secret-key"}
-    command = ["rclone", "serve", "s3", folder, "--addr", "127.0.0.1:0", "--auth-key", ",".join(login.values())]
-    command += ["--config", "", "--dir-cache-time", "0s"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+def serve_seaweedfs(folder):
+    """Yields an `S3Server` that is no stand-in and checks signatures. It keeps its data in `folder`."""
+    with contextlib.ExitStack() as stack:
+        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(8)]
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    keys = {"accessKey": "dummy-access-key", "secretKey": "dummy-secret-key"}
+    users = {"identities": [{"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}]}
+    (folder / "users.json").write_text(json.dumps(users))
+    command = ["weed", "server", "-s3", "-ip=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0", "-dir=."]
+    command += ["-s3.config=users.json", "-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.minFreeSpace=0"]
+    command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
+    with open(folder / "log", "w") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
         try:
-            address = next(filter(None, (re.search(r"http://127\.0\.0\.1:\d+", line) for line in process.stderr)))
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield login | {"endpoint_url": address[0]}
+            while True:
+                assert process.poll() is None, (folder / "log").read_text()
+                with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", ports[0])):
+                    break
+                time.sleep(0.1)
+            yield S3Server(ports[0])
         finally:
             process.kill()

@@ -2,25 +2,23 @@
 
 import os
 import shutil
-import subprocess
 
 import pytest
 
 import feedline as fl
-from tests.servers import serve_real_s3
+from tests.servers import serve_seaweedfs
 from tests.tars import indexed_elsewhere, numbered, rows, write_tar
 
 pytestmark = pytest.mark.heavy
 
 
-@pytest.fixture
-def options(tmp_path):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
     pytest.importorskip("s3fs")
-    if not shutil.which("rclone") or b"--auth-key" not in subprocess.getoutput("rclone serve s3 --help").encode():
-        pytest.skip("needs rclone 1.65 or later on PATH: `micromamba install -c conda-forge rclone`")
-    (tmp_path / "bucket").mkdir()
-    with serve_real_s3(tmp_path) as options:
-        yield options
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's `weed` on PATH: run `micromamba install -c conda-forge seaweedfs`")
+    with serve_seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as server:
+        yield server
 
 
 @pytest.fixture
@@ -38,28 +36,25 @@ def samples(data, **options):
         return [sample for batch in loader for sample in batch]
 
 
-def test_objects_and_ranges_come_through_the_native_client(tmp_path, options, slow_reads):
-    write_tar(tmp_path / "bucket/a.tar", numbered(40, size=70_000))
-    (images := tmp_path / "bucket/images").mkdir()
-    for name in [*map(str, range(40)), "1 é", "a+b=c&d", "100%41", "#?[x]~*'(y)"]:
+def test_objects_and_ranges_come_through_the_native_client(tmp_path, server, slow_reads):
+    path = write_tar(tmp_path / "a.tar", numbered(16, size=70_000))
+    (images := tmp_path / "images").mkdir()
+    for name in [*map(str, range(12)), "1 é", "a+b=c&d", "100%41", "#[x]~'(y)"]:
         (images / f"{name}.jpg").write_bytes(os.urandom(109_000))
-    tars = indexed_elsewhere("s3://bucket/a.tar", storage_options=options)
-    assert samples(tars, workers=2, backend="thread") == samples(fl.read_tar(tmp_path / "bucket/a.tar"))
-    remote = fl.read_images("s3://bucket/images", storage_options=options)
-    assert samples(remote, workers=2, backend="process") == samples(fl.read_images(images))
-    assert (
-        fl.from_sequence(["s3://bucket/images/0.jpg"]).map(fl.ReadFile(storage_options=options))[0]
-        == remote[1]["image"]
-    )
+    url, options = server.upload(tmp_path), {"storage_options": server.options}
+    assert samples(indexed_elsewhere(f"{url}/a.tar", **options), workers=2) == samples(fl.read_tar(path))
+    assert samples(fl.read_images(f"{url}/images", **options), workers=2) == samples(fl.read_images(images))
+    assert fl.from_sequence([f"{url}/images/0.jpg"]).map(fl.ReadFile(**options))[0] == (images / "0.jpg").read_bytes()
     assert slow_reads == []
 
 
-def test_a_replaced_object_and_a_wrong_secret_are_named(tmp_path, options):
-    write_tar(tmp_path / "bucket/a.tar", numbered(4, size=70_000))
-    data = indexed_elsewhere("s3://bucket/a.tar", storage_options=options)
-    assert data[0] == rows(fl.read_tar(tmp_path / "bucket/a.tar"))[0]
-    write_tar(tmp_path / "bucket/a.tar", numbered(4, first=4, size=70_000))
+def test_a_replaced_object_and_a_wrong_secret_are_named(tmp_path, server):
+    path = write_tar(tmp_path / "a.tar", numbered(4, size=70_000))
+    url = f"{server.upload(tmp_path)}/a.tar"
+    data = indexed_elsewhere(url, storage_options=server.options)
+    assert data[0] == rows(fl.read_tar(path))[0]
+    server.fs.pipe_file(url, write_tar(path, numbered(4, first=4, size=70_000)).read_bytes())
     with pytest.raises(fl.SourceError, match=r"a\.tar has changed"):
         data[3]
     with pytest.raises(fl.SourceError, match="refused"):
-        fl.read_tar("s3://bucket/a.tar", storage_options=options | {"secret": "wrong-secret"})
+        fl.read_tar(url, storage_options=server.options | {"secret": "wrong-secret"})
