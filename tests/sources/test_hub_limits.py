@@ -10,6 +10,8 @@ import pytest
 from tests.sources.test_hf import lay_out, parquet
 from tests.tars import numbered, write_tar
 
+pytestmark = pytest.mark.heavy
+
 CARD = "---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train\n    path: train-*\n---\n"
 
 
@@ -74,7 +76,6 @@ def test_a_limit_on_opening_is_waited_out_and_said(online, case, result):
     assert online[case]["asked"]["api"] < 10
 
 
-@pytest.mark.heavy
 def test_a_limit_on_any_one_request_changes_nothing(run, tmp_path):
     cases = run("each_request_limited", tmp_path)
     assert len(cases) > 5
