@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from tests.servers import running
 
-_API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
+_API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info|commits)/([^/]+)(?:/(.*))?)?")
 _FILE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)")
 
 
@@ -88,6 +88,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
         if action in ("", "revision"):
             return self._json({"id": name, "sha": _hash(root), **_description(root)})
+        if action == "commits":
+            words = dict.fromkeys(("title", "message"), "")
+            return self._json([{"id": _hash(root), "authors": [], "date": "2024-01-01T00:00:00.000Z", **words}])
         if action == "paths-info":
             paths = json.loads(body)["paths"] if body.startswith("{") else parse_qs(body)["paths"]
             return self._json([_entry(root, root / path) for path in paths if (root / path).exists()])

@@ -149,7 +149,7 @@ def test_s3_options_reach_every_request(bucket, options, header, value, client):
 def test_a_pinned_version_of_an_object_is_the_one_asked_for(bucket):
     shard(bucket.folder, "bucket/a.tar")
     files = fl.from_sequence(["s3://bucket/a.tar?versionId=7"])
-    data = files.map(fl.ReadFile(storage_options=bucket.options | {"version_aware": True}))
+    data = files.map(fl.ReadFile(storage_options=bucket.options))
     assert data[0] == (bucket.folder / "bucket/a.tar").read_bytes()
     assert {target for _, target, _ in bucket.heard} == {"/bucket/a.tar?versionId=7"}
     assert clients(bucket) == {"native"}
