@@ -53,14 +53,14 @@ def _may_use_obstore() -> bool:
     return _importer == os.getpid()
 
 
-class _Target(NamedTuple):
+class _ObjectName(NamedTuple):
     place: str  # the server or bucket
     key: str
     version: str | None = None
 
 
 @dataclasses.dataclass
-class _Place:
+class _Endpoint:
     """A server or bucket."""
 
     store: asyncio.Task[Any] | None = None
@@ -83,7 +83,7 @@ class NativeReader:
 
     def __init__(self, fs: Any) -> None:
         self._fs = fs
-        self._place = functools.lru_cache(_MAX_PLACES)(lambda name: _Place())
+        self._place = functools.lru_cache(_MAX_PLACES)(lambda name: _Endpoint())
         # Clients disagree on which requests a proxy gets.
         has_proxy = any(name.lower() in _PROXY_VARIABLES and value for name, value in os.environ.items())
         self._is_allowed = _are_followed(fs.storage_options, self._FOLLOWED) and not has_proxy
@@ -105,7 +105,7 @@ class NativeReader:
         place.failures = 0
         return data
 
-    def _get(self, store: Any, target: _Target, file: File, start: int, stop: int) -> memoryview:
+    def _get(self, store: Any, target: _ObjectName, file: File, start: int, stop: int) -> memoryview:
         options: dict[str, Any] = {"version": target.version} if target.version else {}
         if file.size not in (UNKNOWN, stop - start):
             options["range"] = start, stop
@@ -121,7 +121,7 @@ class NativeReader:
                 return data
         raise ValueError("the answer is not what was asked for")
 
-    async def _store(self, place: _Place, target: _Target, timeout: float) -> Any:
+    async def _store(self, place: _Endpoint, target: _ObjectName, timeout: float) -> Any:
         """`None` if obstore cannot do what the transport's client does."""
         login = await self._login(target)
         if place.store is None or place.made_for != (login, timeout):
@@ -135,7 +135,7 @@ class NativeReader:
             place.store = None
             raise
 
-    async def _open_store(self, target: _Target, login: Any, timeout: float) -> Any:
+    async def _open_store(self, target: _ObjectName, login: Any, timeout: float) -> Any:
         async with asyncio.timeout(timeout):
             if (found := await self._settings(target, login)) is None:
                 return None
@@ -148,14 +148,14 @@ class NativeReader:
             lambda: getattr(importlib.import_module("obstore.store"), kind)(target.place, **settings)
         )
 
-    def _target(self, file: File, count: int) -> _Target | None:
+    def _target(self, file: File, count: int) -> _ObjectName | None:
         """`None` unless obstore should fetch these `count` bytes."""
         raise NotImplementedError
 
-    async def _login(self, target: _Target) -> Any:
+    async def _login(self, target: _ObjectName) -> Any:
         """The present credentials. When they change, a new store is made."""
 
-    async def _settings(self, target: _Target, login: Any) -> tuple[str, dict[str, Any]] | None:
+    async def _settings(self, target: _ObjectName, login: Any) -> tuple[str, dict[str, Any]] | None:
         """The name of obstore's class, and its arguments."""
         raise NotImplementedError
 
@@ -180,16 +180,16 @@ def _are_followed(options: Options, followed: Options) -> bool:
 class NativeHttp(NativeReader):
     _FOLLOWED: ClassVar[Options] = {**_NEUTRAL, "headers": None, "get_client": open_session}
 
-    def _target(self, file: File, count: int) -> _Target | None:
+    def _target(self, file: File, count: int) -> _ObjectName | None:
         # Files that were never listed may each have a server of their own, and a store takes long to make.
         if file.size == UNKNOWN or (count < _WORTH_A_THREAD and file.url.startswith("http:")):
             return None
         match = _PLAIN_URL.fullmatch(file.url)
         if not match or not _PLAIN_KEY.fullmatch(key := unquote(match[2], errors="replace")) or "\ufffd" in key:
             return None
-        return _Target(match[1], key)
+        return _ObjectName(match[1], key)
 
-    async def _settings(self, target: _Target, login: Any) -> tuple[str, dict[str, Any]]:
+    async def _settings(self, target: _ObjectName, login: Any) -> tuple[str, dict[str, Any]]:
         headers = {name.lower(): value for name, value in dict(self._fs.kwargs.get("headers") or {}).items()}
         agent = {"user_agent": headers.pop("user-agent")} if "user-agent" in headers else {}
         return "HTTPStore", {"client_options": {"default_headers": headers | {"accept-encoding": "identity"}, **agent}}
@@ -219,15 +219,15 @@ class NativeS3(NativeReader):
         await self._fs.set_session()
         return await self._fs.get_s3(bucket)
 
-    def _target(self, file: File, count: int) -> _Target | None:
+    def _target(self, file: File, count: int) -> _ObjectName | None:
         bucket, key, version = self._fs.split_path(file.url)
-        return _Target(bucket, key, version) if _PLAIN_KEY.fullmatch(key) else None
+        return _ObjectName(bucket, key, version) if _PLAIN_KEY.fullmatch(key) else None
 
-    async def _login(self, target: _Target) -> Any:
+    async def _login(self, target: _ObjectName) -> Any:
         credentials = (await self._client(target.place))._request_signer._credentials
         return credentials and await credentials.get_frozen_credentials()
 
-    async def _settings(self, target: _Target, login: Any) -> tuple[str, dict[str, Any]] | None:
+    async def _settings(self, target: _ObjectName, login: Any) -> tuple[str, dict[str, Any]] | None:
         """Follows a request of botocore's, which knows the user's profiles, endpoints and the bucket's region."""
         client, sent = await self._client(target.place), []
 
@@ -262,7 +262,7 @@ class NativeS3(NativeReader):
         return "S3Store", {"config": config, "credential_provider": lambda: credential}
 
 
-def _names(url: str, target: _Target) -> bool:
+def _names(url: str, target: _ObjectName) -> bool:
     """Whether a request is for this object, whose bucket is in its host or its path."""
     parts = urlsplit(url)
     path = unquote(parts.path)
@@ -277,16 +277,16 @@ class NativeGcs(NativeReader):
         **dict.fromkeys(("cache_timeout", "consistency")),
     }
 
-    def _target(self, file: File, count: int) -> _Target | None:
+    def _target(self, file: File, count: int) -> _ObjectName | None:
         bucket, key, generation = self._fs.split_path(file.url)
-        return _Target(bucket, key) if generation is None and _PLAIN_KEY.fullmatch(key) else None
+        return _ObjectName(bucket, key) if generation is None and _PLAIN_KEY.fullmatch(key) else None
 
-    async def _login(self, target: _Target) -> Any:
+    async def _login(self, target: _ObjectName) -> Any:
         headers: dict[str, str] = {}
         self._fs.credentials.apply(headers)
         return {name.lower(): value for name, value in headers.items()}
 
-    async def _settings(self, target: _Target, login: Any) -> tuple[str, dict[str, Any]]:
+    async def _settings(self, target: _ObjectName, login: Any) -> tuple[str, dict[str, Any]]:
         headers = dict(login)  # beside the token, they may name a project to bill
         credential = {"token": headers.pop("authorization", "").removeprefix("Bearer "), "expires_at": None}
         return "GCSStore", {
