@@ -1,6 +1,5 @@
 """The Hub allows a user some hundreds of requests in five minutes, for all ranks together."""
 
-import importlib.metadata
 import json
 import subprocess
 import sys
@@ -58,10 +57,7 @@ def offline(run, online):
 @pytest.mark.parametrize("case", ["read_hf", "stream", "braces", "pattern"])
 def test_200_shards_open_with_under_10_api_calls(online, case):
     assert online[case]["result"] == (True if case in ("stream", "pattern") else [0, 199, 200])
-    is_old = case == "read_hf" and importlib.metadata.version("datasets").startswith("3.")
-    assert online[case]["asked"]["api"] < (30 if is_old else 10), (
-        "version 3 of `datasets` asks once in each of 16 threads"
-    )
+    assert online[case]["asked"]["api"] < 10
 
 
 def test_a_signed_address_is_kept_until_it_expires_and_never_gets_the_token(online):

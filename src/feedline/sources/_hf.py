@@ -13,7 +13,8 @@ from feedline.dataset._form import LISTED, Form
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._types import Ids
 from feedline.sources._format import Format, ReaderOption
-from feedline.sources._huggingface._hub import Split, find_split
+from feedline.sources._huggingface._builder import Split
+from feedline.sources._huggingface._hub import find_split
 from feedline.sources._huggingface._images import HfImageSource
 from feedline.sources._huggingface._stream import stream_split
 from feedline.sources._huggingface._table import HfTable

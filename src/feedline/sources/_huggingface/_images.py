@@ -13,7 +13,7 @@ from feedline.dataset._protocols import Source
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._class_map import canonical
-from feedline.sources._huggingface._hub import Split
+from feedline.sources._huggingface._builder import Split
 from feedline.sources._huggingface._image_files import ImageFiles
 from feedline.sources._huggingface._table import HfTable
 from feedline.sources._tables._source import format_names, warn_caller

@@ -9,8 +9,8 @@ from feedline.dataset._records import SHARD, Bundle, RecordTable
 from feedline.errors import ConfigError, SampleError
 from feedline.plan._dealing import Pieces, Turn
 from feedline.sources._format import Format
+from feedline.sources._huggingface._builder import Split
 from feedline.sources._huggingface._features import Cast, plan_cast, schema_features
-from feedline.sources._huggingface._hub import Split
 from feedline.sources._huggingface._table import no_text_of
 from feedline.sources._huggingface._tars import as_raw
 from feedline.sources._streamed._columnar import ArrowFormat, Convert, ParquetFormat

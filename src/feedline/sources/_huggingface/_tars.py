@@ -8,7 +8,7 @@ import numpy as np
 from feedline.dataset._columns import Columns, to_columns
 from feedline.dataset._form import LISTED, Form
 from feedline.plan._types import Ids
-from feedline.sources._huggingface._hub import Split
+from feedline.sources._huggingface._builder import Split
 from feedline.sources._tar import TarSource
 from feedline.sources._wrapper import SourceWrapper
 from feedline.storage._file import File
