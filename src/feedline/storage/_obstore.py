@@ -220,7 +220,10 @@ class NativeS3(NativeReader):
         return await self._fs.get_s3(bucket)
 
     def _target(self, file: File, count: int) -> _ObjectName | None:
-        bucket, key, version = self._fs.split_path(file.url)
+        bucket, _, key = file.url.partition("://")[2].partition("/")
+        version = None
+        if not bucket or ":" in bucket or "?" in key:  # s3fs takes long over the rare forms even when they are absent
+            bucket, key, version = self._fs.split_path(file.url)
         return _ObjectName(bucket, key, version) if _PLAIN_KEY.fullmatch(key) else None
 
     async def _login(self, target: _ObjectName) -> Any:
