@@ -174,6 +174,40 @@ def test_gcs_is_read_natively_with_the_users_token(tmp_path, monkeypatch, token)
             data[1]
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("login", ["AccountKey=ZHVtbXk=", "SharedAccessSignature=sv=2024-01-01&sig=a%2Bb"])
+def test_azure_is_read_natively_with_the_users_login(tmp_path, monkeypatch, login):
+    pytest.importorskip("adlfs")
+    (tmp_path / "account").mkdir()
+    expected = shard(tmp_path / "account", "container/a.tar")
+
+    def send_file(self, *arguments, send=servers._Handler._send_file):
+        if self.headers["x-ms-range"]:
+            self.headers["Range"] = self.headers["x-ms-range"]
+        send(self, *arguments)
+
+    def get(self, get=servers._Handler.do_GET):
+        if "comp=list" not in self.path:
+            return get(self)
+        blob = "<Name>a.tar</Name><Properties><Etag>new</Etag><BlobType>BlockBlob</BlobType></Properties>"
+        listing = f"<EnumerationResults><Blobs><Blob>{blob}</Blob></Blobs></EnumerationResults>"
+        return self._answer(200, {"Content-Type": "application/xml"}, listing.encode())
+
+    monkeypatch.setattr(servers._BucketHandler, "_send_file", send_file)
+    monkeypatch.setattr(servers._BucketHandler, "do_GET", get)
+    with serve_objects(tmp_path) as server:
+        settings = f"DefaultEndpointsProtocol=http;AccountName=account;{login};BlobEndpoint={server.url}/account"
+        data = opened(server, "az://container/a.tar", connection_string=settings)
+        assert data[0] == expected[0]
+        assert clients(server) == {"native"}
+        target, headers = gets(server)[0]
+        assert target.partition("?")[0] == "/account/container/a.tar"
+        assert headers["Authorization"].startswith("SharedKey account:") if "Key" in login else "sig=a%2Bb" in target
+        shard(tmp_path / "account", "container/a.tar", first=2)
+        with pytest.raises(fl.SourceError, match=r"a\.tar has changed"):
+            data[1]
+
+
 def test_a_forked_child_and_its_parent_both_read_on(web):
     web.folder.joinpath("a.jpg").write_bytes(bytes(SIZE))
     expected = shard(web.folder)

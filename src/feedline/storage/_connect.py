@@ -12,12 +12,21 @@ from feedline.storage._gcs import Gcs
 from feedline.storage._http import Http, open_session
 from feedline.storage._hub import Hub
 from feedline.storage._hub_cache import OfflineHub, is_offline
-from feedline.storage._obstore import NativeGcs, NativeHttp, NativeS3
+from feedline.storage._obstore_services import NativeAzure, NativeGcs, NativeHttp, NativeS3
 from feedline.storage._transports import S3, S3_CONNECTIONS, Transport
 from feedline.storage._urls import is_http, redact, scrub
 
 _EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "hf")}
-_SHORT_CUTS = {Http: NativeHttp, S3: NativeS3, Gcs: NativeGcs}
+_SHORT_CUTS = {
+    "http": NativeHttp,
+    "https": NativeHttp,
+    "s3": NativeS3,
+    "s3a": NativeS3,
+    "gs": NativeGcs,
+    "gcs": NativeGcs,
+    "az": NativeAzure,
+    "abfs": NativeAzure,
+}
 
 # A forked child keeps its parent's transports, unused: closing them would tear down the parent's connections.
 _transports: dict[tuple[object, ...], Transport] = {}
@@ -74,7 +83,7 @@ def _connect(url: str, scheme: str, options: dict[str, Any], container: int | No
         options["skip_instance_cache"] = True  # or fsspec would hand out the one that it made of an earlier version
     try:
         link = kind(fsspec.core.url_to_fs(url, **options)[0], container)
-        link.short_cut = _SHORT_CUTS[kind](link.fs) if kind in _SHORT_CUTS else None
+        link.short_cut = _SHORT_CUTS[scheme](link.fs) if scheme in _SHORT_CUTS else None
         return link
     except Exception as error:
         cause = scrub(str(error), url, options)
