@@ -10,7 +10,8 @@ import pytest
 
 import feedline as fl
 from tests import servers
-from tests.servers import serve_gcs, serve_http, serve_objects
+from tests.servers import running, serve_gcs, serve_http, serve_objects
+from tests.sources.hub import Hub
 from tests.tars import indexed_elsewhere, numbered, rows, write_tar
 
 NOW = "Mon, 01 Jan 2024 00:00:00 GMT"
@@ -87,6 +88,21 @@ def test_a_wait_of_hours_is_an_error_at_once(tmp_path, monkeypatch, waits):
         with pytest.raises(fl.SourceError, match=r"a\.tar: its server asks for a wait of 86,400 s"):
             fl.read_tar(f"{server.url}/a.tar")
     assert (waits, len(server.requests)) == ([], 1)
+
+
+@pytest.mark.parametrize("size", [70_000, 300_000])
+def test_a_web_address_on_the_hub_is_resolved_once_for_each_signature(tmp_path, size):
+    (folder := tmp_path / "ann/private/main").mkdir(parents=True)
+    expected = rows(fl.read_tar(write_tar(folder / "a.tar", numbered(8, size=size))))
+    with running(Hub(tmp_path, "dummy")) as hub, hub.serve_cdn():
+        hub.large, options = 0, {"headers": {"Authorization": "Bearer dummy"}}
+        data = indexed_elsewhere(f"{hub.url}/datasets/ann/private/resolve/main/a.tar", storage_options=options)
+        hub.asked.clear()
+        assert [data[index] for index in range(4)] == expected[:4]
+        hub.signature += 1
+        assert [data[index] for index in range(4, 8)] == expected[4:]
+    assert hub.asked.count("resolve") <= 3
+    assert not hub.cdn_got_token
 
 
 @pytest.fixture

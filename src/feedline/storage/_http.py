@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
+from feedline._retry import TRANSIENT_STATUSES
 from feedline.storage._file import UNKNOWN, File, stamp_of
+from feedline.storage._signed import SignedAddresses, is_hub_file
 from feedline.storage._transports import NO_VERSION, Changed, FileStat, Sink, Transport, range_header
 from feedline.storage._urls import redact, split_query
 
@@ -28,6 +30,10 @@ class HttpStatus(Exception):
 
 class Http(Transport):
     """fsspec's session and options with our own requests: its reads check neither the range nor the length."""
+
+    def __init__(self, fs: Any, container: int | None = None) -> None:
+        super().__init__(fs, container)
+        self._addresses = SignedAddresses()
 
     async def stat(self, url: str, timeout: float) -> FileStat | None:
         if split_query(url)[0].endswith("/") or not urlsplit(url).path:
@@ -64,7 +70,9 @@ class Http(Transport):
 
     async def read(self, file: File, start: int, stop: int | None, sink: Sink, timeout: float) -> None:
         byte_range = None if start == 0 and stop in (None, file.size) else range_header(start, stop)
-        async with await self._get(file.url, byte_range, timeout) as response:
+        # A session's own credentials could not be kept from another host.
+        get = self._get_signed if byte_range and is_hub_file(file.url) and not self.fs.client_kwargs else self._get
+        async with await get(file.url, byte_range, timeout) as response:
             offset, size = extent(response.status, response.headers)
             is_other = _http_stamp(response.headers) not in (file.stamp, NO_VERSION)
             if file.size != UNKNOWN and (size not in (None, file.size) or response.status == 416 or is_other):
@@ -75,18 +83,38 @@ class Http(Transport):
                 sink(data[max(start - offset, 0) : None if stop is None else max(stop - offset, 0)])
                 offset += len(data)
 
-    async def _get(self, url: str, byte_range: str | None, timeout: float) -> Any:
+    async def _get_signed(self, url: str, byte_range: str | None, timeout: float) -> Any:
+        async def resolve() -> str:
+            try:  # without a range, to which the signature might be tied
+                async with await self._get(url, None, timeout, method="HEAD") as response:
+                    return str(response.url)
+            except HttpStatus as error:
+                if error.status in TRANSIENT_STATUSES - {501}:
+                    raise
+                return ""
+
+        return await self._addresses.request(
+            url, resolve, lambda address: self._get(address, byte_range, timeout, logs_in=address == url)
+        )
+
+    async def _get(
+        self, url: str, byte_range: str | None, timeout: float, *, method: str = "GET", logs_in: bool = True
+    ) -> Any:
         import aiohttp
         import yarl
 
         options = {"timeout": aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout), **self.fs.kwargs}
         options["headers"] = _headers(options)
+        if not logs_in:  # as after a redirect to another host
+            options = {name: value for name, value in options.items() if name not in ("auth", "cookies", "params")}
+            for name in ("authorization", "cookie"):
+                options["headers"].pop(name, None)
         if byte_range:
             options["headers"]["Range"] = byte_range
         session = await self.fs.set_session()
         # Spelling a signed URL's escapes differently would void its signature.
         address = yarl.URL(url, encoded=True) if _ENCODED.fullmatch(url) else self.fs.encode_url(url)
-        response = await session.get(address, **options)
+        response = await session.request(method, address, **options)
         if response.status not in (200, 206, 416):
             response.release()
             raise HttpStatus(response.status, response.reason, response.headers)

@@ -1,7 +1,6 @@
 """Single attempts at operations on the Hugging Face Hub, which allows a user few requests.
 
-Files are looked up many to a request, and read from a commit, which never changes. The Hub hands a large file over to a
-signed address at a CDN, whose requests it does not count, so that address is kept for as long as it works.
+Files are looked up many to a request, and read from a commit, which never changes.
 """
 
 import asyncio
@@ -11,10 +10,11 @@ import re
 import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import quote, unquote, urljoin
 
 from feedline.storage._file import File, stamp_of
 from feedline.storage._http import HttpStatus, extent
+from feedline.storage._signed import SignedAddresses
 from feedline.storage._threads import in_thread
 from feedline.storage._transports import Changed, FileStat, Sink, Transport, range_header
 
@@ -27,7 +27,6 @@ _URL = re.compile(
 )
 _GATHERING_SECONDS = 0.02
 _REGATHERING_SECONDS = 0.25  # retries come back at scattered times
-_MAX_ADDRESSES = 1 << 14
 
 _Entries = dict[str, FileStat | None]  # by path; `None` for a folder
 
@@ -53,7 +52,7 @@ class Hub(Transport):
         self._roots: set[HubRevision] = set()  # known to exist
         self._questions: dict[HubRevision, tuple[list[str], asyncio.Task[_Entries]]] = {}
         self._holders: dict[tuple[HubRevision, str, int], str] = {}  # a commit that has this version of a branch's file
-        self._addresses: dict[str, asyncio.Future[str | None]] = {}
+        self._addresses = SignedAddresses()
         self._locating, self._listing = asyncio.Lock(), threading.Lock()
         self._has_failed = False
 
@@ -168,31 +167,16 @@ class Hub(Transport):
         return f"{self.fs.endpoint}/{kind}{root.name}/resolve/{quote(root.revision, '')}/{quote(path)}"
 
     async def _get_signed(self, url: str, span: tuple[int, int], timeout: float) -> bytes:
-        if url not in self._addresses:
-            if len(self._addresses) >= _MAX_ADDRESSES:
-                del self._addresses[next(iter(self._addresses))]
-            self._addresses[url] = in_thread(lambda: self._signed_address(url, timeout))
-        signing = self._addresses[url]
-        address = None
-        try:
-            if address := await asyncio.shield(signing):
-                return await self._get(address, span, timeout, to_hub=False)
-        except Exception as error:
-            has_expired = isinstance(error, HttpStatus) and error.status in (400, 401, 403, 404, 410)
-            if (has_expired or address is None) and self._addresses.get(url) is signing:
-                del self._addresses[url]
-            if not has_expired:
-                raise
-        return await self._get(url, span, timeout)
+        def resolve() -> str:
+            from huggingface_hub import get_hf_file_metadata
 
-    def _signed_address(self, url: str, timeout: float) -> str | None:
-        """`None` if the Hub sends the file itself."""
-        from huggingface_hub import get_hf_file_metadata
+            # Without that header, the library may ask for the file's Xet description, which has no address.
+            found = get_hf_file_metadata(url, token=self.fs.token, timeout=timeout, headers={"Accept": "*/*"})
+            return urljoin(url, str(found.location))
 
-        # Without that header, the library may ask for the file's Xet description, which has no address.
-        found = get_hf_file_metadata(url, token=self.fs.token, timeout=timeout, headers={"Accept": "*/*"})
-        address = urljoin(url, str(found.location))
-        return None if urlsplit(address).netloc == urlsplit(url).netloc else address
+        return await self._addresses.request(
+            url, lambda: in_thread(resolve), lambda address: self._get(address, span, timeout, to_hub=address == url)
+        )
 
     async def _get(self, url: str, span: tuple[int, int] | None, timeout: float, *, to_hub: bool = True) -> bytes:
         """Through the library's session, which has the user's proxies and certificates."""

@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 from feedline.storage._file import UNKNOWN, File
 from feedline.storage._http import open_session
 from feedline.storage._obstore import NEUTRAL_OPTIONS, NativeReader, ObjectName, Options
+from feedline.storage._signed import is_hub_file
 from feedline.storage._transports import S3_CONNECTIONS
 
 _WORTH_A_THREAD = 256 << 10  # without TLS or signing, aiohttp takes less CPU for fewer bytes
@@ -33,7 +34,8 @@ class NativeHttp(NativeReader):
         # Files that were never listed may each have a server of their own, and a store takes long to make.
         if file.size == UNKNOWN or (count < _WORTH_A_THREAD and file.url.startswith("http:")):
             return None
-        match = _PLAIN_URL.fullmatch(file.url)
+        # It would follow the Hub's redirect anew for each range.
+        match = None if is_hub_file(file.url) else _PLAIN_URL.fullmatch(file.url)
         if not match or not _PLAIN_KEY.fullmatch(key := unquote(match[2], errors="replace")) or "\ufffd" in key:
             return None
         return ObjectName(match[1], key)

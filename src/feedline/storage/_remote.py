@@ -1,12 +1,14 @@
 """Remote operations with retries. The coroutines run on fsspec's event loop, through `start`."""
 
 import asyncio
+import atexit
 import concurrent.futures
 import contextlib
 import functools
 import itertools
 import re
 import ssl
+import sys
 import time
 import warnings
 import zlib
@@ -46,6 +48,13 @@ _LOGIN_FAILURE = re.compile(r"Credential|RetrievalError|RefreshError")
 _LOGIN_OPERATION = re.compile(r"AssumeRole|GetRoleCredentials|CreateToken|CreateSession")
 
 _pauses: dict[str, float] = {}  # by server, until when it has asked to be left alone
+
+
+@atexit.register
+def _end_quietly() -> None:
+    """What was being read ahead is dropped at exit, and the loop would complain of each such task."""
+    if (asyn := sys.modules.get("fsspec.asyn")) and (loop := asyn.loop[0]):
+        loop.set_exception_handler(lambda loop, context: None)
 
 
 def start(work: Coroutine[Any, Any, R]) -> "concurrent.futures.Future[R]":
