@@ -179,6 +179,7 @@ def test_slices_are_written_into_a_few_buffers_that_become_the_batches(backend):
 @THREADS_OR_HEAVY
 def test_all_workers_load_at_once_though_few_batches_are_in_flight(backend, tmp_path):
     def meet(index):
+        time.sleep(0.001)
         if index >= ROWS:
             (tmp_path / f"{os.getpid()}-{threading.get_ident()}").touch()
             eventually(lambda: len(os.listdir(tmp_path)) == 2 * WORKERS, 60)
@@ -411,3 +412,18 @@ def test_the_real_budget_holds_batches_of_19_and_154_mb_under_1_5_gb(backend, wo
             assert batch[:, 0, 0, 0].tolist() == list(range(step * rows, (step + 1) * rows))
         time.sleep(0.5)
         assert sum(process.memory_full_info().pss for process in [psutil.Process(), *family.all()]) - before < 1.5e9
+
+
+@pytest.mark.heavy
+def test_processes_far_beyond_the_cpus_get_rows_only_if_loading_waits(monkeypatch):
+    monkeypatch.setattr(_budget, "usable_cpus", lambda: 1)
+
+    def load(index):
+        if index >= 20 * ROWS:
+            time.sleep(0.001)
+        return picture(index) | {"worker": os.getpid()}
+
+    with sharing(numbers(30 * ROWS).map(load), "process") as loader:
+        workers = [set(batch["worker"].tolist()) for batch in loader]
+    assert min(len(set().union(*workers[step : step + 3])) for step in range(17)) <= 2
+    assert len(set().union(*workers[24:])) == WORKERS

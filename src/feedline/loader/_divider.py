@@ -41,7 +41,7 @@ class Divider:
         self._footprint = Footprint()
 
     def load(self, task: LoadTask) -> "Future[Any]":
-        if self.budget.slices == 1:
+        if not self.budget.divides:
             return self.pool.submit(task)
         self.pool.memory.end_task()
         slices = None if self.obstacle else cut(task, self.budget.slices, 2 if self.watches_notes else 1)
@@ -52,10 +52,10 @@ class Divider:
         self.read_notes(result.notes)
         if (footprint := result.footprint) is None:
             return
-        was_cut = self.budget.slices > 1, self.budget.large
+        was_cut = self.budget.divides, self.budget.large
         self._footprint = footprint
         self.budget.learn(footprint, weigh_rows(list(task.rows.items.values())) if task.rows.items else 0)
-        if was_cut != (self.budget.slices > 1, self.budget.large):
+        if was_cut != (self.budget.divides, self.budget.large):
             self.pool.memory.shrink(0)
         if self.budget.limits:
             obstacle = "split_by gives each field rows of its own" if task.parts[0].fields else self.obstacle
@@ -78,7 +78,7 @@ class Divider:
         each = -(-self._room_a_row * max(len(one.task.rows.ids) for one in slices) // SMALL) * SMALL
         rooms = list(empty((len(slices), each), np.uint8)) if each >= SMALL * 2 else [_NO_ROOM] * len(slices)
         furnished = [
-            one._replace(keep=self.budget.keep, blocks=blocks, room=room)
+            one._replace(keep=self.budget.keep(self.budget.active), blocks=blocks, room=room)
             for one, room in zip(slices, rooms, strict=True)
         ]
         return furnished, list(blocks.values()), len(slices) * len(rooms[0])
@@ -90,6 +90,8 @@ class Divider:
         new = sum(np.dtype((key.dtype, key.shape)).itemsize for key in keys[:_MOST_BLOCKS] if key not in self._keys)
         self._room_a_row = max(0, max(result.room_needed // result.trace.rows for result in usual) - new) * 17 // 16
         self._keys = keys[:_MOST_BLOCKS]
+        waited = sum(one.trace.ended - one.trace.started for one in results if one.has_waited)
+        self.budget.note_waiting(waited, sum(one.trace.cpu for one in results))
 
     def spares(self, blocks: list[NDArray[Any]], room: int) -> list[NDArray[Any]]:
         """Memory for the large arrays of a batch, except those that can lie where its samples lay."""
@@ -127,7 +129,7 @@ class _Division:
             self._load_whole()
             return
         slices, self._blocks, self._room = divider.furnish(slices)
-        self._pending += map(divider.pool.submit, slices)
+        self._pending += [divider.pool.submit(one, among=divider.budget.active) for one in slices]
         for future in self._pending[:] if divider.watches_notes else ():
             future.add_done_callback(self._read_notes)
         self._when_done(self._pending[0], self._collect)
@@ -171,7 +173,9 @@ class _Division:
 
     def _submit(self, join: Join, step: "Callable[[Future[Any]], None]") -> None:
         divider = self._divider
-        join = join._replace(keep=divider.budget.keep, spares=divider.spares(join.blocks or [], self._room))
+        join = join._replace(
+            keep=divider.budget.keep(divider.budget.workers), spares=divider.spares(join.blocks or [], self._room)
+        )
         self._results, self._blocks, self._room = [], [], 0
         _cancel(self._pending)
         self._pending.append(future := divider.pool.submit(join, first=True))

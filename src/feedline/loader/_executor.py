@@ -22,6 +22,7 @@ from feedline.loader._row_checks import require_recorded_lengths, require_usual_
 from feedline.loader._slices import SliceJob
 from feedline.loader._surveyor import Surveyor
 from feedline.loader._task import LoadResult, LoadTask
+from feedline.report._verdict import Limits
 from feedline.topology._machine import on_one_machine
 from feedline.workers._generators import capture_globals, drew_since
 from feedline.workers._open import open_pool
@@ -114,9 +115,10 @@ class Executor:
         return self._prefetch if self._divider is None else self._divider.budget.tasks
 
     @property
-    def held_to(self) -> int | None:
-        """`prefetch`, if the size of the batches has lowered it."""
-        return self.prefetch if self._divider is not None and self._divider.budget.limits else None
+    def limits(self) -> Limits:
+        if self._divider is None or not (budget := self._divider.budget).large:
+            return Limits()
+        return Limits(budget.tasks if budget.limits else None, budget.active)
 
     def limit_yields(self, yields: int) -> int:
         """How many of them one task may hold."""

@@ -191,7 +191,7 @@ class Prefetcher:
             self._executor.learn(planned.task, result)
             show_notes(result.notes, self._executor.topics_shown)
             if self._recorder is not None:
-                self._recorder.held_to = self._executor.held_to
+                self._recorder.limits = self._executor.limits
         rows = planned.task.rows
         for batch, slot, part in zip(result.batches, planned.slots, planned.task.parts, strict=True):
             self.ready.append(ReadyBatch(batch, slot, part, rows, result.replaced))

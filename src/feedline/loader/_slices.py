@@ -12,6 +12,7 @@ same lanes step after step, as the ranks' shares do.
 import collections
 import itertools
 import math
+import resource
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -56,6 +57,7 @@ class SliceResult(NamedTuple):
     samples: Any  # packed, if there was room
     keys: tuple[BlockKey, ...]  # of the blocks that it could fill
     room_needed: int
+    has_waited: bool  # for anything but a CPU; on a thread, which waits for the GIL too, that cannot be told
     replaced: list[Replacement]
     trace: Trace
     notes: dict[str, str]
@@ -98,6 +100,10 @@ def gather(task: LoadTask, results: Sequence[SliceResult]) -> Join:
         notes, start = result.notes | notes, start + result.trace.rows
     earlier = LoadResult([], replaced, [result.trace for result in results], notes)
     return Join(task, [result.samples for result in results], earlier)
+
+
+def _count_waits() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
 def _calls_user_on_many(node: object) -> bool:
@@ -152,9 +158,11 @@ class SliceJob:
                 samples, needed = pack(samples, allocator.homes, work.room)
             return samples
 
+        waits = _count_waits() if context.has_own_process else None
         samples, (_, replaced, [trace], notes, _) = self._job.run(work.task, load)
         trace.yields = 0
-        return SliceResult(samples, tuple(keys), needed, replaced, trace, notes)
+        has_waited = waits is None or _count_waits() > waits
+        return SliceResult(samples, tuple(keys), needed, has_waited, replaced, trace, notes)
 
     def _join(self, work: Join) -> LoadResult | None:
         """`None` if the task must be loaded again, and lacks the items for that."""

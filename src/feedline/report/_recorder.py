@@ -8,7 +8,7 @@ from feedline.report._report import Report, SlowSample, StageTime
 from feedline.report._stage_names import OTHER, ReportedStage, StageName, stage_names
 from feedline.report._timeline import YieldTimes, make_events
 from feedline.report._trace import STAGE_LABELS, Trace
-from feedline.report._verdict import Pace, find_costliest, judge
+from feedline.report._verdict import Limits, Pace, find_costliest, judge
 
 _KEPT = 2000  # recent tasks and batches that a saved trace shows
 _SLOWEST = 5
@@ -21,7 +21,7 @@ class Recorder:
         self._loaded = self._rows = self._batches = self._steps = self._ready = self._queued = 0
         self._busy = self._cpu = self._startup = self._waited = self._stepped = 0.0
         self._last_got: float | None = None
-        self.held_to: int | None = None  # the batches in flight, where their size limits that
+        self.limits = Limits()
         self._stages: dict[int, float] = {}
         self._slowest: dict[tuple[int, int], float] = {}
         self._slow_enough = 0.0
@@ -81,7 +81,8 @@ class Recorder:
         bottleneck, verdict = None, "too few batches have been loaded to tell what is slow"
         if self._batches > 1 and times:
             top, seconds = find_costliest(totals)
-            bottleneck, verdict = judge(pace, top, seconds / busy, workers, backend, self.held_to)
+            active = self.limits.workers or workers
+            bottleneck, verdict = judge(pace, top, seconds / busy, active, backend, self.limits.batches)
         return Report(
             verdict=verdict,
             bottleneck=bottleneck,

@@ -30,6 +30,14 @@ class Pace:
         return self.wait / self.period if self.period else 0.0
 
 
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """What large batches have made the loader hold itself to."""
+
+    batches: int | None = None  # in flight
+    workers: int | None = None  # in use
+
+
 def find_costliest(totals: Mapping[StageName, float]) -> tuple[str, float]:
     """A step that several branches have counts as one, unless a single branch takes most of its time."""
     steps: dict[str, float] = defaultdict(float)

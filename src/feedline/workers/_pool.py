@@ -50,5 +50,5 @@ class LendingPool(WorkerPool, Protocol):
 
     memory: PoolBuffers[Any]
 
-    def submit(self, task: Any, *, first: bool = False) -> "Future[Any]":
-        """With `first`, the task goes ahead of those that wait."""
+    def submit(self, task: Any, *, first: bool = False, among: int | None = None) -> "Future[Any]":
+        """With `first`, the task goes ahead of those that wait. Processes keep it `among` that many workers."""

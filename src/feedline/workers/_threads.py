@@ -85,7 +85,7 @@ class ThreadPool:
             self._watchdog = threading.Thread(target=self._watch, args=[timeout], name="feedline-watchdog", daemon=True)
             self._watchdog.start()
 
-    def submit(self, task: Any, *, first: bool = False) -> "Future[Any]":
+    def submit(self, task: Any, *, first: bool = False, among: int | None = None) -> "Future[Any]":
         check_owner(self._pid)
         entry = Task(task)
         if first:

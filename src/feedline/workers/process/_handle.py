@@ -16,14 +16,14 @@ _DEPTH = 2  # tasks that a worker holds: with the next one at hand, it never wai
 
 
 class PendingTask(Task):
-    __slots__ = ("first", "pinned", "serial", "serialized", "was_given")
+    __slots__ = ("among", "first", "pinned", "serial", "serialized", "was_given")
     serialized: SerializedTask
 
-    def __init__(self, work: Any, serial: int, pinned: int | None, *, first: bool) -> None:
+    def __init__(self, work: Any, serial: int, pinned: int | None, *, first: bool, among: int | None) -> None:
         super().__init__(work)
         self.serial = serial
         self.pinned = pinned  # the only worker that may run it
-        self.first = first
+        self.first, self.among = first, among
         self.was_given = False
 
 

@@ -84,10 +84,12 @@ class ProcessPool:
         self._manager = threading.Thread(target=self._manage, name="feedline-manager", daemon=True)
         self._manager.start()
 
-    def submit(self, task: Any, *, worker: int | None = None, first: bool = False) -> "Future[Any]":
+    def submit(
+        self, task: Any, *, worker: int | None = None, first: bool = False, among: int | None = None
+    ) -> "Future[Any]":
         """With `worker`, the task runs there or on its replacement, after those given to it before."""
         check_owner(self._pid)
-        entry = PendingTask(task, next(self._serials), worker, first=first)
+        entry = PendingTask(task, next(self._serials), worker, first=first, among=among)
         try:
             entry.serialized = SerializedTask(self._codec, task, self.memory)
         except Exception as error:
@@ -144,10 +146,12 @@ class ProcessPool:
         """Gives waiting tasks to workers that have room. Returns whether a message is left partly unsent."""
         unsent = False
         while self._backlog:
-            worker = min(self._workers, key=WorkerHandle.load)
+            task = self._unfinished[self._backlog[0][1]]
+            worker = min(self._workers[: task.among], key=WorkerHandle.load)
             if worker.is_full():
                 break
-            self._hand(worker, self._unfinished[heapq.heappop(self._backlog)[1]])
+            heapq.heappop(self._backlog)
+            self._hand(worker, task)
             unsent = unsent or bool(worker.channel.unsent)
         return unsent
 
