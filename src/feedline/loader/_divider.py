@@ -162,8 +162,10 @@ class _Division:
         if self.future.done():
             return None
         divider, join = self._divider, gather(self._task, self._results)
+        assert join.earlier is not None
+        divider.read_notes(join.earlier.notes)
         if divider.obstacle:
-            self._notes = join.earlier.notes if join.earlier else {}
+            self._notes = join.earlier.notes
             return self._load_whole()
         divider.note_layout(self._results)
         if items := self._task.rows.items:  # one stays, to carry its class to a worker process
