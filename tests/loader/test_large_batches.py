@@ -345,6 +345,23 @@ def test_rows_that_a_worker_keeps_are_not_overwritten():
         assert all(intact for intact, _ in loader)
 
 
+@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="it lists open files as Linux does")
+def test_closing_frees_the_shared_memory_but_for_the_batches_that_are_held():
+    def count_mapped():
+        return Path("/proc/self/maps").read_text().count("memfd:feedline")
+
+    gc.collect()
+    gc.disable()
+    try:
+        files, mapped = psutil.Process().num_fds(), count_mapped()
+        with sharing(numbers(999).map(picture), "process") as loader:
+            [batch] = itertools.islice(loader, 5, 6)
+        eventually(lambda: psutil.Process().num_fds() <= files and count_mapped() <= mapped + 1 + WORKERS)
+    finally:
+        gc.enable()
+    assert batch["image"][:, 0, 0, 0].tolist() == list(range(5 * ROWS, 6 * ROWS))
+
+
 class PadsToLongest(fl.Transform):
     def apply(self, samples, keys):
         return np.ones((len(samples), 16384 + max(samples)), np.float32)

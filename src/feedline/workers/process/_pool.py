@@ -370,7 +370,7 @@ class ProcessPool:
                 worker.channel.close()
                 worker.tasks.clear()
                 worker.receiver = Receiver(self._codec)
-        self.memory = LentMemory()
+        self.memory.shrink(0)
         for resource in (self._launcher, self._selector, self._alarm, self._bell):
             resource.close()
         for task in tasks.values():
