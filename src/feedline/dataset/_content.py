@@ -40,6 +40,7 @@ class Content(ABC):
         self.number = secrets.randbits(62) | 2  # names this stage in marks and traces, in any process
         # Whether any stage so far would keep threads waiting, may draw from the global generators, or depends on keys.
         self.holds_gil: bool = any(child.holds_gil for child in children)
+        self.chunks_hold_gil: bool = any(child.chunks_hold_gil for child in children)  # the same in a stream's chunk
         self.needs_seeds: bool = any(child.needs_seeds for child in children)
         self.is_random: bool = any(child.is_random for child in children)
         # Stages so far that take keys, and that get seeded globals. They are counted apart, so that adding a plain

@@ -71,7 +71,7 @@ class MapEach(_MapStage):
 
     def __init__(self, child: Content, fn: Any, field: Any, out: Any, *, random: bool) -> None:
         super().__init__(child, fn, field, out, pure=False, keyed=random)
-        self.holds_gil = self.needs_seeds = True
+        self.holds_gil = self.chunks_hold_gil = self.needs_seeds = True
         self.takes_rng = random
         self.is_random |= random
 
@@ -100,6 +100,7 @@ class MapMany(_MapStage):
         super().__init__(child, fn, field, out, pure=self._pure, keyed=random is not False)
         self._seeded = not (self._pure or releases_gil)
         self.holds_gil |= not releases_gil
+        self.chunks_hold_gil |= not (releases_gil or declares(fn, "_chunks_suit_threads_"))
         self.needs_seeds |= self._seeded
         self.is_random |= in_random_map if random is None else random
 

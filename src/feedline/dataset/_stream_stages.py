@@ -90,8 +90,7 @@ class Gathering(StreamItems):
     def __init__(self, content: Content) -> None:
         super().__init__(content, identity=content.fingerprint(), classes=content.classes())
         self.call = name_call()
-        # Its chunks and the batches above it are separate tasks, which need not suit the same backend.
-        self.chunks_hold_gil, self.holds_gil = self.holds_gil, False
+        self.holds_gil = False  # the batches above it are separate tasks from its chunks
         while not isinstance(content, StreamItems):
             content = content.children[0]
         self.below = content if isinstance(content, Gathering) else None

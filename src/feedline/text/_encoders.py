@@ -13,12 +13,15 @@ from feedline._optional import require
 
 Span = tuple[int, int]
 
+_WORTH_A_CALL = 1024  # characters; after each call a thread must wait for the GIL
+
 
 class Encoder(ABC):
     """Turns text into ids, and adds, cuts and pads nothing. It is thread-safe, and unpickles without the network."""
 
     # Whether the library raises for lone surrogates by itself, so that no text need be checked ahead.
     rejects_surrogates = True
+    releases_gil = True
 
     def encode(self, texts: list[str]) -> Sequence[Any]:
         """Each text's ids, as a contiguous buffer of int64."""
@@ -109,7 +112,10 @@ class Tokenizers0Encoder(_TokenizersEncoder):
         return Tokenizers0Encoder, (self._tokenizer.to_str(), self._tokenizer.encode_special_tokens)
 
     def _encode(self, texts: list[str]) -> Sequence[Any]:
-        return [array.array("q", one.ids) for one in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        # The library encodes a batch of one on the calling thread, which is faster than its pool among busy workers.
+        calls = [[text] for text in texts] if sum(map(len, texts)) >= _WORTH_A_CALL * len(texts) else [texts]
+        encode = self._tokenizer.encode_batch_fast
+        return [array.array("q", one.ids) for some in calls for one in encode(some, add_special_tokens=False)]
 
     def encode_marked(self, texts: list[str], spans: list[list[Span]]) -> list[tuple[Any, list[Span]]]:
         encodings = self._call_checked(lambda some: self._tokenizer.encode_batch(some, add_special_tokens=False), texts)
@@ -181,7 +187,7 @@ def _rebuild_tiktoken(name: str, pattern: str, ranks: dict[bytes, int], special:
 class TransformersEncoder(Encoder):
     """A tokenizer of Transformers that runs Python code of its own, so that a worker must import Transformers."""
 
-    rejects_surrogates = False
+    rejects_surrogates = releases_gil = False
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer

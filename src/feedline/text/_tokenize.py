@@ -26,7 +26,7 @@ class Tokenize(Transform):
     tokenizer's own. Nothing else is added, and nothing is truncated or padded.
     """
 
-    # Threads would share the library's own pool, and convert texts and ids under the trainer's GIL.
+    # Texts and ids are converted under the GIL, which would hold back a pass on many cores.
     releases_gil = False
     random = False
     _pure_ = True
@@ -39,6 +39,11 @@ class Tokenize(Transform):
         opened = open_tokenizer(tokenizer)
         self._encoder, self._field = opened.encoder, field
         self._bos, self._eos = _encode_frame("bos", bos, opened), _encode_frame("eos", eos, opened)
+
+    @property
+    def _chunks_suit_threads_(self) -> bool:
+        """A stream's texts and tokens pass through the trainer, which spends more on sending than on converting them."""
+        return self._encoder.releases_gil and type(self).apply is Tokenize.apply
 
     def apply(self, samples: Sequence[Any], keys: Keys) -> Sequence[Any]:
         texts = take_field(samples, self._field)
