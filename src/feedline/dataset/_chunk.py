@@ -1,6 +1,8 @@
 """A chunk: some consecutive records of a lane, which a worker takes through a stream's `filter` and `pack`."""
 
+import array
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +44,8 @@ class ChunkRows(NamedTuple):
     origins: Origins  # of the rows, or of the run's documents
     count_added: int
     # The records from which the lane can go on, and the count before each.
-    records: list[int]
-    counts: list[int]
+    records: Sequence[int]
+    counts: Sequence[int]
     failures: list[Failure]  # each at the count before it
     nbytes: int
 
@@ -58,20 +60,21 @@ def run_chunk(chunk: Chunk, stage: Gathering | None, runner: StageRunner) -> Chu
     if stage is not None:
         items = _selected(stage, items, runner, failures)
     rows: list[Any] | TokenRun
+    counts: Sequence[int]
     if stage is not None and stage.row_tokens:
         rows = stage.join(items.samples)
         counts, nbytes = rows.bounds, sum(map(len, rows.values)) + _weigh(rows.kept)
     else:
         items = items if stage is None else stage.gather(items)
         rows = list(items.samples)
-        counts, nbytes = list(range(len(rows) + 1)), _weigh(rows)
+        counts, nbytes = range(len(rows) + 1), _weigh(rows)
     if stage is not None and stage.closed_chunks:
         records, places = [0], [0] * len(failures)
     else:
         failures.sort(key=lambda failure: failure.at)
         records, places = items.ids.tolist(), [counts[items.ids.searchsorted(failure.at)] for failure in failures]
     failures = [failure._replace(at=place) for failure, place in zip(failures, places, strict=True)]
-    return ChunkRows(rows, items.origins, counts[-1], records, counts[: len(records)], failures, nbytes)
+    return ChunkRows(rows, items.origins, counts[-1], array.array("q", records), counts[: len(records)], failures, nbytes)
 
 
 def _selected(stage: Gathering, items: ChunkItems, runner: StageRunner, failures: list[Failure]) -> ChunkItems:

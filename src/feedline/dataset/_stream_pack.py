@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import time
 import warnings
+from array import array as compact
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -150,7 +151,7 @@ class StreamPacked(Gathering):
         return places, Columns._of(columns | {name: _column(rows, name, True) for name in options.keep}, len(places))
 
     def join(self, samples: Any) -> TokenRun:
-        bounds = [0, *itertools.accumulate(map(len, _column(samples, self._options.field)))]
+        bounds = compact("q", itertools.accumulate(map(len, _column(samples, self._options.field)), initial=0))
         values = [_join(_column(samples, name)) for name in self._fields.per_token]
         return TokenRun(bounds, values, [_column(samples, name) for name in self._options.keep])
 
@@ -165,7 +166,7 @@ class StreamPacked(Gathering):
     def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         runner.context.mark(self.number, NO_SAMPLE)
         began, length, fields = time.perf_counter(), self._options.length, self._fields.per_token
-        rows: list[PackedRow] = list(super().fetch(request, runner))
+        rows: list[PackedRow] = self.take_items(request, runner)
         segments = [row.count_tokens() for row in rows]
         counts = np.array(list(itertools.chain.from_iterable(segments)), np.int64)
         starts = (itertools.accumulate(own[:-1], initial=row * length) for row, own in enumerate(segments))

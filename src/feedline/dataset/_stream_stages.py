@@ -60,7 +60,13 @@ class StreamItems(Content):
     def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
         if isinstance(runner.items, ChunkItems):
             return runner.items.copy_samples(request.origin)  # type: ignore[no-any-return]
-        return [copy_sample(runner.items[item]) for item in request.origin.tolist()]
+        return list(map(copy_sample, self.take_items(request, runner)))
+
+    def take_items(self, request: Request, runner: StageRunner) -> list[Any]:
+        """For a stage that will not change them."""
+        if isinstance(runner.items, ChunkItems):
+            return list(runner.items.copy_samples(request.origin))
+        return list(map(runner.items.__getitem__, request.origin.tolist()))
 
     def fingerprint(self) -> str:
         return self._identity

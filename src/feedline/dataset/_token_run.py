@@ -15,7 +15,7 @@ from feedline.dataset._origin import documents_in
 class TokenRun(NamedTuple):
     """Documents end to end. Document i has the tokens from `bounds[i]` to `bounds[i + 1]`."""
 
-    bounds: list[int]
+    bounds: Sequence[int]  # compact, since a lane's rows are cut from it long after it has left the CPU's caches
     values: list[NDArray[np.uint8]]  # the bytes of each field that has a value for each token
     kept: list[list[Any]]  # for each kept field, each document's value
 

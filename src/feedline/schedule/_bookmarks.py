@@ -5,9 +5,10 @@ The position alone says where a run stands.
 """
 
 import bisect
+import itertools
 import json
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from feedline.dataset._code_digest import PYTHON, code_digest
@@ -16,6 +17,9 @@ from feedline.dataset._order import Front
 
 REACH = 4  # a row's replacements are this many of its neighbours in the lane, on each side
 _KEPT = 256  # for each lane, of which the older half is thinned out again and again
+# Of a lane's last chunks every record is a bookmark, since the trainer saves some steps behind the planner.
+_LEAST_CHUNKS, _MOST_CHUNKS, _MOST_RECORDS = 4, 64, 8192
+_POSTED = 15  # for each lane
 
 
 class Anchor(NamedTuple):
@@ -31,6 +35,22 @@ class Bookmark(NamedTuple):
     given: int = 0  # rows, or tokens, that the lane gave before
     anchor: Anchor = Anchor()
     record: int = 0  # in the window's shuffled order
+
+
+class ChunkBookmarks(NamedTuple):
+    """Those within a chunk, which takes its lane's count from `start` to `stop`. Each is made when it is asked for."""
+
+    start: int
+    stop: int
+    anchor: Anchor
+    record: int
+    # From the chunk's start: the records from which the lane can go on, and the count before each.
+    records: Sequence[int]
+    counts: Sequence[int]
+
+    def before(self, count: int) -> Bookmark:
+        index = bisect.bisect_right(self.counts, count - self.start) - 1
+        return Bookmark(self.start + self.counts[index], self.anchor, self.record + self.records[index])
 
 
 def floor_of(front: Front) -> int:
@@ -55,12 +75,18 @@ class Bookmarks:
         # Its name among ranks, which tells apart pipelines that differ only in what their functions refer to.
         self.topic = digest(self.identity, self._code, stream.file_identity(), stage and stage.call)
         self._by_lane: dict[int, list[Bookmark]] = {}
-        self._own: set[int] = set()  # the lanes that this rank has read
-        self.changes = 0
+        self._chunks: dict[int, list[ChunkBookmarks]] = {}  # of the lanes that this rank has read, the newest first
+        self._floor = self.changes = 0
 
-    def add(self, lane: int, bookmark: Bookmark) -> None:
-        self._insert(lane, bookmark)
-        self._own.add(lane)
+    def move_to(self, floor: int) -> None:
+        self.changes += floor != self._floor
+        self._floor = floor
+
+    def add(self, lane: int, chunk: ChunkBookmarks) -> None:
+        self._insert(lane, chunk.before(chunk.start))
+        chunks = [chunk, *self._chunks.get(lane, ())[: _MOST_CHUNKS - 1]]
+        records = list(itertools.accumulate(len(one.records) for one in chunks))
+        self._chunks[lane] = chunks[: max(bisect.bisect_right(records, _MOST_RECORDS), _LEAST_CHUNKS)]
         self.changes += 1
 
     def _insert(self, lane: int, bookmark: Bookmark) -> None:
@@ -77,8 +103,12 @@ class Bookmarks:
 
     def before(self, lane: int, row: int) -> Bookmark:
         """The last one from which the lane reaches `row`."""
+        count = row * self._stride
+        for chunk in self._chunks.get(lane, ()):
+            if chunk.start <= count < chunk.stop:
+                return chunk.before(count)
         known = self._by_lane.get(lane, [])
-        place = bisect.bisect_right(known, row * self._stride, key=lambda bookmark: bookmark.given)
+        place = bisect.bisect_right(known, count, key=lambda bookmark: bookmark.given)
         return known[place - 1] if place else Bookmark()
 
     def save(self, floor: int) -> list[Any]:
@@ -108,10 +138,9 @@ class Bookmarks:
 
     def to_post(self) -> str:
         """Recent ones and ever sparser older ones, since the rank that saves may be at an earlier step."""
-        rows = []
-        for lane in sorted(self._own.copy()):
-            known = self._by_lane.get(lane, [])
-            rows += [_flat(lane, known[-(1 << back)]) for back in range(len(known).bit_length())]
+        rows, floors = [], [self._floor + 1 - (1 << back) for back in range(_POSTED)]
+        for lane in sorted(self._chunks.copy()):
+            rows += [_flat(lane, found) for found in dict.fromkeys(self.before(lane, floor) for floor in floors)]
         return json.dumps(rows, separators=(",", ":"))
 
     def take_post(self, post: str | bytes) -> None:

@@ -1,6 +1,5 @@
 """A lane whose rows are found by counting: records become chunks, and the chunks' results are numbered in order."""
 
-import bisect
 import collections
 import warnings
 from collections.abc import Callable
@@ -10,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.dataset._chunk import ChunkRows, Failure
-from feedline.dataset._origin import PackedOrigin
+from feedline.dataset._origin import Origins, PackedOrigin
 from feedline.dataset._records import SIZE, RecordTable
 from feedline.dataset._stream import Stream
-from feedline.dataset._token_run import PackedRow
+from feedline.dataset._token_run import PackedRow, TokenRun
 from feedline.errors import FeedlineError, SampleError, SourceError
 from feedline.plan._types import Keys
-from feedline.schedule._bookmarks import REACH, Anchor, Bookmark, Bookmarks, stride_of
+from feedline.schedule._bookmarks import REACH, Anchor, Bookmarks, ChunkBookmarks, stride_of
 from feedline.schedule._stream_reader import Item
 from feedline.schedule._windows import Window
 
@@ -39,8 +38,8 @@ class ChunkPlace(NamedTuple):
 class _Counted(NamedTuple):
     start: int
     stop: int
-    place: ChunkPlace
-    result: ChunkRows
+    rows: list[Any] | TokenRun
+    origins: Origins
 
 
 class CountedLane:
@@ -99,8 +98,12 @@ class CountedLane:
         if self._fruitful_cycle is None:
             self._fruitful_cycle, self._fruitful_turn = place.cycle - (not self.count), place.anchor.turn
         if result.count_added:
-            self._counted.append(_Counted(self.count, self.count + result.count_added, place, result))
-            self.count += result.count_added
+            span = self.count, self.count + result.count_added
+            self._counted.append(_Counted(*span, result.rows, result.origins))
+            self._bookmarks.add(
+                self.number, ChunkBookmarks(*span, place.anchor, place.record, result.records, result.counts)
+            )
+            self.count = span[1]
             self._fruitful_cycle, self._fruitful_turn, self._barren_records = place.cycle, place.anchor.turn, 0
         elif place.ends_window and place.cycle > self._fruitful_cycle + 1 and self._is_past_chance(place):
             causes = f"; the last failure: {self._failures[-1].message}" if self._failures else ""
@@ -130,15 +133,10 @@ class CountedLane:
 
     def _forget(self) -> None:
         counted, needed = self._counted, self._floor * self.stride
-        while len(counted) > 1 and counted[0].stop <= needed:
+        while counted and counted[0].stop <= needed:
             counted.popleft()
         while self._failures and self._failures[0].at < self._floor:
             self._failures.popleft()
-        if counted and counted[0].start <= needed:
-            start, _, place, result = counted[0]
-            index = bisect.bisect_right(result.counts, needed - start) - 1
-            bookmark = Bookmark(start + result.counts[index], place.anchor, place.record + result.records[index])
-            self._bookmarks.add(self.number, bookmark)
 
     def is_settled(self) -> bool:
         """Whether the rows that are wanted are there, or never will be."""
@@ -174,14 +172,14 @@ class CountedLane:
             assert self.error is not None
             raise self.error
         sample, spans, origins = self.number + row * self.stream.lanes, [], []
-        for first, last, _, result in self._counted:
+        for first, last, rows, found in self._counted:
             if last <= start:
                 continue
-            if isinstance(result.rows, list):
-                return sample, result.rows[start - first], result.origins[start - first]
-            span = max(start - first, 0), min(stop, last) - first
-            spans.append((result.rows, *span))
-            origins.append((result.rows.bounds, result.origins, *span))
+            if isinstance(rows, list):
+                return sample, rows[start - first], found[start - first]
+            low, high = max(start - first, 0), min(stop, last) - first
+            spans.append((rows, low, high))
+            origins.append((rows.bounds, found, low, high))
             if stop <= last:
                 break
         return sample, PackedRow(spans), PackedOrigin(origins)  # type: ignore[arg-type]

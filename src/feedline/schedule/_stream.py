@@ -33,17 +33,18 @@ class _OpenLanes:
         self._order, self._at, self._bookmarks = order, at, bookmarks
         self.runner = None if services is None else LaneRunner(services)
         self._fronts: dict[int, Front] = {}
+        self._floors: dict[int, int] = {}
         self._lanes: dict[int, dict[int, Lane | CountedLane]] = {}
         self._lengths: dict[int, LaneLengths] = {}
 
     def move_to(self, position: int) -> None:
         for front in self._order.fronts(position, self._at):
-            before, self._fronts[key] = self._fronts.get(key := front.at.stream), front
-            if before is None:
+            self._fronts[key := front.at.stream] = front
+            self._floors[key] = floor = floor_of(front)
+            if key not in self._lanes:
                 self._lanes[key], self._lengths[key] = {}, LaneLengths()
-            elif (floor := floor_of(front)) > floor_of(before):
-                for lane in self._lanes[key].values():
-                    lane.forget_before(floor)
+            if key in self._bookmarks:
+                self._bookmarks[key].move_to(floor)
 
     def lane(self, key: int, number: int) -> Any:
         if (lane := self._lanes[key].get(number)) is None:
@@ -53,8 +54,8 @@ class _OpenLanes:
                 lane = self.runner.open(front, number, self._bookmarks[key], lengths)
             else:
                 lane = Lane(front.stream, number, front.at, lengths.add)
-                lane.forget_before(floor_of(front))
             self._lanes[key][number] = lane
+        lane.forget_before(self._floors[key])
         return lane
 
 
@@ -167,7 +168,8 @@ class StreamSchedule(FixedSchedule):
         rows, first_id = np.arange(len(found.ids))[route.rows], route.first_id
         if isinstance(places[0][0], CountedLane):
             for row, (lane, index) in zip(rows.tolist(), places, strict=True):
-                found.skipped.extend(Skipped(row, *failure[1:]) for failure in lane.failures_before(index))
+                if failures := lane.failures_before(index):
+                    found.skipped.extend(Skipped(row, *failure[1:]) for failure in failures)
         items = [lane.get(index) for lane, index in places]
         found.ids[rows] = [item[0] + first_id for item in items]
         for (lane, index), key in zip(places, found.keys[rows].tolist(), strict=True) if self._replaces else ():
