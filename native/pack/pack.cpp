@@ -2,15 +2,19 @@
 // every tie is broken by position, never by the standard library's choice.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <numeric>
 #include <optional>
 #include <set>
 #include <span>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -142,6 +146,54 @@ void number_tokens(Input places, Input counts, Input segments, Output positions,
   pad_until(static_cast<int64_t>(positions.size()));
 }
 
+// The pieces' places, and then their counts.
+nb::bytes cut_spans(const std::vector<std::tuple<Input, int64_t, int64_t, int64_t>>& spans) {
+  std::vector<int64_t> places, counts;
+  for (auto [input, start, stop, place] : spans) {
+    const Sizes bounds{input.data(), input.size()};
+    for (auto end = std::ranges::upper_bound(bounds, start); start < stop; ++end) {
+      if (end == bounds.end()) throw std::out_of_range("a span is out of range");
+      places.push_back(place);
+      counts.push_back(std::min(*end, stop) - start);
+      start += counts.back();
+      place += counts.back();
+    }
+  }
+  places.insert(places.end(), counts.begin(), counts.end());
+  return nb::bytes(places.data(), places.size() * sizeof(int64_t));
+}
+
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using OutputBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+template <typename Narrow>
+void widen(std::span<const uint8_t> from, std::span<uint8_t> to) {
+  for (size_t i = 0; i < to.size() / sizeof(int64_t); ++i) {
+    Narrow narrow;
+    std::memcpy(&narrow, from.data() + i * sizeof narrow, sizeof narrow);
+    const int64_t wide = narrow;
+    std::memcpy(to.data() + i * sizeof wide, &wide, sizeof wide);
+  }
+}
+
+void copy_spans(const std::vector<std::tuple<Bytes, int64_t, int64_t, int64_t, int64_t>>& spans, int64_t width,
+                OutputBytes out) {
+  const Unlocked unlocked(out.size() / sizeof(int64_t));
+  for (const auto& [bytes, tokens, start, stop, place] : spans) {
+    const int64_t stored = static_cast<int64_t>(bytes.size()) / std::max(tokens, int64_t{1});
+    const auto from = part(bytes, start * stored, (stop - start) * stored);
+    const auto to = part(out, place * width, (stop - start) * width);
+    if (stored == width)
+      std::ranges::copy(from, to.begin());
+    else if (width == 8 && stored == 2)
+      widen<uint16_t>(from, to);
+    else if (width == 8 && stored == 4)
+      widen<uint32_t>(from, to);
+    else
+      throw std::invalid_argument("a span's tokens have another width");
+  }
+}
+
 }  // namespace
 
 NB_MODULE(pack, m) {
@@ -167,6 +219,8 @@ NB_MODULE(pack, m) {
       nb::arg("sizes"), nb::arg("out").noconvert());
   m.def("place_tokens", place_tokens, nb::arg("tokens"), nb::arg("places"), nb::arg("counts"),
         nb::arg("out").noconvert());
+  m.def("cut_spans", cut_spans, nb::arg("spans"));
+  m.def("copy_spans", copy_spans, nb::arg("spans"), nb::arg("width"), nb::arg("out").noconvert());
   m.def("number_tokens", number_tokens, nb::arg("places"), nb::arg("counts"), nb::arg("segments"),
         nb::arg("positions").noconvert(), nb::arg("segment_ids").noconvert());
 }

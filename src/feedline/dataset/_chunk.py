@@ -74,7 +74,9 @@ def run_chunk(chunk: Chunk, stage: Gathering | None, runner: StageRunner) -> Chu
         failures.sort(key=lambda failure: failure.at)
         records, places = items.ids.tolist(), [counts[items.ids.searchsorted(failure.at)] for failure in failures]
     failures = [failure._replace(at=place) for failure, place in zip(failures, places, strict=True)]
-    return ChunkRows(rows, items.origins, counts[-1], array.array("q", records), counts[: len(records)], failures, nbytes)
+    return ChunkRows(
+        rows, items.origins, counts[-1], array.array("q", records), counts[: len(records)], failures, nbytes
+    )
 
 
 def _selected(stage: Gathering, items: ChunkItems, runner: StageRunner, failures: list[Failure]) -> ChunkItems:

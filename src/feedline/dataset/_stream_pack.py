@@ -7,9 +7,9 @@ rows, and rows that a `filter` must see, are made within closed chunks.
 import collections
 import contextlib
 import itertools
+import math
 import time
 import warnings
-from array import array as compact
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +27,7 @@ from feedline.dataset._runner import StageRunner
 from feedline.dataset._stream import Stream
 from feedline.dataset._stream_stages import ROW_IDS, ChunkItems, Gathering
 from feedline.dataset._token_fields import ADDED, PROBED_DOCUMENTS, PackedFields, TokenField, blank_rows, is_blank
-from feedline.dataset._token_run import PackedRow, TokenRun, join_bytes
+from feedline.dataset._token_run import PackedRow, PlacedSpans, TokenRun, bounds_of, narrow
 from feedline.dataset._tree import copy_column, field_of
 from feedline.errors import ConfigError, SampleError, SourceError
 from feedline.plan import _packing
@@ -151,9 +151,14 @@ class StreamPacked(Gathering):
         return places, Columns._of(columns | {name: _column(rows, name, True) for name in options.keep}, len(places))
 
     def join(self, samples: Any) -> TokenRun:
-        bounds = compact("q", itertools.accumulate(map(len, _column(samples, self._options.field)), initial=0))
-        values = [_join(_column(samples, name)) for name in self._fields.per_token]
-        return TokenRun(bounds, values, [_column(samples, name) for name in self._options.keep])
+        bounds, fields = bounds_of(map(len, _column(samples, self._options.field))), self._fields.per_token
+        values = [narrow(_join(_column(samples, name), field)) for name, field in fields.items()]
+        return TokenRun(
+            bounds,
+            [array.reshape(-1).view(np.uint8) for array in values],
+            [field.dtype.itemsize * math.prod(field.shape) for field in fields.values()],
+            [_column(samples, name) for name in self._options.keep],
+        )
 
     def gather(self, items: ChunkItems) -> ChunkItems:
         run, length = self.join(items.samples), self._options.length
@@ -167,19 +172,13 @@ class StreamPacked(Gathering):
         runner.context.mark(self.number, NO_SAMPLE)
         began, length, fields = time.perf_counter(), self._options.length, self._fields.per_token
         rows: list[PackedRow] = self.take_items(request, runner)
-        segments = [row.count_tokens() for row in rows]
-        counts = np.array(list(itertools.chain.from_iterable(segments)), np.int64)
-        starts = (itertools.accumulate(own[:-1], initial=row * length) for row, own in enumerate(segments))
-        places = np.array(list(itertools.chain.from_iterable(starts)), np.int64)
+        spans = PlacedSpans(rows, length)
+        places, counts = spans.find_segments()
         is_full = counts.sum() == len(rows) * length
         columns: dict[str, Any] = {}
         for number, (name, field) in enumerate(fields.items()):
             columns[name] = array = blank_rows(field, len(rows), length, filled=not is_full)
-            out = array.reshape(-1).view(np.uint8).data
-            for at, row in zip(itertools.count(0, array[0].nbytes), rows):
-                for run, start, stop in row.spans:
-                    data = run.bytes_of(number, start, stop)
-                    out[at : (at := at + len(data))] = data
+            spans.copy_field(number, array)
             if field.first is not None:
                 array.reshape(-1, *field.shape)[places] = field.first
         columns |= {name: blank_rows(None, len(rows), length) for name in ADDED}
@@ -197,8 +196,11 @@ def _column(rows: Any, name: str, is_optional: bool = False) -> list[Any]:
     return [row[name] if name in row else None if is_optional else field_of(row, name) for row in rows]
 
 
-def _join(arrays: list[Any]) -> NDArray[np.uint8]:
-    return arrays.flat.reshape(-1).view(np.uint8) if isinstance(arrays, Ragged) else join_bytes(arrays)
+def _join(arrays: list[Any], field: TokenField) -> NDArray[Any]:
+    if isinstance(arrays, Ragged):
+        return arrays.flat  # type: ignore[no-any-return]
+    # NumPy would give up the GIL for each array that it copies, and then wait to get it back.
+    return np.frombuffer(bytearray().join(arrays), field.dtype).reshape(sum(map(len, arrays)), *field.shape)
 
 
 def _arrays(name: str, field: TokenField, values: list[Any], lengths: list[int]) -> list[Any]:

@@ -16,9 +16,8 @@ from feedline.workers._context import current
 from feedline.workers._open import open_pool
 from feedline.workers._pool import WorkerPool
 
-# The least threads that read local and remote files. Each has a heap of its own, so more of them take more memory.
-_READERS = {False: 2, True: 16}
-_MOST_READERS = 16
+# The least and most threads that read local and remote files. Each has a heap of its own, which takes memory.
+_READERS = {False: (2, 8), True: (16, 16)}
 
 
 class ChunkResult(NamedTuple):
@@ -80,7 +79,8 @@ class StreamServices:
 
     def read(self, reader: WindowReader) -> "Future[Window]":
         if (pool := self._readers.get(reader.is_remote)) is None:
-            count = self.workers and min(max(self.workers, _READERS[reader.is_remote]), _MOST_READERS)
+            least, most = _READERS[reader.is_remote]
+            count = self.workers and min(max(self.workers, least), most)
             pool = self._readers[reader.is_remote] = open_pool(
                 "thread", _ReadJob(), workers=count, timeout=self._timeout
             )

@@ -4,10 +4,11 @@ A plan is a table of pieces, `(document, start, document's length)`, and the fir
 the end of its document or of its row, whichever comes first. Empty documents have no piece.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline._native import pack as native
 from feedline.plan._types import Ids
@@ -104,6 +105,20 @@ def spans(pieces: Ids, firsts: Ids, rows: Ids, length: int, *, truncate: bool) -
 def place_tokens(tokens: Ids, places: Ids, counts: Ids, out: Ids) -> None:
     """Copies pieces that lie end to end in `tokens` to their places."""
     native.place_tokens(tokens, places, counts, out)
+
+
+def cut_spans(spans: list[tuple[Sequence[int], int, int, int]]) -> tuple[Ids, Ids]:
+    """The place and count of each piece. A span is the bounds of some documents, a start, a stop and a place."""
+    places, counts = np.frombuffer(native.cut_spans(spans), np.int64).reshape(2, -1)
+    return places, counts
+
+
+def copy_spans(spans: list[tuple[NDArray[np.uint8], int, int, int, int]], width: int, out: NDArray[np.uint8]) -> None:
+    """A span is the bytes of some tokens, their count, a start, a stop and a place. A token has `width` bytes in `out`.
+
+    Where it has fewer in the span, it is an unsigned number that becomes an int64.
+    """
+    native.copy_spans(spans, width, out)
 
 
 def number_tokens(rows: Ids, places: Ids, counts: Ids, positions: Ids, segment_ids: Ids) -> None:

@@ -25,9 +25,10 @@ from feedline.storage._forward import PIECE
 from feedline.storage._progress import Progress
 from feedline.workers._context import current
 
-_CHUNK_SECONDS = 0.04
+# A chunk's time grows with the work done, so that the first batch, which waits for one of each lane, comes soon.
+_LEAST_SECONDS, _MOST_SECONDS, _WORK_SHARE = 0.01, 0.1, 0.5
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 13, 4 << 20  # bytes of records, or of their results
-_CHUNK_BYTES = 64 << 20  # for one chunk of each lane together
+_CHUNK_BYTES = 64 << 20  # for the results of one chunk of each lane together
 _BYTES_AHEAD, _MOST_BYTES_AHEAD = 64 << 20, 8 << 20  # of remote files: for all lanes, and for one
 _PATIENCE = 0.1  # seconds
 _LEAST_RESERVE = 0.6  # of a chunk
@@ -58,14 +59,16 @@ class _Yield:
     def __init__(self) -> None:
         self.chunk_bytes = 2 * _SMALLEST_CHUNK
         self.count_per_byte: float | None = None
-        self._bytes = self._count = 0.0
+        self._bytes = self._count = self._seconds = 0.0
 
     def note(self, place: ChunkPlace, rows: ChunkRows, seconds: float, lanes: int) -> None:
         if place.size:
             self._bytes, self._count = 0.9 * self._bytes + place.size, 0.9 * self._count + rows.count_added
             self.count_per_byte = self._count / self._bytes
-            largest = min(_LARGEST_CHUNK, _CHUNK_BYTES // lanes)
-            fits = place.size * min(_CHUNK_SECONDS / max(seconds, 1e-6), largest / max(rows.nbytes, place.size))
+            self._seconds += seconds
+            allowed = min(max(_LEAST_SECONDS, _WORK_SHARE * self._seconds / lanes), _MOST_SECONDS)
+            growth = min(allowed / max(seconds, 1e-6), _CHUNK_BYTES / lanes / max(rows.nbytes, 1))
+            fits = min(place.size * growth, _LARGEST_CHUNK * place.size / max(rows.nbytes, place.size))
             self.chunk_bytes = int(max(_SMALLEST_CHUNK, min((self.chunk_bytes + fits) / 2, 2 * self.chunk_bytes)))
 
 

@@ -165,7 +165,8 @@ def _read_group(source: ForwardFile, metadata: Any, group: int, names: list[str]
         return map(_moved_out, batches)
     held = collections.deque(map(_moved_out, batches))
     del batches, reader
-    pa.default_memory_pool().release_unused()  # or each reader thread keeps the most that it has ever used
+    if source.file.remote:  # or each of its many reader threads keeps the most that it has ever used
+        pa.default_memory_pool().release_unused()
     return (held.popleft() for _ in range(len(held)))
 
 
