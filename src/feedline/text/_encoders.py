@@ -21,7 +21,8 @@ class Encoder(ABC):
 
     # Whether the library raises for lone surrogates by itself, so that no text need be checked ahead.
     rejects_surrogates = True
-    releases_gil = True
+    # Whether a call spends nearly all its time without the GIL, and on the calling thread.
+    suits_threads = False
 
     def encode(self, texts: list[str]) -> Sequence[Any]:
         """Each text's ids, as a contiguous buffer of int64."""
@@ -101,6 +102,7 @@ class Tokenizers0Encoder(_TokenizersEncoder):
     """`tokenizers` 0.x, on a copy of its own."""
 
     rejects_surrogates = False  # its early releases replace them silently
+    suits_threads = True
 
     def __init__(self, definition: str, split_special: bool) -> None:
         self._tokenizer = require("tokenizers", "This tokenizer", extra="text").Tokenizer.from_str(definition)
@@ -187,7 +189,7 @@ def _rebuild_tiktoken(name: str, pattern: str, ranks: dict[bytes, int], special:
 class TransformersEncoder(Encoder):
     """A tokenizer of Transformers that runs Python code of its own, so that a worker must import Transformers."""
 
-    rejects_surrogates = releases_gil = False
+    rejects_surrogates = False
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer

@@ -42,8 +42,8 @@ class Tokenize(Transform):
 
     @property
     def _chunks_suit_threads_(self) -> bool:
-        """A stream's texts and tokens pass through the trainer, which spends more on sending than on converting them."""
-        return self._encoder.releases_gil and type(self).apply is Tokenize.apply
+        """A stream's texts and tokens pass through the trainer anyway, so processes would spare it little."""
+        return self._encoder.suits_threads and type(self).apply is Tokenize.apply
 
     def apply(self, samples: Sequence[Any], keys: Keys) -> Sequence[Any]:
         texts = take_field(samples, self._field)
