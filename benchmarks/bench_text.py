@@ -18,8 +18,9 @@ import numpy as np
 
 import feedline as fl
 from benchmarks.corpora import DOCUMENT_BYTES, invented, text_shard, text_shards
-from benchmarks.harness import CORES, Options, compare, throughput
+from benchmarks.harness import CORES, Options, compare
 from benchmarks.slow_server import serving
+from benchmarks.turns import compare_in_turns, count_in_turns
 
 LENGTH, BATCH = 2048, 32
 CALL_BYTES = 3_000_000  # of text in a peer's call of the tokenizer
@@ -42,7 +43,7 @@ def run(options: Options) -> str | None:
             f"datasets streaming, {CORES} workers": (hugging_face, {"kind": kind, "workers": CORES}),
         }
         with tokenizers_of(version):
-            compare(f"{kind} documents to rows of {LENGTH}, tokenizers {version}", options, sides, unit="tokens/s")
+            compare_in_turns(f"{kind} documents to rows of {LENGTH}, tokenizers {version}", options, sides, "tokens/s")
     compare(
         "The first packed batch of 64 rows, behind 50 ms",
         options,
@@ -78,9 +79,9 @@ def packed(paths: object, tokenizer: str) -> fl.Dataset:
     return texts.map(fl.text.Tokenize(tokenizer, eos=True)).shuffle().pack(LENGTH)
 
 
-def ours(options: Options, kind: str) -> dict[str, float]:
+def ours(options: Options, kind: str, counter: str) -> dict[str, float]:
     with fl.Loader(packed(text_shards(options, kind), options.tokenizer), BATCH) as loader:
-        return throughput((batch["tokens"].size for batch in loader), options.seconds, warm_up=12)
+        return count_in_turns((batch["tokens"].size for batch in loader), counter, warm_up=12)
 
 
 def open_peer(options: Options) -> tuple[Callable[[list[str]], list], Callable[[object], np.ndarray]]:
@@ -104,7 +105,7 @@ def text_batches(options: Options, kind: str) -> Iterator[list[str]]:
             yield batch["text"].to_pylist()
 
 
-def tokenizer_alone(options: Options, kind: str, callers: int) -> dict[str, float]:
+def tokenizer_alone(options: Options, kind: str, callers: int, counter: str) -> dict[str, float]:
     """On text that is in memory, with no ids taken out."""
     if callers > 1:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -121,7 +122,7 @@ def tokenizer_alone(options: Options, kind: str, callers: int) -> dict[str, floa
                 running.append(pool.submit(count, batch))
                 yield running.pop(0).result()
 
-        return throughput(counts(), options.seconds, warm_up=4)
+        return count_in_turns(counts(), counter, warm_up=4)
 
 
 def cut_rows(arrays: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -140,14 +141,14 @@ def join(encodings: list, to_array: Callable[[object], np.ndarray]) -> np.ndarra
     return np.concatenate([part for one in encodings for part in (to_array(one), eos)], dtype=np.int64)
 
 
-def plain_loop(options: Options, kind: str) -> dict[str, float]:
+def plain_loop(options: Options, kind: str, counter: str) -> dict[str, float]:
     """It does not shuffle, and gives neither positions nor segments."""
     encode, to_array = open_peer(options)
     runs = (join(encode(texts), to_array) for texts in text_batches(options, kind))
-    return throughput((batches.size for batches in cut_rows(runs)), options.seconds, warm_up=4)
+    return count_in_turns((batches.size for batches in cut_rows(runs)), counter, warm_up=4)
 
 
-def hugging_face(options: Options, kind: str, workers: int) -> dict[str, float]:
+def hugging_face(options: Options, kind: str, workers: int, counter: str) -> dict[str, float]:
     import datasets
     import torch
 
@@ -166,7 +167,7 @@ def hugging_face(options: Options, kind: str, workers: int) -> dict[str, float]:
     )
     loader = torch.utils.data.DataLoader(data, BATCH, num_workers=workers)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    return throughput((batch["tokens"].numel() for batch in batches), options.seconds, warm_up=4)
+    return count_in_turns((batch["tokens"].numel() for batch in batches), counter, warm_up=4)
 
 
 def first_batch(options: Options, kind: str, count: int) -> dict[str, float]:
