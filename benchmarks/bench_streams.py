@@ -9,8 +9,9 @@ from pathlib import Path
 import feedline as fl
 from benchmarks.bench_storage import empty_folder
 from benchmarks.corpora import invented, local_copies, photo_tar, text_shard
-from benchmarks.harness import CORES, Options, compare, memory_mb, throughput
+from benchmarks.harness import CORES, Options, compare, memory_mb
 from benchmarks.slow_server import serving, totals
+from benchmarks.turns import compare_in_turns, count_in_turns
 
 BATCH = 64
 LATENCY = 0.05
@@ -33,7 +34,7 @@ def run(options: Options) -> None:
     )
     compare("Bytes that 8 ranks fetch over bytes delivered", once, {s: (fetched, {"suffix": s}) for s in suffixes})
     compare("Memory of one rank that reads all 64 lanes", once, {s: (memory, {"suffix": s}) for s in suffixes})
-    compare(
+    compare_in_turns(
         "Tars of photos to random crops",
         options,
         {
@@ -41,7 +42,7 @@ def run(options: Options) -> None:
             "feedline, local tars, no seek index": (crops, {"remote": False}),
             "webdataset + torchvision, from the server": (crops_webdataset, {}),
         },
-        unit="images/s",
+        "images/s",
     )
 
 
@@ -99,8 +100,8 @@ def memory(options: Options, suffix: str) -> dict[str, float]:
         return {f"mb_{third + 1}": peak for third, peak in enumerate(peaks)}
 
 
-def crops(options: Options, remote: bool) -> dict[str, float]:
-    """The server runs on the same cores, and its time is in `cpu_us`."""
+def crops(options: Options, remote: bool, counter: str) -> dict[str, float]:
+    """The server runs on the same cores."""
     decode = fl.image.Decode(224, crop="random_resized", flip=True, normalize="imagenet", seek_index=False)
     with serving(str(photo_tar(options)), LATENCY) as url, empty_folder(options):
         if remote:
@@ -108,10 +109,10 @@ def crops(options: Options, remote: bool) -> dict[str, float]:
         else:
             data = fl.read_tar(local_copies(options, photo_tar(options), 8, "tar")).shuffle().repeat()
         with fl.Loader(data.map(decode, field="jpg"), BATCH) as loader:
-            return throughput((len(batch["jpg"]) for batch in loader), options.seconds, warm_up=4)
+            return count_in_turns((len(batch["jpg"]) for batch in loader), counter, warm_up=4)
 
 
-def crops_webdataset(options: Options) -> dict[str, float]:
+def crops_webdataset(options: Options, counter: str) -> dict[str, float]:
     import webdataset
     from torchvision import transforms
 
@@ -121,4 +122,4 @@ def crops_webdataset(options: Options) -> dict[str, float]:
         data = webdataset.WebDataset(invented(url, FILES["tar"], "tar"), shardshuffle=100).shuffle(1000).decode("pil")
         data = data.to_tuple("jpg", "cls").map_tuple(transform, None).batched(BATCH)
         batches = webdataset.WebLoader(data, batch_size=None, num_workers=CORES)
-        return throughput((len(batch[0]) for batch in batches), options.seconds, warm_up=4)
+        return count_in_turns((len(batch[0]) for batch in batches), counter, warm_up=4)

@@ -1,5 +1,6 @@
 """Torch's devices without a GPU: `meta`, and the CUDA path with `meta` as its device and stand-ins for streams."""
 
+import collections
 import contextlib
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +50,15 @@ class TestTheCudaPath(OddBatches):
         parts = [sparse._indices().shape, sparse._values().shape]
         assert set(self.recorded) == {(7,), (2, 3), (), (6,), *parts}
         assert [tensor.shape for tensor in self.pinned] == [(7,)]
+
+
+def test_a_mapping_whose_to_skips_nested_values_moves_field_by_field():
+    class Encoding(collections.UserDict):
+        def to(self, device):
+            return self
+
+    moved = delivered(Encoding(masks=[torch.ones(2), torch.ones(3)]), output="torch", device="meta")
+    assert [mask.device.type for mask in moved["masks"]] == ["meta", "meta"]
 
 
 def test_the_mover_leaves_later_threads_their_count():

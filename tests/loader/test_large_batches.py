@@ -118,6 +118,16 @@ class Columnar(fl.Source):
         return fl.Columns({"b": second, "a": first, "again": first, "last": last, "name": ids.astype(str).tolist()})
 
 
+class Refills(fl.Transform):
+    releases_gil = True
+    scratch = threading.local()
+
+    def apply(self, samples, keys):
+        rows = vars(self.scratch).setdefault("rows", np.empty((ROWS, 3), int))
+        rows[: len(samples)] = np.array(samples)[:, None]
+        return [{"own": rows[row], **picture(index)} for row, index in enumerate(samples)]
+
+
 def ragged(index):
     return {"wave": np.full(9000 + 300 * (index % 50), index, np.float32), "label": index}
 
@@ -174,6 +184,26 @@ def test_slices_are_written_into_a_few_buffers_that_become_the_batches(backend):
     assert len({start for start, _, _ in seen[1:]}) <= 8
     if backend == "thread":
         assert all(rows == list(range(start, start + ROWS * 65536, 65536)) for start, rows, _ in seen[1:])
+
+
+def test_rows_of_a_buffer_that_the_next_slice_refills_are_right():
+    with sharing(numbers(12 * ROWS).map(Refills()), "thread") as loader:
+        assert [row for batch in loader for row in batch["own"][:, 0].tolist()] == list(range(12 * ROWS))
+
+
+def test_small_batches_reach_the_users_code_whole_on_any_worker_count():
+    class PadsLists:
+        def __len__(self):
+            return 2 * ROWS
+
+        def __getitem__(self, index):
+            return self.__getitems__([index])[0]
+
+        def __getitems__(self, ids):
+            return [[1] * max(ids) for _ in ids]
+
+    with sharing(fl.from_sequence(PadsLists()), "thread", collate=list) as loader:
+        assert [set(map(len, batch)) for batch in loader] == [{ROWS - 1}, {2 * ROWS - 1}]
 
 
 @THREADS_OR_HEAVY

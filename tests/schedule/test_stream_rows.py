@@ -344,3 +344,14 @@ def test_a_streams_batches_are_freed_without_the_garbage_collector(tmp_path):
             assert sum(batch() is not None for batch in batches) <= 2
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 2, "backend": "process", "collate": list}])
+def test_ids_of_any_size_and_sign_survive_packing(options):
+    edges = [0, 2**16 - 1, 2**16, 2**32 - 1, 2**32, 2**63 - 1, -1]
+    documents = [{"tokens": np.array([edge, 7, edge])} for edge in edges for _ in range(128)]
+    with fl.Loader(fl.from_iterable(lambda _: documents, shards=[0]).pack(7), 384, **options) as loader:
+        batch = next(iter(loader))
+    rows = batch["tokens"] if isinstance(batch, dict) else np.stack([row["tokens"] for row in batch])
+    assert rows.dtype == np.int64
+    assert rows.ravel().tolist() == [token for document in documents for token in document["tokens"].tolist()]

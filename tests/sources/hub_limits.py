@@ -75,7 +75,9 @@ def offline(server):
     works["whole split"] = lambda: fl.read_hf("ann/listed", split="test")
     works["url"] = lambda: fl.read_jsonl("hf://datasets/ann/small/train-*.jsonl")
     works["other revision"] = lambda: fl.read_hf("ann/small", revision="v2")
-    return {name: observed(server, lambda work=work: numbers(work())) for name, work in works.items()}
+    cases = {name: observed(server, lambda work=work: numbers(work())) for name, work in works.items()}
+    max(Path(os.environ["HF_HUB_CACHE"]).glob("*--small/snapshots/*/train-*")).resolve().unlink()
+    return cases | {name: observed(server, lambda: numbers(works["small"]())) for name in ("purged", "purged again")}
 
 
 def each_request_limited(server):

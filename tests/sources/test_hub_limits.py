@@ -82,8 +82,9 @@ def test_a_limit_on_any_one_request_changes_nothing(run, tmp_path):
     assert [case["result"] for case in cases] == [[0, 1]] * len(cases)
 
 
-def test_a_downloaded_dataset_is_read_offline(offline):
-    assert (offline["small"]["result"], offline["small"]["said"]) == ([0, 1], [])
+def test_a_downloaded_dataset_is_read_offline(online, offline):
+    assert offline["small"]["result"] == [0, 1]
+    assert bool(offline["small"]["said"]) != online["records listings"]
     assert offline["url"]["result"] == [0, 1]
     assert offline["whole split"]["result"] == [2]
 
@@ -93,6 +94,10 @@ def test_a_part_of_a_split_never_passes_for_the_whole_offline(online, offline):
     assert "nothing records whether those are all" in offline["loose"]["said"][0]
     if online["records listings"]:
         assert "such as 'train-b.jsonl'" in offline["listed"]["result"]
+
+
+def test_a_purged_file_is_missed_every_time_and_the_hubs_cache_is_left_alone(offline):
+    assert all("lacks 1 of the files to read" in offline[case]["result"] for case in ("purged", "purged again"))
 
 
 def test_what_was_not_downloaded_gets_the_command_that_does(offline):

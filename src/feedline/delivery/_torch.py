@@ -64,8 +64,10 @@ class _TorchDelivery(Delivery):
 
 
 def _moves_itself(node: Any) -> bool:
-    """A read-only mapping is left out, because only a dict can stand for it once its arrays have become tensors."""
-    return callable(getattr(node, "to", None)) and (isinstance(node, MutableMapping) or not isinstance(node, Mapping))
+    """A mapping's `to` may pass over nested values, as in Transformers, so it counts only if it knows of streams."""
+    if isinstance(node, Mapping) and not (isinstance(node, MutableMapping) and hasattr(node, "record_stream")):
+        return False
+    return callable(getattr(node, "to", None))
 
 
 class _DeviceDelivery(_TorchDelivery):

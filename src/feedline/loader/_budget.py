@@ -20,7 +20,9 @@ class MemoryBudget:
     A `prefetch` that the user has given stays the number in flight.
     """
 
-    def __init__(self, workers: int, prefetch: int, *, given: bool) -> None:
+    def __init__(self, workers: int, prefetch: int, *, given: bool, shares_first: bool) -> None:
+        """Without `shares_first`, a batch is cut only once batches are known to be large."""
+        self._shares_first = shares_first
         self.workers, self._prefetch, self._given = workers, prefetch, given
         self._share = BYTES // (_SHARES * workers)
         self._recent: deque[tuple[int, int, int]] = deque(maxlen=_REMEMBERED)
@@ -39,7 +41,7 @@ class MemoryBudget:
     def slices(self) -> int:
         """Of each batch, where it `divides` them."""
         if self._is_first:
-            return min(self.workers, max(self._cpus, _FIRST_SLICES))
+            return min(self.workers, max(self._cpus, _FIRST_SLICES)) if self._shares_first else 1
         return max(2, -(-_SHARES * self.active // max(self.tasks, 1)))
 
     @property

@@ -104,7 +104,10 @@ class Executor:
             self._batch_pool = open_pool(backend, routed, workers=self.workers, timeout=self.timeout)
         self._divider = None
         if isinstance(self._batch_pool, LendingPool):
-            budget = MemoryBudget(self.workers, self._prefetch, given=options.prefetch is not None)
+            # The user's own code on many rows may see slices, and its samples may refer to much that is never copied.
+            is_plain = isinstance(options.collate, PadCollate | None) and not routed.calls_user_on_many
+            given = options.prefetch is not None
+            budget = MemoryBudget(self.workers, self._prefetch, given=given, shares_first=is_plain)
             self._divider = Divider(self._batch_pool, job, routed, budget)
         mover = _MoveJob(self.delivery)
         self._mover = open_pool("thread", mover, workers=1, timeout=None, init=mover.start) if self.moves else None

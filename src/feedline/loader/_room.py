@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.dataset._columns import Columns
-from feedline.dataset._tree import is_tensor
+from feedline.dataset._tree import is_tensor, map_leaves
 from feedline.workers._buffers import ALIGNMENT, SMALL
 from feedline.workers.serialization._arrays import copy_into, reduce_tensor
 
@@ -20,9 +20,28 @@ def move_to_room(samples: Any, homes: Sequence[NDArray[Any]], room: NDArray[np.u
     return mover.move(samples), mover.end
 
 
+def copy_arrays(samples: list[Any], homes: Sequence[NDArray[Any]]) -> list[Any]:
+    """Copies the arrays and tensors that lie outside `homes` and might change. One that rows share stays shared."""
+    spans, copies = _spans_of(homes), dict[int, Any]()
+
+    def copy(leaf: Any) -> Any:
+        is_array = isinstance(leaf, np.ndarray) and leaf.flags.writeable
+        if not (is_array or is_tensor(leaf)) or (is_array and any(leaf.ctypes.data in span for span in spans)):
+            return leaf
+        if id(leaf) not in copies:
+            copies[id(leaf)] = leaf.copy("K") if is_array else leaf.clone()
+        return copies[id(leaf)]
+
+    return [map_leaves(copy, sample) for sample in samples]
+
+
+def _spans_of(homes: Sequence[NDArray[Any]]) -> list[range]:
+    return [range(home.ctypes.data, home.ctypes.data + home.nbytes) for home in homes]
+
+
 class _RoomFiller:
     def __init__(self, homes: Sequence[NDArray[Any]], room: NDArray[np.uint8]) -> None:
-        self._spans = [range(home.ctypes.data, home.ctypes.data + home.nbytes) for home in homes]
+        self._spans = _spans_of(homes)
         self._room = room
         self.end = 0
 

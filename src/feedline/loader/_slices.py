@@ -27,7 +27,7 @@ from feedline.dataset._protocols import declares
 from feedline.dataset._read import Read, ReadItems
 from feedline.loader._footprint import LARGE_ARRAY
 from feedline.loader._job import LoadAttempt, LoadJob
-from feedline.loader._room import move_to_room
+from feedline.loader._room import copy_arrays, move_to_room
 from feedline.loader._task import BatchSpec, LoadResult, LoadTask, Replacement
 from feedline.report._trace import Trace
 from feedline.workers._buffers import Buffer
@@ -153,6 +153,8 @@ class SliceJob:
             finally:
                 context.allocator = None
             keys[:] = allocator.in_use()
+            if self.calls_user_on_many and not context.has_own_process and isinstance(samples, list):
+                samples = copy_arrays(samples, allocator.homes)  # this thread's next call may fill them again
             if work.room is not None:
                 pack = context.pack if context.has_own_process else move_to_room
                 samples, needed = pack(samples, allocator.homes, work.room)

@@ -71,8 +71,9 @@ class Http(Transport):
     async def read(self, file: File, start: int, stop: int | None, sink: Sink, timeout: float) -> None:
         byte_range = None if start == 0 and stop in (None, file.size) else range_header(start, stop)
         # A session's own credentials could not be kept from another host.
-        get = self._get_signed if byte_range and is_hub_file(file.url) and not self.fs.client_kwargs else self._get
-        async with await get(file.url, byte_range, timeout) as response:
+        is_signed = byte_range and is_hub_file(file.url) and not self.fs.client_kwargs
+        sent = self._get_signed(file, byte_range, timeout) if is_signed else self._get(file.url, byte_range, timeout)
+        async with await sent as response:
             offset, size = extent(response.status, response.headers)
             is_other = _http_stamp(response.headers) not in (file.stamp, NO_VERSION)
             if file.size != UNKNOWN and (size not in (None, file.size) or response.status == 416 or is_other):
@@ -83,7 +84,9 @@ class Http(Transport):
                 sink(data[max(start - offset, 0) : None if stop is None else max(stop - offset, 0)])
                 offset += len(data)
 
-    async def _get_signed(self, url: str, byte_range: str | None, timeout: float) -> Any:
+    async def _get_signed(self, file: File, byte_range: str | None, timeout: float) -> Any:
+        url = file.url
+
         async def resolve() -> str:
             try:  # without a range, to which the signature might be tied
                 async with await self._get(url, None, timeout, method="HEAD") as response:
@@ -94,7 +97,10 @@ class Http(Transport):
                 return ""
 
         return await self._addresses.request(
-            url, resolve, lambda address: self._get(address, byte_range, timeout, logs_in=address == url)
+            url,
+            resolve,
+            lambda address: self._get(address, byte_range, timeout, logs_in=address == url),
+            stamp=file.stamp,
         )
 
     async def _get(

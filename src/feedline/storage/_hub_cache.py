@@ -1,6 +1,5 @@
 """Files of the Hugging Face Hub that its own library has downloaded, for use offline."""
 
-import os
 import warnings
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from feedline.storage._transports import Changed, FileStat, Sink, Transport
 def is_offline() -> bool:
     from huggingface_hub import constants
 
-    return constants.HF_HUB_OFFLINE or os.environ.get("HF_DATASETS_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    return bool(constants.HF_HUB_OFFLINE)
 
 
 def download_advice(root: HubRevision) -> str:

@@ -108,7 +108,8 @@ class NativeReader:
 
     async def _store(self, place: _Endpoint, target: ObjectName, timeout: float) -> Any:
         """`None` if obstore cannot do what the transport's client does."""
-        login = await self._login(target)
+        async with asyncio.timeout(timeout):
+            login = await self._login(target)
         if place.store is None or place.made_for != (login, timeout):
             place.store, place.made_for = (
                 asyncio.create_task(self._open_store(target, login, timeout)),

@@ -21,23 +21,25 @@ class SignedAddresses:
     """Keeps the address that each file was handed over to, for as long as it works."""
 
     def __init__(self) -> None:
-        self._addresses: dict[str, asyncio.Future[str]] = {}
+        self._addresses: dict[tuple[str, int], asyncio.Future[str]] = {}
 
-    async def request(self, url: str, resolve: Callable[[], Awaitable[str]], send: Callable[[str], Awaitable[R]]) -> R:
-        """`send` gets the address that `resolve` has found on another host, or else `url`."""
-        if url not in self._addresses:
+    async def request(
+        self, url: str, resolve: Callable[[], Awaitable[str]], send: Callable[[str], Awaitable[R]], *, stamp: int = 0
+    ) -> R:
+        """`send` gets the address that `resolve` has found on another host, or else `url`. `stamp` names the version."""
+        if (key := (url, stamp)) not in self._addresses:
             if len(self._addresses) >= _MAX_ADDRESSES:
                 del self._addresses[next(iter(self._addresses))]
-            self._addresses[url] = asyncio.ensure_future(resolve())
-        resolving, address = self._addresses[url], None
+            self._addresses[key] = asyncio.ensure_future(resolve())
+        resolving, address = self._addresses[key], None
         try:
             address = await asyncio.shield(resolving)
             if address and urlsplit(address).netloc != urlsplit(url).netloc.rpartition("@")[2]:
                 return await send(address)
         except Exception as error:
             has_expired = status_of(error) in (400, 401, 403, 404, 410)
-            if (has_expired or address is None) and self._addresses.get(url) is resolving:
-                del self._addresses[url]
+            if (has_expired or address is None) and self._addresses.get(key) is resolving:
+                del self._addresses[key]
             if not has_expired:
                 raise
         return await send(url)

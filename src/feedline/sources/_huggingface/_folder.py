@@ -108,6 +108,7 @@ def add_empty_files(folder: str, names: Iterable[str]) -> None:
     os.makedirs(folder, exist_ok=True)
     for path in (pathlib.Path(f"{folder}/{name}") for name in names if ".." not in name.split("/")):
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # a link to a purged file would lead into the user's cache
         path.touch()
 
 

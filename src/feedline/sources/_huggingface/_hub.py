@@ -64,7 +64,7 @@ def find_split(
     require("huggingface_hub", "read_hf", extra="hf")
     from feedline.storage._hub_cache import is_offline
 
-    if is_offline():
+    if is_offline() or os.environ.get("HF_DATASETS_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         return _downloaded_split(repository, split, config, revision, cache_dir)
     token = options.get("token")
     try:
@@ -88,7 +88,7 @@ def _hub_split(
     if not 0 < len(names) < _SURELY_ALL_NAMES:
         entries = api.list_repo_tree(info.id, recursive=True, revision=info.sha, repo_type="dataset")
         names = [entry.path for entry in entries if hasattr(entry, "blob_id")]
-    cards = {name: fetch(name) for name in _CARDS if name in names}
+    cards = {name: fetch(name, cache_dir=cache if download else None) for name in _CARDS if name in names}
     has_configs = ".huggingface.yaml" in names or bool(info.card_data and info.card_data.get("configs"))
     tree = FileTree(info.id, root, names, has_configs, info.id)
     if f"{info.id.rpartition('/')[2]}.py" in names or any(name.lower().endswith(".zip") for name in names):
@@ -123,7 +123,7 @@ def _downloaded_split(
         found = find_via_mirror(folder, split, config, absent)
     if lacking := sorted({path.removeprefix(f"{folder}/") for path in found.paths}.intersection(absent)):
         raise lacks_files(root, lacking)
-    if listed is None and not all(map(_SHARD_NUMBER.search, found.paths)):
+    if listed is None:
         warn_caller(may_lack_files(root))
     return found
 
