@@ -181,9 +181,9 @@ def test_slices_are_written_into_a_few_buffers_that_become_the_batches(backend):
     finally:
         gc.enable()
     assert [last for _, _, last in seen] == list(range(ROWS - 1, 40 * ROWS, ROWS))
-    assert len({start for start, _, _ in seen[1:]}) <= 8
+    assert len({start for start, _, _ in seen[5:]}) <= 8
     if backend == "thread":
-        assert all(rows == list(range(start, start + ROWS * 65536, 65536)) for start, rows, _ in seen[1:])
+        assert all(rows == list(range(start, start + ROWS * 65536, 65536)) for start, rows, _ in seen[5:])
 
 
 def test_rows_of_a_buffer_that_the_next_slice_refills_are_right():

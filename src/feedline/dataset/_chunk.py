@@ -72,7 +72,7 @@ def run_chunk(chunk: Chunk, stage: Gathering | None, runner: StageRunner) -> Chu
         records, places = [0], [0] * len(failures)
     else:
         failures.sort(key=lambda failure: failure.at)
-        records, places = items.ids.tolist(), [counts[items.ids.searchsorted(failure.at)] for failure in failures]
+        records, places = items.ids.tolist(), [counts[int(items.ids.searchsorted(one.at))] for one in failures]
     failures = [failure._replace(at=place) for failure, place in zip(failures, places, strict=True)]
     return ChunkRows(
         rows, items.origins, counts[-1], array.array("q", records), counts[: len(records)], failures, nbytes

@@ -182,7 +182,7 @@ class CountedLane:
             origins.append((rows.bounds, found, low, high))
             if stop <= last:
                 break
-        return sample, PackedRow(spans), PackedOrigin(origins)  # type: ignore[arg-type]
+        return sample, PackedRow(spans), PackedOrigin(origins)
 
 
 def _error_of(failure: Failure) -> FeedlineError:

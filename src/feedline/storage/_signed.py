@@ -26,7 +26,7 @@ class SignedAddresses:
     async def request(
         self, url: str, resolve: Callable[[], Awaitable[str]], send: Callable[[str], Awaitable[R]], *, stamp: int = 0
     ) -> R:
-        """`send` gets the address that `resolve` has found on another host, or else `url`. `stamp` names the version."""
+        """`send` gets the address that `resolve` has found on another host, or else `url`. `stamp` is its version."""
         if (key := (url, stamp)) not in self._addresses:
             if len(self._addresses) >= _MAX_ADDRESSES:
                 del self._addresses[next(iter(self._addresses))]
