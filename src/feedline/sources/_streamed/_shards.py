@@ -41,10 +41,10 @@ class RecordBlock(NamedTuple):
     sizes: Any
 
 
-def in_blocks(records: Iterator[StoredRecord]) -> Iterator[RecordBlock]:
+def in_blocks(records: Iterator[StoredRecord], size: int = _BLOCK_BYTES) -> Iterator[RecordBlock]:
     """The records before an error still come."""
     while True:
-        block, room, failure = [], _BLOCK_BYTES, None
+        block, room, failure = [], size, None
         try:
             for record in records:
                 block.append(record)

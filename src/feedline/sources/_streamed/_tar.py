@@ -176,11 +176,11 @@ class TarFormat(ShardFormat):
             raise SourceError(f"{source.file} is empty; fetch or write it again")
         if parts == 1 or _largest_first_member(source) is None:
             source.plan_contents(offset)
-            return Part(in_blocks(_samples(source, offset, None)), 0, is_whole=True)
+            return Part(in_blocks(_samples(source, offset, None), PIECE), 0, is_whole=True)
         start, stop = offset or _find_cut(source, part, parts), _find_cut(source, part + 1, parts)
         source.plan_contents(start, stop)
-        is_last = stop == source.file.size
-        return Part(in_blocks(_samples(source, start, None if is_last else stop)) if start < stop else iter(()), None)
+        samples = _samples(source, start, None if stop == source.file.size else stop)
+        return Part(in_blocks(samples, PIECE) if start < stop else iter(()), None)
 
     def bundle(self, records: RecordTable) -> Bundle:
         return functools.partial(_decode_all, records.pop_values(), self._decode)
