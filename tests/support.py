@@ -4,8 +4,14 @@ import json
 import warnings
 
 import numpy as np
+import pytest
 
 import feedline as fl
+
+
+def heavy_after(count, cases):
+    """Parameters of which `make test` runs only the first `count`."""
+    return [pytest.param(case, marks=[pytest.mark.heavy] * (index >= count)) for index, case in enumerate(cases)]
 
 
 def numbers(count):

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
-from tests.support import loader
+from tests.support import heavy_after, loader
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning", "error:.*depends on which rows share a batch:UserWarning"
@@ -83,7 +83,7 @@ def rows_by_id(data, size, **options):
     return found
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", heavy_after(20, range(60)))
 def test_a_row_is_collated_alike_in_any_batch(tmp_path, seed):
     rng = random.Random(seed)
     kinds = {"a": "scalar", "b": "scalar", "record": "record", "words": "words"}

@@ -10,6 +10,7 @@ def torch():
     return pytest.importorskip("torch")
 
 
+@pytest.mark.heavy
 def test_a_run_stopped_on_two_ranks_and_resumed_on_three_reaches_the_unbroken_weights(torch, tmp_path):
     from tests.frameworks.jobs import ddp
 

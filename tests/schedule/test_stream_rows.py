@@ -14,7 +14,7 @@ import pytest
 
 import feedline as fl
 from tests.streams import WRITERS, documents, id_of, plain, quiet, rows_of, run, stream, tokenise, write
-from tests.support import check, loader
+from tests.support import check, heavy_after, loader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 DOCUMENTS = documents(160)
@@ -60,9 +60,7 @@ def random_source(rng, folder, recipe):
     return recipe(data, lambda data: data.shuffle(**options))
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.heavy] * (seed // 9 % 2)) for seed in range(36)]
-)
+@pytest.mark.parametrize("seed", heavy_after(9, [*range(0, 36, 4), *(seed for seed in range(36) if seed % 4)]))
 def test_chains_of_resumes_give_the_same_rows_on_any_topology_with_all_some_or_none_of_the_bookmarks(seed, tmp_path):
     rng, recipe = random.Random(seed), RECIPES[seed % len(RECIPES)]
     data = random_source(rng, tmp_path / "a", recipe)

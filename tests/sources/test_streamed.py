@@ -66,6 +66,7 @@ def first_repeat(data, count):
                 seen.add(id_of(row))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("kind", "shards", "each", "group"), [("parquet", 15, 700, 10), ("parquet", 15, 200, 500), ("tar", 1000, 10, 0)]
 )

@@ -7,6 +7,7 @@ import random
 import pytest
 
 import feedline as fl
+from tests.support import heavy_after
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -122,7 +123,7 @@ def test_without_workers_it_gives_torchs_batches_and_errors(torch):
         check(torch, seed, 0)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", heavy_after(6, range(30)))
 def test_with_workers_it_gives_torchs_batches_and_errors(torch, seed):
     check(torch, seed, 1 + seed % 3)
 

@@ -117,7 +117,13 @@ def test_a_resume_after_any_batch_equals_the_unbroken_run(order):
 
 
 @pytest.mark.parametrize(
-    ("order", "persistent"), [("shuffle", False), ("generator", True), ("generator", False), ("our distributed", True)]
+    ("order", "persistent"),
+    [
+        ("generator", True),
+        ("our distributed", True),
+        pytest.param("shuffle", False, marks=pytest.mark.heavy),
+        pytest.param("generator", False, marks=pytest.mark.heavy),
+    ],
 )
 def test_what_workers_have_loaded_ahead_is_not_counted(order, persistent):
     check_every_resume(order, stride=3, num_workers=2, prefetch_factor=3, persistent_workers=persistent)

@@ -7,6 +7,8 @@ import typing
 
 import pytest
 
+from tests.support import heavy_after
+
 torch = pytest.importorskip("torch")
 
 from feedline.torch import DataLoader, DistributedSampler  # noqa: E402
@@ -69,7 +71,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("kind", "role"), CASES)
-@pytest.mark.parametrize("workers", ["none", "persistent"])
+@pytest.mark.parametrize("workers", heavy_after(1, ["none", "persistent"]))
 def test_passes_and_resumes_give_the_batches_of_torch(kind, role, workers):
     options = {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": workers == "persistent"}
 
