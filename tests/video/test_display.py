@@ -10,7 +10,7 @@ import pytest
 
 import feedline as fl
 from feedline.storage import _cache
-from feedline.video._media import as_video
+from feedline.storage._media import contents_of
 from tests.video.clips import X264, av, number_in, picture, remux, sequential, write_video
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -68,7 +68,7 @@ def whole_clip(path, frames=4):
 
 def forget_the_display(path):
     """Leaves the cache as the first release would have."""
-    key = (as_video(path),)
+    key = (contents_of(path, "video"),)
     entry = {name: value for name, value in _cache.lookup("video1", key).items() if name != "display"}
     _cache.discard("video1", key)
     _cache.arrays("video1", key, lambda: entry)

@@ -2,8 +2,8 @@
 
 import collections
 
+from feedline.storage._media import Media
 from feedline.video._index import VideoIndex
-from feedline.video._media import Media
 from feedline.workers._context import current
 
 _REPLACE = "replace the file, or leave it out"

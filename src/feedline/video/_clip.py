@@ -17,11 +17,11 @@ from feedline.image._fit import Fit
 from feedline.image._render import CropName, InterpolationName, Renderer
 from feedline.plan._keys import fold
 from feedline.plan._types import Keys
+from feedline.storage._media import Media, contents_of
 from feedline.video._cautions import warn_of_findings
 from feedline.video._container import pyav
 from feedline.video._decoder import FrameCursor
 from feedline.video._index import VideoIndex
-from feedline.video._media import Media, as_video
 from feedline.video._pixels import to_rgb
 from feedline.video._scan import index_of
 
@@ -102,7 +102,7 @@ class Clip(Transform):
         size, dtype = self._renderer.size, self._renderer.dtype
         rows: Any = Transform.allocate((len(samples), *self._shape(*size)), dtype) if size else [None] * len(samples)
         for row, (sample, key) in enumerate(zip(samples, np.asarray(keys, np.uint64).tolist(), strict=True)):
-            video = as_video(sample)
+            video = contents_of(sample, "video")
             index, media = index_of(video), Media(video)
             warn_of_findings(media, index)
             try:

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from feedline._optional import require
 from feedline.errors import SampleError
+from feedline.storage._media import Media
 from feedline.video._framing import declared_size
-from feedline.video._media import Media
 
 MAX_PIXELS = 2**26
 

@@ -5,8 +5,8 @@ import struct
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
+from feedline.storage._media import Media
 from feedline.video._elements import SEGMENT, Element, boxes, elements
-from feedline.video._media import Media
 
 NO_CROP = [0, 0, 0, 0]
 

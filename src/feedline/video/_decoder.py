@@ -6,10 +6,10 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from feedline.image._colour import unusual_space
+from feedline.storage._media import Media
 from feedline.video._cautions import caution
 from feedline.video._container import bad_video, naming_failures, open_container, packets_of, prepare_decoder, pyav
 from feedline.video._index import VideoIndex
-from feedline.video._media import Media
 from feedline.video._pixels import checksum
 
 

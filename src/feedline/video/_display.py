@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from feedline.image._colour import unusual_profile, unusual_space
+from feedline.storage._media import Media
 from feedline.video._crop import declared_crop
 from feedline.video._index import Display
-from feedline.video._media import Media
 
 _INTERLACED_ORDERS = range(2, 6)
 _PACKED_VIEWS = range(1, 8)  # of FFmpeg's AVStereo3DType; the others have one view in a frame

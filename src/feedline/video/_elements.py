@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from feedline.video._media import Media
+from feedline.storage._media import Media
 
 SEGMENT = b"\x18\x53\x80\x67"  # the Matroska element that holds all but the header
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from feedline.storage._media import Media
 from feedline.video._container import open_container, packets_of, prepare_decoder, pyav
 from feedline.video._decoder import decode_in_order, demux_from
 from feedline.video._display import demuxer_of
 from feedline.video._elements import SEGMENT, elements
 from feedline.video._index import VideoIndex
-from feedline.video._media import Media
 from feedline.video._pixels import checksum
 
 _RAW_STREAMS = {"h264", "hevc", "m4v", "mpegvideo"}

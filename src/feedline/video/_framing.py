@@ -5,8 +5,8 @@ import struct
 import uuid
 from itertools import islice
 
+from feedline.storage._media import Media
 from feedline.video._elements import SEGMENT, boxes, elements
-from feedline.video._media import Media
 
 _ASF_FILE_PROPERTIES = uuid.UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_le
 _FLV_FILE_SIZE = re.compile(rb"\0\x08filesize\0(.{8})", re.S)

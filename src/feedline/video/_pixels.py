@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.storage._media import Media
 from feedline.video._container import bad_video, pyav
 from feedline.video._index import VideoIndex
-from feedline.video._media import Media
 
 
 class _Scalers(threading.local):

@@ -11,10 +11,10 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.storage._media import Media, contents_of
 from feedline.video._cautions import warn_of_findings
 from feedline.video._container import pyav
 from feedline.video._decoder import FrameCursor
-from feedline.video._media import Media, as_video
 from feedline.video._pixels import to_rgb, upright
 from feedline.video._scan import index_of
 
@@ -47,7 +47,7 @@ class Reader:
 
     def __init__(self, path_or_bytes: str | os.PathLike[str] | bytes) -> None:
         pyav()
-        self._video = as_video(path_or_bytes)
+        self._video = contents_of(path_or_bytes, "video")
         self._index = index_of(self._video)
         warn_of_findings(Media(self._video), self._index)
         self._claim()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from feedline.storage import _cache
 from feedline.storage._file import File
+from feedline.storage._media import Media
 from feedline.video._container import (
     MAX_PIXELS,
     bad_video,
@@ -24,7 +25,6 @@ from feedline.video._decoder import decode_in_order
 from feedline.video._display import demuxer_of, read_display, video_streams
 from feedline.video._ending import signs_of_a_cut
 from feedline.video._index import DISPLAY_KIND, FRAME, KIND, PACKET, Display, VideoHeader, VideoIndex
-from feedline.video._media import Media
 from feedline.video._nal import UnitScan
 from feedline.video._pixels import checksum, orientation
 
