@@ -122,9 +122,9 @@ def test_a_network_error_is_tried_again(backend):
     assert len(fl.from_sequence(range(5)).filter(flaky, backend=backend)) == 5
 
 
-@pytest.mark.parametrize("value", [-1, 2.5, None, [1, 2], np.ones(2, int), 2**70])
+@pytest.mark.parametrize("value", [-1, float("nan"), None, [1, 2], np.ones(2, int), 2**70])
 def test_a_measure_must_be_a_length(value):
-    with pytest.raises(fl.SampleError, match="a length is a whole number"):
+    with pytest.raises(fl.SampleError, match="a length is a number"):
         fl.from_sequence(range(3)).measure(lambda x: value)
 
 

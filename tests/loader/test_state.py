@@ -75,7 +75,7 @@ GOOD = saved(fl.Dataset(Named("v1")).shuffle())
     [
         (None, "not the state of a feedline Loader"),
         ({"_snapshot": {}, "_steps_since_snapshot": 0}, "_snapshot"),
-        (GOOD | {"version": 3}, "version 3.*upgrade"),
+        (GOOD | {"version": 4}, "version 4.*upgrade"),
         (GOOD | {"position": 4}, "damaged"),
         (GOOD | {"data": object()}, "damaged"),
         *(({key: GOOD[key] for key in GOOD if key != lost}, "lacks") for lost in ("seed", "checksum")),

@@ -31,6 +31,8 @@ class TokenBudget(PoolPolicy):
                 "global_batch_tokens needs each sample's length, which this data does not record; "
                 'write ds.measure(lambda sample: len(sample["tokens"]), cache_key="...").shuffle()'
             )
+        if lookup.is_fractional:
+            raise ConfigError("global_batch_tokens counts whole tokens, and `measure` gave floats; use batch_tokens")
         self.setting, self._tail, self._content, self._lengths_of = budget, tail, content, lookup
         if content.size <= _CHECKED_UP_FRONT:
             for start in range(0, content.size, _SCAN):

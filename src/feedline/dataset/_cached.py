@@ -8,14 +8,14 @@ import numpy as np
 
 from feedline.dataset._content import Content
 from feedline.dataset._form import Form
-from feedline.dataset._lengths import find_holders
+from feedline.dataset._lengths import Measured, find_holders
 from feedline.dataset._request import Request
 from feedline.dataset._row_file import KIND, RowFile
 from feedline.dataset._row_format import DamagedRow
 from feedline.dataset._row_job import RowJob
 from feedline.dataset._row_writer import RowWriter
 from feedline.dataset._runner import StageRunner
-from feedline.dataset._scan import Measured, check_pass
+from feedline.dataset._scan import check_pass
 from feedline.dataset._scan_cache import code_of, describe_other_code, is_by_other_code
 from feedline.errors import SourceError
 from feedline.plan._types import Ids

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from feedline._checks import check_callable, check_int
 from feedline.dataset import _subset
-from feedline.dataset._columns import Columns, would_round
 from feedline.dataset._content import Content
 from feedline.dataset._fetch import fetch_samples
-from feedline.dataset._form import Listed, field_form
+from feedline.dataset._field_values import find_column, read_column
+from feedline.dataset._lengths import Measured, check_lengths
 from feedline.dataset._map import make_map
 from feedline.dataset._order import Order, Stored
 from feedline.dataset._pack_options import PackOptions
@@ -23,10 +24,7 @@ from feedline.dataset._request import Projection
 from feedline.dataset._shuffle import Custom, Shuffled
 from feedline.dataset._stream import Stream
 from feedline.dataset._stream_stages import Filtered, Gathering
-from feedline.dataset._tree import field_of, is_tensor
 from feedline.errors import ConfigError
-
-_COLUMN_ROWS = 4096  # read at a time
 
 
 class UnsizedError(ConfigError, TypeError):
@@ -109,27 +107,8 @@ class Dataset:
 
     def column(self, name: str | int) -> Any:
         """One field of every sample, in the order of `ds[i]`: an array of numbers, or else a list."""
-        positions, parts = range(self._finite("column")), []
-        listed = isinstance(field_form(self._content.form(), name), Listed)
-        for start in positions[::_COLUMN_ROWS]:
-            rows = self._fetch(positions[start : start + _COLUMN_ROWS], Projection([name]))
-            if isinstance(rows, Columns) and name in rows._by_name:
-                parts.append(rows._by_name[name])
-                continue
-            if listed and all(type(row) is dict for row in rows):
-                parts.append([row.get(name) for row in rows])
-                continue
-            try:
-                parts.append([field_of(row, name) for row in rows])
-            except (LookupError, TypeError):
-                try:
-                    field_of(self[start], name)  # a whole sample, so that the message lists every field
-                except (LookupError, TypeError) as error:
-                    raise ConfigError(f"column({name!r}): {error}") from None
-                raise ConfigError(f"column({name!r}): only some of the samples have this field") from None
-        if listed and any(isinstance(part, list) or str in set(map(type, part)) for part in parts):
-            return [value for part in parts for value in part]
-        return _as_column(parts)
+        self._finite("column")
+        return read_column(self._content, self._order, name, f"column({name!r})")
 
     def shuffle(self, *, lanes: int | None = None, window: int | None = None) -> "Dataset":
         """A new order every pass, from the loader's seed. `lanes` and `window` trade randomness for local reads."""
@@ -198,11 +177,17 @@ class Dataset:
 
         return self._of(filter_samples(self._stored_content("filter"), fn, cache_key, backend))
 
-    def measure(self, fn: Callable[[Any], int], *, cache_key: str | None = None, backend: str = "auto") -> "Dataset":
-        """The same samples, with `fn(sample)` recorded as each one's length, for `pack` and token budgets."""
+    def measure(
+        self, fn: Callable[[Any], float] | str | ArrayLike, *, cache_key: str | None = None, backend: str = "auto"
+    ) -> "Dataset":
+        """The same samples with a length for each, for `pack` and token budgets: `fn(sample)`, a column or an array."""
+        content = self._stored_content("measure")
+        if not callable(fn):
+            lengths = find_column(content, fn, f"measure({fn!r})") if isinstance(fn, str) else fn
+            return self._of(Measured(content, check_lengths(content, lengths)))
         from feedline.dataset._scan import measure_samples
 
-        return self._of(measure_samples(self._stored_content("measure"), fn, cache_key, backend))
+        return self._of(measure_samples(content, fn, cache_key, backend))
 
     def cache(self, cache_key: str | None = None, *, backend: str = "auto") -> "Dataset":
         """The same samples, made in one parallel pass and kept on disk with their lengths."""
@@ -229,16 +214,3 @@ class Dataset:
         if isinstance(self._order, Stream) and self._order.has_shards:
             return self._gathered(self._order, pack_stream(self._content, self._order, options.checked()))
         return self._of(pack(self._stored_content("pack"), options.checked()))
-
-
-def _as_column(parts: Sequence[Any]) -> Any:
-    if parts and all(isinstance(part, np.ndarray) and part.shape[1:] == parts[0].shape[1:] for part in parts):
-        column = np.concatenate(parts)
-        if not would_round(parts, column.dtype):
-            return column
-    values = [value for part in parts for value in part]
-    if all(isinstance(v, int | float | np.number | np.bool_) or (is_tensor(v) and not v.ndim) for v in values):
-        column = np.array(values)
-        if not would_round(values, column.dtype):
-            return column
-    return values

@@ -73,6 +73,8 @@ def _lengths_of(content: Content, field: str) -> Ids:
             f"pack needs each sample's length in {field!r}, which this source does not record; "
             f'write ds.measure(lambda sample: len(sample[{field!r}]), cache_key="...").pack(...)'
         )
+    if lengths.dtype.kind == "f":
+        raise ConfigError(f"pack counts whole tokens, and `measure` gave floats; measure len(sample[{field!r}])")
     return lengths
 
 

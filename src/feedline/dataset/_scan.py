@@ -1,43 +1,19 @@
 """`filter` and `measure`."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from feedline._checks import check_callable, check_choice
 from feedline.dataset._content import Content
-from feedline.dataset._form import Form
+from feedline.dataset._lengths import Measured
 from feedline.dataset._map import name_of
-from feedline.dataset._request import Request
-from feedline.dataset._runner import StageRunner
 from feedline.dataset._scan_cache import cached_scan
-from feedline.dataset._scan_job import ScanJob, run_scan
+from feedline.dataset._scan_job import ScanJob, decode_lengths, run_scan
 from feedline.dataset._subset import Subset
 from feedline.errors import ConfigError
-from feedline.plan._types import Ids
-
-
-class Measured(Content):
-    def __init__(self, child: Content, lengths: Any) -> None:
-        super().__init__(child.size, child)
-        self._lengths = lengths
-
-    def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
-        return self.children[0].fetch(request, runner)
-
-    def lengths(self, field: str | None) -> Ids:
-        return np.asarray(self._lengths)
-
-    def form(self) -> Form:
-        return self.children[0].form()
-
-    def stored_fields(self, ids: Ids) -> list[frozenset[Any]] | None:
-        return self.children[0].stored_fields(ids)
-
-    def replacements(self, sample: int, key: int) -> Ids:
-        return self.children[0].replacements(sample, key)
 
 
 def filter_samples(content: Content, fn: Callable[[Any], object], cache_key: str | None, backend: str) -> Content:
@@ -47,8 +23,8 @@ def filter_samples(content: Content, fn: Callable[[Any], object], cache_key: str
     return Subset(content, kept)
 
 
-def measure_samples(content: Content, fn: Callable[[Any], int], cache_key: str | None, backend: str) -> Content:
-    return Measured(content, _scan(content, "measure", fn, cache_key, backend))
+def measure_samples(content: Content, fn: Callable[[Any], float], cache_key: str | None, backend: str) -> Content:
+    return Measured(content, decode_lengths(_scan(content, "measure", fn, cache_key, backend)))
 
 
 def _scan(content: Content, operation: str, fn: Callable[[Any], Any], cache_key: str | None, backend: str) -> Any:

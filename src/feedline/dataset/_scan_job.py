@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import numbers
 import operator
 import time
 from abc import ABC, abstractmethod
@@ -15,6 +16,7 @@ import numpy as np
 from feedline._ordered_map import ordered_map
 from feedline._retry import retry
 from feedline.dataset._content import Content
+from feedline.dataset._lengths import LONGEST
 from feedline.dataset._map import MapEach, MapMany, name_of
 from feedline.dataset._order import Stored, pass_of
 from feedline.dataset._request import Request
@@ -105,11 +107,21 @@ class PassJob(ABC, Generic[T]):
 
 
 def _length(fn: Callable[[Any], Any], sample: Any) -> int:
+    """A whole number as it is, and a float as the complement of its bits, which is negative."""
     value = fn(sample)
     with contextlib.suppress(TypeError):
-        if 0 <= (length := operator.index(value)) < 2**48:
+        if 0 <= (length := operator.index(value)) < LONGEST:
             return length
-    raise ValueError(f"it returned {value!r:.60}; a length is a whole number that is not negative")
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(number, numbers.Real) and 0 <= float(number) < LONGEST:
+        return ~int(np.float64(abs(float(number))).view(np.int64))
+    raise ValueError(f"it returned {value!r:.60}; a length is a number that is not negative")
+
+
+def decode_lengths(values: Any) -> Any:
+    """The lengths that a scan's results stand for. Whole ones stay where they are, which may be in the cache."""
+    coded = np.asarray(values)
+    return values if coded.min(initial=0) >= 0 else np.where(coded < 0, (~coded).view(np.float64), coded)
 
 
 def _keeps(fn: Callable[[Any], Any], sample: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from feedline._retry import LOCAL_RETRIES, TransientError, retry
+from feedline.batching._replacements import find_replacements
 from feedline.collation._by_field import collate_by_field, load_by_field
 from feedline.collation._default import StackError, stack, truncate_to_empty
 from feedline.collation._pad import PadCollate
@@ -37,6 +38,7 @@ T = TypeVar("T")
 
 # Measuring would slow the cheapest tasks, so after a tiny batch the next few are measured only if they take long.
 _TINY_BYTES, _UNMEASURED_TASKS, _LONG_SECONDS = 1 << 18, 31, 0.005
+_NO_REPLACEMENT = "no other sample can take its place in the batch, so leave it out with `select` or `filter`"
 _NOT_REPLACED = (
     'on_error="replace" cannot cover this, because which rows share a batch depends on the topology; '
     "to have such a sample replaced, raise an exception for it in a `map`"
@@ -172,14 +174,16 @@ class LoadAttempt:
         except SampleError as error:
             key = int(request.keys[0])
             if (others := (self._rows.replacements or {}).get(key)) is None:
-                others = self._job.content.replacements(int(request.ids[0]), key).tolist()
+                ceiling = None if self._rows.ceilings is None else float(self._rows.ceilings[row])
+                others = find_replacements(self._job.content, int(request.ids[0]), key, ceiling).tolist()
             for other in others:
                 with contextlib.suppress(SampleError):
                     ids = np.array([other])
                     sample = materialize(self._fetch_rows(request._replace(ids=ids, origin=ids)))[0]
                     self.replaced.append(Replacement(row, other, str(error), error.stage))
                     return sample
-            error.args = (f"{error}; the {len(others)} samples tried in its place failed too",)
+            tried = f"the {len(others)} samples tried in its place failed too"
+            error.args = (f"{error}; {tried if others else _NO_REPLACEMENT}",)
             raise
 
     def _by_field(self, split: FieldRows) -> Any:

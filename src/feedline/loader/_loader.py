@@ -106,7 +106,8 @@ class Loader:
 
     @property
     def dataset(self) -> Dataset:
-        return self._session.options.dataset
+        dataset: Dataset = self._session.options.data
+        return dataset
 
     @property
     def batch_size(self) -> int | None:

@@ -2,21 +2,26 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from feedline._checks import check_amount, check_callable, check_choice, check_int, check_optional_int
+from feedline._checks import check_amount, check_callable, check_choice, check_flag, check_int, check_optional_int
 from feedline.batching._policy import FixedSize, PoolPolicy
+from feedline.batching._replacements import LikeReplacements
 from feedline.dataset._protocols import declares
 from feedline.dataset._stream_stages import Gathering, is_laid_out
 from feedline.delivery._open import make_delivery
 from feedline.errors import ConfigError
 from feedline.loader._info import KeyedBatchInfo
+from feedline.loader._row_checks import require_recorded_lengths
 from feedline.plan._mesh import Mesh
 from feedline.schedule._base import Schedule
 from feedline.schedule._open import make_schedule
 from feedline.sources._sequence import from_sequence
 from feedline.topology._machine import cpu_share
 from feedline.topology._shard import ShardSpec, find_shard_spec
+
+if TYPE_CHECKING:
+    from feedline.batching._like_samples import LikeSamples, SampleTraits
 
 _SIZES = ("batch_size", "global_batch_size", "global_batch_tokens")
 
@@ -30,6 +35,9 @@ class LoaderOptions:
     _: dataclasses.KW_ONLY
     global_batch_size: int | None = None
     global_batch_tokens: int | None = None
+    batch_tokens: float | None = None
+    count_padding: bool = False
+    group_by: Any = None
     accumulate: int = 1
     seed: int = 0
     tail: str = "keep"
@@ -55,6 +63,7 @@ class LoaderOptions:
     def __post_init__(self) -> None:
         self.dataset = self.data = from_sequence(self.data)
         self._check_values()
+        self._traits = None if self.group_by is None and self.batch_tokens is None else self._find_traits()
         content = self.dataset._content
         plain_callbacks = any(
             fn is not None and not declares(fn, "releases_gil") for fn in (self.collate, self.map_batch)
@@ -72,6 +81,11 @@ class LoaderOptions:
             raise ConfigError(
                 "a JAX sharding already says how rows are split; drop rank, world_size, mesh and split_by"
             )
+        if self._sharded_device and self.batch_tokens is not None:
+            raise ConfigError(
+                "a JAX sharding gives each device equally many rows, and batch_tokens does not; "
+                "use a batch size, with group_by= to keep like lengths together"
+            )
         # A topology that is given is checked now; one that is detected waits for its launcher.
         if self.mesh is not None:
             if not isinstance(self.mesh, Mesh) or self.mesh._rank is not None or self.rank is not None:
@@ -80,9 +94,18 @@ class LoaderOptions:
             self._global_batch(self.shard_spec())
 
     def _check_values(self) -> None:
-        given = [name for name in _SIZES if getattr(self, name) is not None]
+        sizes = (*_SIZES, "batch_tokens")
+        given = [name for name in sizes if getattr(self, name) is not None]
         if len(given) != 1:
-            raise ConfigError(f"give exactly one of {', '.join(_SIZES)}; got {' and '.join(given) or 'none'}")
+            raise ConfigError(f"give exactly one of {', '.join(sizes)}; got {' and '.join(given) or 'none'}")
+        if self.batch_tokens is not None:
+            if not (limit := check_amount("batch_tokens", self.batch_tokens)):
+                raise ConfigError("batch_tokens=0 must be above 0")
+            self.batch_tokens = int(limit) if limit == int(limit) else limit
+        if check_flag("count_padding", self.count_padding) and self.batch_tokens is None:
+            raise ConfigError("count_padding=True says what batch_tokens counts; give batch_tokens= as the size")
+        if self.group_by is not None and self.global_batch_tokens is not None:
+            raise ConfigError("group_by cannot be combined with global_batch_tokens; use batch_tokens")
         for name in (*_SIZES, "steps_per_epoch"):
             setattr(self, name, check_optional_int(name, getattr(self, name)))
         self.accumulate = check_int("accumulate", self.accumulate)
@@ -109,6 +132,27 @@ class LoaderOptions:
                     f"Mixup needs the same rows of its images and labels, and split_by gives {name!r} rows of its own; "
                     'split all fields alike, as in split_by=("dp", "tp")'
                 )
+
+    def _find_traits(self) -> "SampleTraits":
+        """Also adds to `dataset` the stages that keep a batch within its group and its limit. `data` stays as given."""
+        from feedline.batching._groups import number_groups
+        from feedline.batching._like_samples import SampleTraits
+
+        content = self.dataset._content
+        if self.dataset._order.streams:
+            option, needs = ("group_by", "group") if self.batch_tokens is None else ("batch_tokens", "length")
+            raise ConfigError(
+                f"{option} needs each sample's {needs} before it is read, which a stream cannot tell; read the files "
+                "with one of the fl.read_* functions, without stream=True" + (", or pack them" * (needs == "length"))
+            )
+        groups = None if self.group_by is None else number_groups(content, self.group_by)
+        traits = SampleTraits(content, groups, self.batch_tokens, padded=bool(self.count_padding))
+        if self.batch_tokens is not None:
+            content = require_recorded_lengths(content, "batch_tokens")
+        if self.on_error == "replace":
+            content = LikeReplacements(content, groups)
+        self.dataset = self.dataset._with_content(content)
+        return traits
 
     def _choose_backend(self, *, holds_gil: bool) -> str:
         if self.workers == 0:
@@ -168,7 +212,12 @@ class LoaderOptions:
             )
         return self.global_batch_size
 
-    def _policy(self, shard_spec: ShardSpec) -> FixedSize | PoolPolicy:
+    def _policy(self, shard_spec: ShardSpec) -> "FixedSize | PoolPolicy | LikeSamples":
+        if self._traits is not None:
+            from feedline.batching._like_samples import LikeSamples
+
+            width = self._global_batch(shard_spec) or shard_spec.ranks * shard_spec.accumulate
+            return LikeSamples(self._traits, width, self.tail)
         if self.global_batch_tokens is None:
             return FixedSize(self._global_batch(shard_spec), self.tail)
         if self.dataset._order.streams:

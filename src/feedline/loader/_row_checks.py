@@ -9,7 +9,7 @@ import numpy as np
 from feedline.dataset._columns import Columns
 from feedline.dataset._content import Content
 from feedline.dataset._fetch import fetch_examples
-from feedline.dataset._lengths import find_recorders, length_lookup, resolve_recorders
+from feedline.dataset._lengths import Unchanged, find_recorders, length_lookup, resolve_recorders
 from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
 from feedline.dataset._tree import get_children, is_tensor
@@ -22,11 +22,11 @@ _TOKEN_FIELDS = ("tokens", "input_ids")
 _SPECIAL_TOKENS = 2  # a BOS and an EOS, which pass a budget by so little that the batches can still be used
 
 
-class _RowCheck(Content):
+class _RowCheck(Unchanged):
     label = STAGE_LABELS[COLLATE]
 
     def __init__(self, child: Content) -> None:
-        super().__init__(child.size, child)
+        super().__init__(child)
         self.number = COLLATE
 
     def fetch(self, request: Request, runner: StageRunner) -> Iterable[Any]:
@@ -48,9 +48,6 @@ class _RowCheck(Content):
 
     def _check(self, sample: Any, expected: Any, runner: StageRunner) -> None:
         raise NotImplementedError
-
-    def replacements(self, sample: int, key: int) -> Ids:
-        return self.children[0].replacements(sample, key)
 
 
 class _UsualFields(_RowCheck):
@@ -91,16 +88,19 @@ def _sizes(sample: Any) -> dict[Any, int]:
 
 
 class _RecordedLengths(_RowCheck):
-    def __init__(self, child: Content) -> None:
+    def __init__(self, child: Content, option: str) -> None:
         super().__init__(child)
+        self._option, self._spare = option, 0 if option == "batch_tokens" else _SPECIAL_TOKENS
         self._lengths = length_lookup(child)
+        lookups = {recorder.number: length_lookup(recorder) for recorder in find_recorders(child)}
+        self._counting = {number for number, lookup in lookups.items() if lookup and not lookup.is_fractional}
         self._measured: dict[int, list[Any]] = {}
 
     def _expectations(self, ids: Ids) -> Iterator[tuple[Content | None, int]]:
         assert self._lengths is not None
         recorders: list[Content | None] = [None] * len(ids)
         for recorder, rows in resolve_recorders(self.children[0], ids):
-            for row in rows.tolist():
+            for row in rows.tolist() if recorder.number in self._counting else ():
                 recorders[row] = recorder
         return zip(recorders, self._lengths(ids).tolist(), strict=True)
 
@@ -116,11 +116,11 @@ class _RecordedLengths(_RowCheck):
             return
         where = "" if names[0] is None else f" in {names[0]!r}"
         message = (
-            f"has {sizes[names[0]]:,} values{where}, but global_batch_tokens counted it as {length:,}; "
+            f"has {sizes[names[0]]:,} values{where}, but {self._option} counted it as {int(length):,}; "
             "put `measure` after the last `map` that changes lengths, with a new cache_key"
         )
         # If no field had the recorded lengths, they may count something else, such as seconds.
-        if measured and sizes[names[0]] > length + _SPECIAL_TOKENS:
+        if measured and sizes[names[0]] > length + self._spare:
             raise SampleError(f"it {message}")
         runner.context.warn("budget", f"a sample {message}")
 
@@ -136,6 +136,6 @@ class _RecordedLengths(_RowCheck):
         return self._measured[recorder.number]
 
 
-def require_recorded_lengths(content: Content) -> Content:
+def require_recorded_lengths(content: Content, option: str = "global_batch_tokens") -> Content:
     """Makes a sample fail if a `map` has made it longer than a token budget takes it to be."""
-    return _RecordedLengths(content) if find_recorders(content) else content
+    return _RecordedLengths(content, option) if find_recorders(content) else content

@@ -109,7 +109,7 @@ class LoaderSession:
             if (epoch - 1, self._told_steps) == self.cursor[:2] and self.cursor.step:
                 warnings.warn(
                     f"epoch {epoch - 1} stopped after the {self._told_steps} steps that len(loader) gave for another "
-                    "epoch, so its last samples are left out; under global_batch_tokens, epochs differ in length: "
+                    "epoch, so its last samples are left out; under a token budget, epochs differ in length: "
                     "ask for it in every epoch, or give steps_per_epoch=",
                     stacklevel=3,
                 )

@@ -1,10 +1,13 @@
-"""Which positions make up each step. Nothing here depends on the topology."""
+"""Which positions make up each step. Of the topology, it knows at most how many batches a step takes."""
 
 import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from feedline.dataset._order import Order, Pass, pass_of
 from feedline.dataset._origin import Origin
@@ -23,6 +26,7 @@ class Cursor(NamedTuple):
 
 
 START = Cursor(0, 0, 0)
+LIKE_FORMAT = 3  # the version of states under `group_by` and `batch_tokens`
 
 
 class Step(NamedTuple):
@@ -51,10 +55,13 @@ class Rows(NamedTuple):
     replacements: Mapping[int, list[int]] | None = None
     origins: Mapping[int, Origin] | None = None  # for streams with shards
     skipped: Sequence[Skipped] = ()
+    ceilings: NDArray[np.float64] | None = None  # under `batch_tokens`, how long each row's replacement may be
 
     def cut(self, start: int, stop: int) -> "Rows":
         """Some of the rows, with only the items that they need."""
         rows = self._replace(ids=self.ids[start:stop], keys=self.keys[start:stop], passes=self.passes[start:stop])
+        if self.ceilings is not None:
+            rows = rows._replace(ceilings=self.ceilings[start:stop])
         if not self.items:
             return rows
         spare = _only(self.replacements, rows.keys.tolist())
@@ -100,6 +107,9 @@ class Schedule(ABC):
     def edges(self, step: Step, shares: int) -> Ids | None:
         """Where to cut a step into shares; `None` for equal counts of rows."""
         return None
+
+    def state_format(self) -> int:
+        return self.order.state_format()
 
     def is_empty(self) -> bool:
         """Whether an epoch has no steps."""

@@ -1,21 +1,35 @@
 """Chooses the schedule for a dataset and a batching policy."""
 
+from typing import TYPE_CHECKING
+
 from feedline.batching._policy import FixedSize, PoolPolicy
 from feedline.dataset._dataset import Dataset
 from feedline.schedule._base import Schedule
 from feedline.schedule._fixed import FixedSchedule
 
+if TYPE_CHECKING:
+    from feedline.batching._like_samples import LikeSamples
+
 
 def make_schedule(
-    dataset: Dataset, policy: FixedSize | PoolPolicy, *, seed: int, steps_per_epoch: int | None, replacements: bool
+    dataset: Dataset,
+    policy: "FixedSize | PoolPolicy | LikeSamples",
+    *,
+    seed: int,
+    steps_per_epoch: int | None,
+    replacements: bool,
 ) -> Schedule:
-    """A stream takes only a `FixedSize`. With `replacements`, its rows come with the items that may replace them."""
+    """A stream takes only a `FixedSize`. With `replacements`, rows come with what may replace them."""
     order = (dataset if steps_per_epoch is None else dataset.repeat())._order
     common = (dataset._content.fingerprint(), seed, steps_per_epoch)
     if isinstance(policy, PoolPolicy):
         from feedline.schedule._pooled import PooledSchedule
 
         return PooledSchedule(order, *common, policy)
+    if not isinstance(policy, FixedSize):
+        from feedline.schedule._like import LikeSchedule
+
+        return LikeSchedule(order, *common, policy, replacements=replacements)
     if order.streams:
         from feedline.schedule._stream import StreamSchedule
 

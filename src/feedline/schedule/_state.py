@@ -6,6 +6,8 @@ that know nothing of it pass it by. Before it, a stream of files has the note `[
 
 Version 2 is for orders whose streams are counted or mixed. It adds `bookmarks`, which differ between ranks and so lie
 outside the checksum, and a mix's counts may be lists.
+
+Version 3 is for `group_by` and `batch_tokens`. It has the keys of version 2, its own `detail`, and always the note.
 """
 
 import contextlib
@@ -15,10 +17,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from feedline.errors import StateError
-from feedline.schedule._base import START, Cursor, Schedule
+from feedline.schedule._base import LIKE_FORMAT, START, Cursor, Schedule
 
 _FORMAT = "feedline.Loader"
-_VERSION = 2
+_VERSION = LIKE_FORMAT
 _KEYS = ("format", "version", "seed", "epoch", "step", "position", "detail", "data")
 
 
@@ -42,9 +44,9 @@ def _resume(schedule: Schedule, cursor: Cursor, data: list[Any]) -> Schedule:
 
 
 def save(schedule: Schedule, cursor: Cursor, posts: Callable[[str], list[bytes]] | None = None) -> dict[str, Any]:
-    version = schedule.order.state_format()
+    version = schedule.state_format()
     data = schedule.save(cursor)
-    if (since := schedule.since_to_save(cursor)) != START:
+    if (since := schedule.since_to_save(cursor)) != START or version == LIKE_FORMAT:
         _first_order(data).append(["since", schedule.settings, *since])
     values = (_FORMAT, version, schedule.seed, *cursor[:3], cursor.detail or [], data)
     state: dict[str, Any] = json.loads(json.dumps(dict(zip(_KEYS, values, strict=True))))
@@ -67,6 +69,12 @@ def restore(schedule: Schedule, given: Any) -> Schedule:
     state = states[0]
     if state["seed"] != schedule.seed:
         raise StateError(f"the state was saved with seed={state['seed']}, but the loader has seed={schedule.seed}")
+    if state["detail"] and (state["version"] == LIKE_FORMAT) != (schedule.state_format() == LIKE_FORMAT):
+        how = "with" if state["version"] == LIKE_FORMAT else "with global_batch_tokens, and without"
+        raise StateError(
+            f"the state was saved {how} group_by or batch_tokens, amid rows that were rearranged for that; "
+            "resume it in the same way, and change that at the start of a pass"
+        )
     with _blaming_the_state():
         entries = [entry for one in states for entry in one.get("bookmarks") or ()]
         detail, data, entries = json.loads(json.dumps([state["detail"], state["data"], entries]))
