@@ -68,6 +68,24 @@ Extent fitted(Size image, const Fit& fit) {
   return {static_cast<int64_t>(across * unit), static_cast<int64_t>(down * unit)};
 }
 
+// The bucket that crops the least from an image that covers it. A tie goes to the squarer one.
+Size nearest_bucket(std::span<const Size> buckets, Size image) {
+  size_t low = 0, high = buckets.size() - 1;
+  while (low < high) {
+    // Two neighbours part at the geometric mean of their ratios. Squared, that compares exactly in integers.
+    const size_t middle = (low + high) / 2;
+    const Size tall = buckets[middle], wide = buckets[middle + 1];
+    const __int128_t across = __int128_t{image.width} * image.width * tall.height * wide.height;
+    const __int128_t down = __int128_t{image.height} * image.height * tall.width * wide.width;
+    if (across > down || (across == down && image.width < image.height)) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return buckets[low];
+}
+
 // The whole axis becomes `resized` pixels, seen through a window of `size` from `offset`, which may be negative.
 Stretch window(int length, int64_t resized, int size, int64_t offset) {
   if (resized >= size) return {0, length, resized, offset, size};
@@ -89,8 +107,8 @@ Extent resized_extent(const CropRule& rule, Size image, Size size, Size cover, D
     return covering(image, {side, side});
   }
   if (rule.fit.multiple_of) return fitted(image, rule.fit);
-  if (rule.crop == Crop::kCenter) return covering(image, {cover.width, cover.height});
   if (rule.crop == Crop::kPad) return inside(image, size);
+  if (rule.crop == Crop::kCenter || !rule.buckets.empty()) return covering(image, {cover.width, cover.height});
   return rule.crop == Crop::kNone && size.width ? Extent{size.width, size.height} : Extent{image.width, image.height};
 }
 
@@ -100,13 +118,14 @@ View plain_view(const CropRule& rule, Size image, uint64_t key, int view) {
   const bool flip = draws.coin() && rule.flip;
   const int turns = rule.turns ? static_cast<int>(Draws(key, view, kTurnStream).up_to(3)) : 0;
   const auto unturned = [&](Size turned) { return turns % 2 ? Size{turned.height, turned.width} : turned; };
-  Size size = unturned(rule.size);
+  Size size = unturned(rule.buckets.empty() ? rule.size : nearest_bucket(rule.buckets, image));
+  const Size cover = rule.buckets.empty() ? unturned(rule.cover) : size;
   if (rule.crop == Crop::kRandomResized) {
     const Box box = random_box(rule, image, draws);
     return {{box.left, box.width(), size.width, 0, size.width},
             {box.top, box.height(), size.height, 0, size.height}, flip, turns};
   }
-  const Extent resized = resized_extent(rule, image, size, unturned(rule.cover), draws);
+  const Extent resized = resized_extent(rule, image, size, cover, draws);
   if (!size.width) {
     if (resized.width > std::max<int64_t>(image.width, kLargestSide) ||
         resized.height > std::max<int64_t>(image.height, kLargestSide)) {
@@ -124,7 +143,7 @@ View plain_view(const CropRule& rule, Size image, uint64_t key, int view) {
     top = random_offset(resized.height, size.height, draws);
     left = random_offset(resized.width, size.width, draws);
   } else {
-    const Size shape = rule.resize.first ? Size{1, 1} : unturned(rule.cover);
+    const Size shape = rule.resize.first ? Size{1, 1} : cover;
     const bool wide = int64_t{shape.height} * image.width >= int64_t{shape.width} * image.height;
     const double along = rule.views > 1 && rule.crop == Crop::kCenter ? view / (rule.views - 1.0) : 0.5;
     left = offset_at(resized.width, size.width, wide ? along : 0.5);

@@ -1,6 +1,8 @@
 // Which part of an upright image a view shows.
 #pragma once
 
+#include <vector>
+
 #include "draws.h"
 
 namespace feedline {
@@ -25,6 +27,8 @@ struct CropRule {
   bool turns = false;  // by a random number of quarter turns
   bool pads = false;   // an image that is smaller than its window, rather than refusing it
   int multiple = 1;    // the view is that of an image this many times smaller, and is as many times larger
+  // In place of `size` and `cover`: the image just covers the nearest of these, which run from tall to wide.
+  std::vector<Size> buckets{};
 };
 
 // Along one axis, `length` pixels from `start` are resized to `resized`, of which `count` from `offset` are kept.

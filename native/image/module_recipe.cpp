@@ -1,4 +1,6 @@
 #include <cmath>
+#include <tuple>
+#include <utility>
 
 #include "module.h"
 #include "placement.h"
@@ -19,16 +21,28 @@ Size image_size(Pair size) {
   return size_of(size);
 }
 
+std::vector<Size> sizes_of(const std::vector<Pair>& pairs) {
+  std::vector<Size> sizes(pairs.size());
+  std::ranges::transform(pairs, sizes.begin(), image_size);
+  return sizes;
+}
+
+Fit fit_of(std::array<int64_t, 3> fit) {
+  const auto [least, most, unit] = fit;
+  require(!unit || (unit > 0 && unit < 1 << 16 && most >= unit * unit && least <= most), "bad fit");
+  return {least, most, static_cast<int>(unit)};
+}
+
 void make_rule(CropRule* self, Pair size, Crop crop, Range scale, Range ratio, Pair cover, bool flip, int views,
-               Pair resize, std::array<int64_t, 3> fit, bool turns, bool pads, int multiple) {
-  require((size.first > 0 && size.second > 0) || (size == Pair{0, 0} && crop == Crop::kNone), "bad size");
+               Pair resize, std::array<int64_t, 3> fit, bool turns, bool pads, int multiple,
+               const std::vector<Pair>& buckets) {
+  require((size.first > 0 && size.second > 0) || (size == Pair{0, 0} && (crop == Crop::kNone || !buckets.empty())),
+          "bad size");
   require(cover.first >= size.first && cover.second >= size.second, "the cover is smaller than the size");
   require(scale.first >= 0 && ratio.first > 0 && ratio.second >= ratio.first && views > 0, "bad crop");
   require(resize.first >= 0 && resize.second >= resize.first && resize.second < 1 << 16 && multiple > 0, "bad resize");
-  const auto [least, most, unit] = fit;
-  require(!unit || (unit > 0 && unit < 1 << 16 && most >= unit * unit && least <= most), "bad fit");
   new (self) CropRule{size_of(size), crop, scale, ratio, size_of(cover), flip, views, resize,
-                      {least, most, static_cast<int>(unit)}, turns, pads, multiple};
+                      fit_of(fit), turns, pads, multiple, sizes_of(buckets)};
 }
 
 void make_operation(Operation* self, OperationKind kind, double chance, const std::vector<Range>& ranges, int count,
@@ -60,6 +74,24 @@ void make_recipe(Recipe* self, const CropRule& rule, Interpolation interpolation
   new (self) Recipe{{channels, planar, element, std::move(gain), std::move(bias), std::move(halves)},
                     rule, interpolation, vector ? vector_kernels() : &portable_kernels(), draft, fill,
                     std::move(operations), salt};
+}
+
+// Each row is an image's height and width, and becomes those of its result, or zeros if it would have none.
+void to_result_sizes(std::array<int64_t, 3> fit, const std::vector<Pair>& buckets, Dense<int64_t, -1, 2> sizes) {
+  CropRule rule;
+  rule.fit = fit_of(fit);
+  rule.buckets = sizes_of(buckets);
+  nb::gil_scoped_release released;
+  for (int64_t *row = sizes.data(), *end = row + sizes.size(); row < end; row += 2) {
+    require(std::in_range<int>(row[0]) && std::in_range<int>(row[1]), "bad image size");
+    const Pair image{static_cast<int>(row[0]), static_cast<int>(row[1])};
+    if (image == Pair{0, 0}) continue;
+    try {
+      std::tie(row[0], row[1]) = pair_of(choose_view(rule, image_size(image), 0, 0).size());
+    } catch (const BadImage&) {
+      row[0] = row[1] = 0;
+    }
+  }
 }
 
 void move_boxes(const Placement& placement, Dense<double, -1, 4> boxes) {
@@ -115,7 +147,7 @@ void bind_recipe(nb::module_& m) {
       .value("erase", OperationKind::kErase);
   nb::class_<CropRule>(m, "CropRule")
       .def("__init__", make_rule, "size"_a, "crop"_a, "scale"_a, "ratio"_a, "cover"_a, "flip"_a, "views"_a, "resize"_a,
-           "fit"_a, "turns"_a, "pads"_a, "multiple"_a);
+           "fit"_a, "turns"_a, "pads"_a, "multiple"_a, "buckets"_a);
   nb::class_<Operation>(m, "Operation")
       .def("__init__", make_operation, "kind"_a, "chance"_a, "ranges"_a, "count"_a = 0, "deviation"_a = 0.0,
            "increasing"_a = false, "fill"_a = Colour{}, "values"_a = nb::bytes(""));
@@ -125,6 +157,7 @@ void bind_recipe(nb::module_& m) {
       .def("result_size", [](const Recipe& recipe, Pair image, uint64_t key) {
         return pair_of(recipe.view(image_size(image), key, 0).size());
       });
+  m.def("to_result_sizes", to_result_sizes, "fit"_a, "buckets"_a, "sizes"_a.noconvert());
   nb::class_<Placement>(m, "Placement")
       .def("__init__", [](Placement* self, const Recipe& recipe, Pair image,
                           uint64_t key) { new (self) Placement(recipe, image_size(image), key); })

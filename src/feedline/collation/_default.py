@@ -135,7 +135,8 @@ def _stack_error(what: str, found: list[Any], remedy: str) -> StackError:
 def _check_shapes(shapes: list[tuple[int, ...]], path: str) -> None:
     if len(set(shapes)) > 1:
         what = f"in sample{path} the shape" if path else "the shape"
-        remedy = "resize it, or pass collate=fl.pad_collate() or collate=list"
+        remedy = "resize it, batch like samples (such as those of one bucket) with group_by=, "
+        remedy += "or pass collate=fl.pad_collate() or collate=list"
         if len({shape[1:] for shape in shapes}) > 1:
             remedy += "; pad_collate pads one axis, the first unless fields={field: axis} names another"
         raise _stack_error(what, shapes, remedy)

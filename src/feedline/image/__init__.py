@@ -10,6 +10,7 @@ from feedline.image._augment import (
     Solarize,
     TrivialAugment,
 )
+from feedline.image._buckets import Buckets
 from feedline.image._crops import Crops
 from feedline.image._decode import Decode
 from feedline.image._fit import Fit
@@ -18,6 +19,7 @@ from feedline.image._mixup import Mixup
 
 __all__ = [
     "Affine",
+    "Buckets",
     "ColorJitter",
     "Crops",
     "Decode",

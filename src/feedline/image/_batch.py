@@ -1,6 +1,5 @@
 """Takes each image of a batch to the decoder that suits it."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,17 +15,17 @@ from feedline.image import _png, _seek
 from feedline.image._cautions import warn_of_jpeg_profiles
 from feedline.image._inputs import get_file, is_array, name_failure, pixels_of_array
 from feedline.image._render import Renderer
+from feedline.image._rows import ResultRows
 from feedline.workers._context import current
 
 Size = tuple[int, int]  # height, width
 
-_NOTHING = np.empty(0, np.uint8)
 # Below this, libjpeg-turbo has decoded a JPEG by the time that our decoder has filled its tables.
 _FEW_BYTES = 8192
 
 
 class DecodedBatch(NamedTuple):
-    results: list[Any]  # for each renderer: one array if it has a fixed size, else a list
+    results: list[Any]  # for each renderer: one array if it has a fixed size or all rows have one bucket, else a list
     sizes: list[Any]  # of the upright images, if they were asked for
 
 
@@ -72,8 +71,8 @@ class BatchDecoder(NamedTuple):
         recipes = [renderer.recipe for renderer in renderers]
         measure = measure or not all(renderer.size for renderer in renderers)
         sizes: list[Size | None] = self._measure(recipes[0], files) if measure else [None] * len(files)
-        results = [_allocate(renderer, sizes, keys, allocate) for renderer in renderers]
-        outs = list(zip(*results, strict=True))
+        results = [ResultRows(renderer, sizes, keys, allocate) for renderer in renderers]
+        outs = list(zip(*(result.rows for result in results), strict=True))
         sized = files
         if measure:  # A native decoder gets no file for which there is no memory.
             sized = [file if all(out.size for out in row) else b"" for file, row in zip(files, outs, strict=True)]
@@ -90,14 +89,13 @@ class BatchDecoder(NamedTuple):
             try:
                 stored = self._load(samples[row] if given[row] is None else given[row], renderers[0].channels)
                 sizes[row] = stored.upright_size
-                for renderer, rows in zip(renderers, results, strict=True):
-                    if isinstance(rows, list):
-                        rows[row] = _empty_row(renderer, stored.upright_size, keys[row])
-                    out = rows[row].reshape(-1, 1, *rows[row].shape[-3:])
+                for renderer, result in zip(renderers, results, strict=True):
+                    out = result.place(row, stored.upright_size)
+                    out = out.reshape(-1, 1, *out.shape[-3:])
                     renderer.render([stored.pixels], keys[row], out, orientation=stored.orientation)
             except SampleError as error:
                 raise name_failure(samples[row], error) from error.__cause__
-        return DecodedBatch(results, sizes)
+        return DecodedBatch([result.finish() for result in results], sizes)
 
     def open(self, renderer: Renderer, sample: Any) -> tuple[Any, Size]:
         """What to give `decode` in place of the sample, and its upright size. It is decoded only if that takes it."""
@@ -151,20 +149,3 @@ class BatchDecoder(NamedTuple):
 
 def _get_file(sample: Any) -> Any:
     return None if isinstance(sample, StoredPixels) else get_file(sample)
-
-
-def _empty_row(renderer: Renderer, upright: Size, key: int) -> NDArray[Any]:
-    return np.empty((*renderer.views, *renderer.shape(*renderer.result_size(upright, key))), renderer.dtype)
-
-
-def _allocate(
-    renderer: Renderer, sizes: list[Size | None], keys: list[int], allocate: Callable[..., NDArray[Any]]
-) -> Any:
-    if renderer.size:
-        height, width = (side * renderer.multiple for side in renderer.size)
-        return allocate((len(sizes), *renderer.views, *renderer.shape(height, width)), renderer.dtype)
-    rows: list[NDArray[Any]] = [_NOTHING] * len(sizes)
-    for row, (size, key) in enumerate(zip(sizes, keys, strict=True)):
-        with contextlib.suppress(SampleError):  # It is raised again on Pillow's path, which names the file.
-            rows[row] = _empty_row(renderer, size, key) if size else _NOTHING
-    return rows

@@ -14,6 +14,7 @@ from feedline.image import _arguments as check
 from feedline.image._augment import Augmentation
 from feedline.image._backend import warn_once_if_slow
 from feedline.image._batch import BatchDecoder
+from feedline.image._buckets import Buckets
 from feedline.image._fit import Fit
 from feedline.image._inputs import is_image_list
 from feedline.image._render import CropName, InterpolationName, Renderer
@@ -27,7 +28,8 @@ class Decode(Transform):
     An image is a file's bytes, `{"bytes", "path"}`, a uint8 array or a Pillow image. A list of them gives a list.
 
     Args:
-        size: A side or `(height, width)`. `None` keeps each image's own size, and a `Fit` its shape.
+        size: A side or `(height, width)`. `None` keeps each image's own size, and a `Fit` its shape. With
+            `Buckets`, each image just covers its bucket, of which `crop` keeps the centre or a `"random"` window.
         crop: `None` resizes the whole image. `"center"` resizes it, keeping its shape, to cover
             `size / crop_fraction`, and takes the middle. `"random_resized"` takes a box whose share of the area is in
             `scale` and whose width over height is in `ratio`. `"random"` takes a window of `size`, not rescaled.
@@ -57,7 +59,7 @@ class Decode(Transform):
 
     def __init__(
         self,
-        size: int | Sequence[int] | Fit | None = None,
+        size: int | Sequence[int] | Fit | Buckets | None = None,
         *,
         crop: CropName | None = None,
         scale: Sequence[float] = (0.08, 1.0),

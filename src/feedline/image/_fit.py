@@ -1,7 +1,11 @@
 """A size that follows each picture's shape."""
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from feedline.errors import ConfigError
 from feedline.image import _arguments as check
+from feedline.image._result_sizes import check_sizes, find_result_sizes
 
 _MOST_PIXELS = check.LARGEST_SIDE**2
 
@@ -25,3 +29,7 @@ class Fit:
                 f"use at least {unit**2}"
             )
         self._bounds = least, most, unit
+
+    def assign(self, sizes: ArrayLike) -> NDArray[np.int64]:
+        """What `Decode` makes of each upright height and width, as an (n, 2) array. (0, 0) stays as it is."""
+        return find_result_sizes(check_sizes(sizes), fit=self._bounds)

@@ -13,6 +13,7 @@ from feedline._native import image as native
 from feedline.errors import ConfigError, SampleError
 from feedline.image import _arguments as check
 from feedline.image._augment import ResultFormat, check_operations
+from feedline.image._buckets import Buckets
 from feedline.image._fit import Fit
 
 CropName = Literal["center", "random_resized", "random", "pad"]
@@ -47,9 +48,12 @@ class Renderer:
         augment: object = (),
     ) -> None:
         self.fit = size._bounds if isinstance(size, Fit) else None
-        self.size = None if self.fit else check.height_and_width(size)
+        self.buckets = size._shapes if isinstance(size, Buckets) else ()
+        self.size = None if self.fit or self.buckets else check.height_and_width(size)
         self.crop = None if crop is None else check_choice("crop", crop, get_args(CropName))
-        if crop and not self.size:
+        if self.buckets:
+            self.crop = self.crop or "center"
+        elif crop and not self.size:
             raise ConfigError(f"crop={crop!r} needs a size, such as size=224")
         self.scale = check.interval("scale", scale, from_zero=True)
         if self.scale[0] > 1:
@@ -66,12 +70,29 @@ class Renderer:
         self.channels_first = channels_first
         self.draft = check.switch("draft", draft)
         self.fill = None if fill is None else check.colour(check.levels("fill", fill), self.channels)
+        if self.buckets:
+            self._check_for_buckets(resize)
         self.resize = None if resize is None else self._check_resize(resize)
         if self.views > (1,):
             self.require_one_shape(views)
         self.augment = check_operations(augment)
         self._compile_operations()  # which checks them against the result
         self.multiple, self.salt = 1, 0
+
+    def _check_for_buckets(self, resize: object) -> None:
+        if self.rotate90:
+            raise ConfigError("rotate90=True would turn a picture out of its bucket; leave it out, or give one size")
+        rescaling = {
+            'crop="random_resized"': self.crop == "random_resized",
+            f"resize={resize!r}": resize is not None,
+            f"crop_fraction={self.crop_fraction}": self.crop_fraction not in (_USUAL_FRACTION, 1),
+        }
+        for option, is_given in rescaling.items():
+            if is_given:
+                raise ConfigError(
+                    f"Buckets scales each picture to just cover its bucket, so leave out {option}; "
+                    'crop="center" or crop="random" says which part is kept'
+                )
 
     def _check_resize(self, resize: object) -> tuple[int, int]:
         sides = check.sides("resize", resize)
@@ -157,6 +178,7 @@ class Renderer:
             turns=self.rotate90,
             pads=self.fill is not None,
             multiple=self.multiple,
+            buckets=self.buckets,
         )
         mean, std = np.array(self.normalize or ([0.0] * self.channels, [1.0] * self.channels))
         gain, bias = 1 / (255 * std), -mean / std
