@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from feedline.dataset._form import Form
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids, Keys
+from feedline.storage._file import File
 from feedline.workers._context import current
 
 _ASSUMED_SAMPLE_BYTES = 1024  # for sources that give blocks and no size
@@ -46,6 +47,12 @@ class Layout(NamedTuple):
     block_sizes: Ids  # the samples in each block
     nbytes: int
     wants_lanes: bool  # whether `shuffle()` keeps to the blocks by default, once the data is large
+
+
+class FilePart(NamedTuple):
+    file: File
+    start: int
+    size: int
 
 
 class SupportsRead(Protocol):
@@ -121,6 +128,10 @@ class Source(Protocol, metaclass=_RequiredMethodsSuffice):
 
     def _stored_fields_(self, ids: Ids) -> list[frozenset[Any]] | None:
         """The fields of some samples, if samples may differ in them and that is cheap to know."""
+        return None
+
+    def _file_parts_(self, ids: Ids, field: Any) -> list[FilePart | None] | None:
+        """Where the bytes of a field lie as they are, so that their start can be read alone."""
         return None
 
     def _version_(self) -> Sequence[Any] | None:

@@ -16,6 +16,7 @@ from feedline.image._decode import Decode
 from feedline.image._fit import Fit
 from feedline.image._joint import Joint
 from feedline.image._mixup import Mixup
+from feedline.image._sizes import sizes
 
 __all__ = [
     "Affine",
@@ -32,4 +33,5 @@ __all__ = [
     "RandAugment",
     "Solarize",
     "TrivialAugment",
+    "sizes",
 ]

@@ -97,7 +97,7 @@ class Joint(Transform):
     def apply(self, samples: Sequence[Any], keys: Keys) -> Any:
         decode, seeds, rows = self._decode, np.asarray(keys, np.uint64).tolist(), list(samples)
         with _blaming(self._image):
-            images = [_get(row, self._image) for row in rows]
+            images = [get_field(row, self._image) for row in rows]
             (pixels,), sizes = decode._decoder_.decode([decode._renderer], images, seeds, measure=True)
         enlarged = functools.cache(decode._renderer.enlarged)
         made = []
@@ -105,7 +105,7 @@ class Joint(Transform):
             fields = self._move_annotations(row, size, seed)
             for name in self._images:
                 with _blaming(name):
-                    image, own_size = decode._decoder_.open(decode._renderer, _get(row, name))
+                    image, own_size = decode._decoder_.open(decode._renderer, get_field(row, name))
                     fields[name] = self._decode_partner(enlarged(_multiple(own_size, size)), image, seed)
             made.append(fields)
         result: Any = _with_column(rows, self._image, decode._present_(pixels))
@@ -122,16 +122,16 @@ class Joint(Transform):
         fields: dict[Field, Any] = {}
         for name in self._masks:
             with _blaming(name):
-                fields[name] = mover.move_mask(_get(sample, name), self._mask_fill)
+                fields[name] = mover.move_mask(get_field(sample, name), self._mask_fill)
         if self._points is not None:
             with _blaming(self._points):
-                fields[self._points] = mover.move_points(_get(sample, self._points))
+                fields[self._points] = mover.move_points(get_field(sample, self._points))
         if self._boxes is not None:
             with _blaming(self._boxes):
-                fields[self._boxes], kept = mover.move_boxes(_get(sample, self._boxes))
+                fields[self._boxes], kept = mover.move_boxes(get_field(sample, self._boxes))
             for name in self._box_fields:
                 with _blaming(name):
-                    fields[name] = _keep(fields[name] if name in fields else _get(sample, name), kept)
+                    fields[name] = _keep(fields[name] if name in fields else get_field(sample, name), kept)
         if self._geometry is not None:
             fields[self._geometry] = mover.geometry(with_turns=renderer.rotate90)
         return fields
@@ -188,9 +188,9 @@ def _split(record: Any, name: Field) -> tuple[str, str] | None:
     return (outer, inner) if inner and isinstance(record.get(outer), Mapping) else None
 
 
-def _get(sample: Any, name: Field) -> Any:
+def get_field(sample: Any, name: Field) -> Any:
     if path := _split(sample, name):
-        return _get(sample[path[0]], path[1])
+        return get_field(sample[path[0]], path[1])
     try:
         return field_of(sample, name)
     except LookupError as error:

@@ -19,6 +19,7 @@ from feedline.workers._context import current
 
 # Pillow renders these by running another program on the file, or by opening a file nested in it as any format.
 _NEVER = frozenset({"EPS", "WMF", "IPTC"})
+_SIZED_BY_LOADING = frozenset({"ICO", "ICNS", "PCD"})
 _REMEDY = "replace or remove it"
 _HEIC = (b"ftypheic", b"ftypheix")
 _END_OF_JPEG = b"\xff\xd9"
@@ -76,6 +77,20 @@ def describe(data: bytes) -> str:
     """The format, size and mode that the header gives."""
     with _open(_StrictBytesIO(without_notes(data))) as image:
         return f"{image.format} {image.width}x{image.height} {image.mode}"
+
+
+def measure(file: Any, *, orient: bool) -> tuple[int, int] | None:
+    """The height and width that `decode` would end with, or `None` if only decoding tells."""
+    try:
+        with _open(file) as image:
+            if image.format in _SIZED_BY_LOADING or not image.width * image.height:
+                return None
+            width, height = image.size
+            if image.format == "TIFF":  # whose size Pillow may give as upright
+                width, height = (_tiff_tag(image, tag) for tag in (ExifTags.Base.ImageWidth, ExifTags.Base.ImageLength))
+            return (width, height) if orient and _orientation(image) > 4 else (height, width)
+    except SampleError:
+        return None
 
 
 def _check_size(image: Image.Image, max_pixels: int) -> None:
@@ -137,7 +152,7 @@ def _vouch_for_jpeg(data: Any, file: _StrictBytesIO) -> None:
         file.write(_END_OF_JPEG)
 
 
-def _open(file: _StrictBytesIO) -> ImageFile.ImageFile:
+def _open(file: Any) -> ImageFile.ImageFile:
     """`Image.open`, less its process-wide limit on pixels and the formats that run programs."""
     start = file.read(16)
     if not start:

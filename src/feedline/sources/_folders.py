@@ -93,7 +93,8 @@ class Listing:
         if self._to_confirm is not None and (key := self._to_confirm.list_after(self._opened)["key"]) not in self._keys:
             self._keys.append(key)
         self._to_confirm = None
-        return [self.fingerprint, *self._keys]
+        # The listing of an archive has only its members' names, sizes and rows.
+        return [self.fingerprint, *self._keys, *([self._archive.file] if self._archive else [])]
 
     def names(self, ids: Ids) -> list[str]:
         table = self._index.open()

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.dataset._columns import Columns
 from feedline.dataset._dataset import Dataset
-from feedline.dataset._protocols import Source
+from feedline.dataset._protocols import FilePart, Source
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
 from feedline.sources._folders import Listing
@@ -101,6 +101,9 @@ class ImageSource(Source):
 
     def _locate_(self, index: int) -> tuple[str | None, int]:
         return self.describe(index), 0
+
+    def _file_parts_(self, ids: Ids, field: Any) -> list[FilePart | None] | None:
+        return [FilePart(file, 0, file.size) for file in self._listing.files(ids)] if field == "image" else None
 
     def _version_(self) -> list[Any]:
         return [*self._listing.version, *self._sidecars.items()]

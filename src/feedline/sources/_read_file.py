@@ -1,5 +1,6 @@
 """Whole files as samples' bytes."""
 
+import contextlib
 import errno
 import os
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from feedline.plan._types import Ids, Keys
 from feedline.storage._file import LFS_MAGIC, File, Missing, lfs_message
 from feedline.storage._paths import check_options, is_folder
 from feedline.storage._read import local_error, read_spans
+from feedline.storage._stat import stat_local, stat_remote
 from feedline.storage._urls import child, is_url, plain_path, redact
 from feedline.storage._zip import Archives
 
@@ -65,15 +67,32 @@ class ReadFile(Transform):
         files: dict[str, File] = {}
         others = Archives({})
         for target in targets:
-            options = self._options_for(target)
-            inside = (self._archives if options is self._options else others).find(target, or_itself=False)
-            if inside is not None:
-                inside = inside if target.startswith("zip://") else inside.through_top_folder()
-                if not isinstance(file := inside.look_up(target, options), File):
-                    code = errno.EISDIR if file else errno.ENOENT
-                    raise OSError(code, os.strerror(code), redact(target))
+            if isinstance(file := self._find_member(target, others), File):
                 files[target] = file
+            elif file is not None:
+                code = errno.EISDIR if file else errno.ENOENT
+                raise OSError(code, os.strerror(code), redact(target))
         return dict(zip(files, read_whole(list(files.values())), strict=True))
+
+    def _find_member(self, target: str, others: Archives) -> File | bool | None:
+        """`None` if it lies in no archive. `others` is for the archives that the root's options do not reach."""
+        options = self._options_for(target)
+        inside = (self._archives if options is self._options else others).find(target, or_itself=False)
+        if inside is None:
+            return None
+        return (inside if target.startswith("zip://") else inside.through_top_folder()).look_up(target, options)
+
+    def _find_(self, path: Any) -> File | None:
+        """The file that `apply` would read now, if there is one."""
+        target = self._target(path)
+        found = self._find_member(target, Archives({})) if self._may_be_zipped(target) else None
+        if found is None:
+            with contextlib.suppress(Missing):
+                found = stat_remote([target], self._options_for(target))[0] if is_url(target) else stat_local(target)
+        return found if isinstance(found, File) else None
+
+    def _is_url_(self, path: Any) -> bool:
+        return is_url(self._root) or is_url(str(path))
 
     def _target(self, sample: Any) -> str:
         if not isinstance(sample, str | os.PathLike):

@@ -12,7 +12,7 @@ from feedline._checks import check_choice, check_flag
 from feedline.dataset._columns import Columns
 from feedline.dataset._dataset import Dataset
 from feedline.dataset._form import LISTED, Form
-from feedline.dataset._protocols import Layout, Source
+from feedline.dataset._protocols import FilePart, Layout, Source
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._format import Format, ReaderOption
@@ -161,6 +161,16 @@ class TarSource(Source):
         for row, field in zip(members.rows.tolist(), members.fields.tolist(), strict=True):
             fields[row].add(self._names[field])
         return list(map(frozenset, fields))
+
+    def _file_parts_(self, ids: Ids, field: Any) -> list[FilePart | None] | None:
+        # Indexing has left the blocks of remote shards in the cache, unless their samples are fetched singly.
+        if self._compressed.any() or (self._is_remote_() and not self._fetches_singly()):
+            return None
+        members, parts = self._members(ids, [field]).readable(), list[FilePart | None]([None] * len(ids))
+        spans = (members.rows, members.shards, members.starts, members.stops)
+        for row, shard, start, stop in zip(*(column.tolist() for column in spans), strict=True):
+            parts[row] = FilePart(self._files[shard], start, stop - start)
+        return parts
 
     def _version_(self) -> Sequence[Any]:
         return [*self._files, self._decoding, self._fill]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.dataset._form import Form
-from feedline.dataset._protocols import Layout, Source
+from feedline.dataset._protocols import FilePart, Layout, Source
 from feedline.plan._types import Ids
 
 
@@ -37,6 +37,9 @@ class SourceWrapper(Source):
 
     def _form_(self) -> Form:
         return self._inner._form_()
+
+    def _file_parts_(self, ids: Ids, field: Any) -> list[FilePart | None] | None:
+        return self._inner._file_parts_(ids, field)
 
     def _version_(self) -> Sequence[Any] | None:
         return self._inner._version_()

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.dataset._columns import Columns
 from feedline.dataset._form import LISTED, Form, Number
-from feedline.dataset._protocols import Source
+from feedline.dataset._protocols import FilePart, Source
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
 from feedline.sources._class_map import canonical
@@ -184,6 +184,12 @@ class HfImageSource(Source):
             is_record = name not in self._edges and _NO_NAME not in places
             form[name] = {"bytes": LISTED, "path": LISTED} if is_record else LISTED
         return {name: form[name] for name in self.names}
+
+    def _file_parts_(self, ids: Ids, field: Any) -> list[FilePart | None] | None:
+        if field not in self._places or field in self._edges:
+            return None
+        files = iter(self._images.files(places := self._places[field][ids]))
+        return [FilePart(file := next(files), 0, file.size) if place >= 0 else None for place in places.tolist()]
 
     def _version_(self) -> list[Any] | None:
         images = self._images.version()
