@@ -19,6 +19,7 @@ __all__ = ["check_loader"]
 
 _TOPOLOGIES = ((1, 2), (2, 0), (3, 0), (4, 0))  # world size, workers
 _ENDLESS_STEPS = 12
+_BATCHES = 4  # in a step under `batch_tokens`, where `accumulate` makes up for fewer ranks
 
 
 class _ObservedStep(NamedTuple):
@@ -33,7 +34,8 @@ def check_loader(make: Callable[..., Loader], *, max_steps: int = 200) -> None:
 
     `make(rank=, world_size=, workers=)` returns a new loader; arguments that it does not take are set for it. The
     checker runs two epochs (up to `max_steps` steps) on several world sizes and worker counts, at the single rank's
-    global batch size, and resumes after every step. It compares rows before collation.
+    global batch size, and resumes after every step. It compares rows before collation. Under `batch_tokens` it sets
+    `accumulate` so that steps are alike, and also resumes with steps of another number of batches.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
@@ -54,9 +56,11 @@ class _Checker:
         if not isinstance(loader, Loader):
             raise ConfigError(f"make returned a {type(loader).__name__}; it must return a fl.Loader")
         options = loader._session.options
-        if self._batch is None and options.global_batch_tokens is None:
+        if self._batch is None and (options.batch_size or options.global_batch_size):
             self._batch = options.global_batch_size or (options.batch_size or 1) * options.accumulate
         sizes = {"batch_size": None, "global_batch_size": self._batch}
+        if options.batch_tokens is not None:
+            sizes["accumulate"] = _BATCHES // world_size
         loader._reconfigure(**settings, **sizes, mesh=None, split_by=None, with_info=True, output="numpy", device=None)
         # Set afterwards, so that the backend is the one that the user's own functions get.
         loader._session.options.collate, loader._session.options.map_batch = list, None
@@ -91,7 +95,12 @@ class _Checker:
         with self._loader(0, 1, 0) as loader:
             _check_each_once(loader, expected, self._max_steps)
             most_ranks = self._batch // loader._accumulate if self._batch else 4
+            options = loader._session.options
         topologies = [topology for topology in _TOPOLOGIES if topology[0] <= most_ranks]
+        if options.batch_tokens is not None:
+            topologies = [topology for topology in topologies if not _BATCHES % topology[0]]
+            if options.tail != "drop" and expected and expected[-1].label[0] and not loader._session.schedule.endless:
+                self._check_other_steps([step for step in expected if not step.label[0]])
         for world_size, workers in topologies:
             where = f"same rows: with {world_size} ranks and {workers} workers"
             _compare(self._run(world_size, workers, None), expected, where)
@@ -101,6 +110,16 @@ class _Checker:
             rest = expected[index + 1 :][: None if index % max(len(expected) // 3, 1) == 0 else 2]
             where = f"resume: after {_at(step.label)}, on {world_size} ranks"
             _compare(self._run(world_size, 0, len(rest), step.state), rest, where)
+
+    def _check_other_steps(self, epoch: list[_ObservedStep]) -> None:
+        """On 3 ranks, the second half of a whole epoch makes other steps of the same rows."""
+        if half := len(epoch) // 2:
+            steps = self._run(3, 0, 2 * len(epoch), epoch[half - 1].state)
+            got, expected = (
+                sorted(row for step in some for row in step.rows if row[1] and not step.label[0])
+                for some in (steps, epoch[half:])
+            )
+            _expect(got == expected, f"resume: after {_at(epoch[half - 1].label)}, 3 ranks got other rows than 1")
 
 
 def _steps(loader: Loader, count: int | None, max_steps: int) -> Iterator[_ObservedStep]:
@@ -133,7 +152,7 @@ def _check_each_once(loader: Loader, steps: list[_ObservedStep], max_steps: int)
     else:
         whole_passes = len(steps) < max_steps and (schedule.endless or options.tail != "drop")
     if schedule.endless and json.loads(steps[-1].state)["detail"]:
-        whole_passes = False  # a token budget has given only part of a pool, which may hold several passes of a source
+        whole_passes = False  # only part of a pool has come, which may hold several passes of a source
     passes: dict[int, list[int]] = collections.defaultdict(list)
     for step in steps:
         passes[0 if schedule.endless else step.label[0]] += [sample for sample, valid, _ in step.rows if valid]

@@ -122,6 +122,7 @@ def test_a_resume_skip_and_batch_at_give_the_steps_of_an_unbroken_run(mode, tail
     assert next(iter(loader))[1].ids.tolist() == second[2].loaded[0]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("mode", MODES)
 def test_a_mix_goes_on_through_changes_of_topology_size_and_weights(mode):
     case = Case(mode, 1, 120_000)

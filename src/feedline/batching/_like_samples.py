@@ -47,6 +47,7 @@ class PoolTurns(NamedTuple):
     starts: Ids  # each turn's first batch
     stops: Ids
     reached: int  # the pool's rows up to the last that an earlier cut gave
+    small_groups: Ids  # the rows of each group that is too small for one turn, in a pool that is cut for the first time
 
     def row_of(self, batches: Ids) -> Ids:
         return batches if self.edges is None else self.edges[batches]
@@ -142,6 +143,7 @@ class _GroupQueues:
         groups = np.zeros(len(rows), np.uint8) if pool.groups is None else pool.groups[rows]
         self.members = self._in_order = rows[order := _batches.stable_order(groups)]
         self.edges, runs = None, _batches.run_edges(groups[order])
+        self._sizes = np.diff(runs)
         if cut.limit and len(rows):
             assert pool.lengths is not None
             ticks = _batches.Ticks(cut.limit)
@@ -156,7 +158,8 @@ class _GroupQueues:
     def turns(self, cut: Cut) -> PoolTurns:
         """A turn comes about where its rows lie in the order, which spreads each group over the pool."""
         starts, stops = _batches.deal(self._next, self._ends, cut.width, drops=bool(cut.drops))
-        turns = PoolTurns(self.members, self.edges, starts, stops, self.reached)
+        is_small = (self._ends - self._next < cut.width) & (not self.reached)
+        turns = PoolTurns(self.members, self.edges, starts, stops, self.reached, self._sizes[is_small])
         rows, counts = turns.row_of(turns.starts), turns.count_rows()
         if self._pool.is_mix:  # no turn runs ahead of the others, so that the pool can end soon if the weights change
             rows = rows + counts - 1

@@ -35,7 +35,9 @@ class LikeReplacements(Unchanged):
                 ids = ids[self._groups[ids] == self._groups[sample]]
             lengths = np.zeros(len(ids)) if lengths_of is None else lengths_of(ids)
             fits = lengths <= (ceiling or 0)
-            best, gaps = np.append(best, ids[fits]), np.append(gaps, np.abs(lengths[fits] - own))
+            # A file that is listed as empty is likely to be bad too.
+            new_gaps = np.where((lengths == 0) & (ceiling is not None), np.inf, np.abs(lengths - own))
+            best, gaps = np.append(best, ids[fits]), np.append(gaps, new_gaps[fits])
             nearest = np.argsort(gaps, kind="stable")[:_NEARBY]
             best, gaps = best[nearest], gaps[nearest]
         return best[np.lexsort((fold_each(key, best), gaps))[:REPLACEMENTS]]

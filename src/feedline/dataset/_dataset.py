@@ -12,7 +12,7 @@ from feedline._checks import check_callable, check_int
 from feedline.dataset import _subset
 from feedline.dataset._content import Content
 from feedline.dataset._fetch import fetch_samples
-from feedline.dataset._field_values import find_column, read_column
+from feedline.dataset._field_values import find_column, note_listed, read_column
 from feedline.dataset._lengths import Measured, check_lengths
 from feedline.dataset._map import make_map
 from feedline.dataset._order import Order, Stored
@@ -108,7 +108,9 @@ class Dataset:
     def column(self, name: str | int) -> Any:
         """One field of every sample, in the order of `ds[i]`: an array of numbers, or else a list."""
         self._finite("column")
-        return read_column(self._content, self._order, name, f"column({name!r})")
+        values = read_column(self._content, self._order, name, f"column({name!r})")
+        note_listed(self._order, values)
+        return values
 
     def shuffle(self, *, lanes: int | None = None, window: int | None = None) -> "Dataset":
         """A new order every pass, from the loader's seed. `lanes` and `window` trade randomness for local reads."""

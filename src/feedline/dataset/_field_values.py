@@ -1,5 +1,6 @@
 """One field of every sample."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from feedline.dataset._tree import field_of, is_tensor
 from feedline.errors import ConfigError
 
 _COLUMN_ROWS = 4096  # read at a time
+_OUTLINE = 256  # values
+_LISTED: weakref.WeakKeyDictionary[Order, set[tuple[str, ...]]] = weakref.WeakKeyDictionary()
 
 
 def read_column(content: Content, order: Order, name: str | int, asked: str) -> Any:
@@ -74,8 +77,24 @@ def _find(content: Content, ids: Any, name: str, asked: str) -> Any:
                 f"{asked}: that field is made by or after a random transform, so it may change every pass; "
                 "make it before the transform"
             )
-    chosen = Subset(content, ids)
-    return read_column(chosen, Stored(chosen), name, asked)
+    for chosen in (Subset(content, ids[:1]), Subset(content, ids)):  # a wrong name then costs one sample
+        values = read_column(chosen, Stored(chosen), name, asked)
+    return values
+
+
+def note_listed(order: Order, values: Any) -> None:
+    """Remembers a column that was listed in a shuffled order, where it is easily mistaken for one by id."""
+    if order.shuffled and len(set(outline := _outline(values))) > 1:
+        _LISTED.setdefault(order, set()).add(outline)
+
+
+def was_listed(order: Order, values: Any) -> bool:
+    return order in _LISTED and isinstance(values, list | np.ndarray) and _outline(values) in _LISTED[order]
+
+
+def _outline(values: Any) -> tuple[str, ...]:
+    some = values[:: len(values) // _OUTLINE + 1]
+    return tuple(str(value)[:40] if isinstance(value, str | int | np.number) else "" for value in some)
 
 
 def _as_column(parts: Sequence[Any]) -> Any:

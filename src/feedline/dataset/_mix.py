@@ -145,6 +145,14 @@ class Mixed(Order):
         twin._parts, twin._phases_by_key, twin._pinned = dict(self._parts), {}, None
         return twin
 
+    def next_change(self, position: int, at: Pass) -> int | None:
+        return next((phase.origin for phase in self._phases(at.stream) if phase.origin > position), None)
+
+    def without_changes_after(self, position: int) -> Order:
+        twin = self._copy()
+        twin._schedule = [change for change in self._schedule if change[0] <= position]
+        return twin
+
     def with_saved_weights(self, saved: list[Any]) -> Order:
         if saved[0] != self.recipe():
             return self

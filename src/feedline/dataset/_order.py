@@ -96,6 +96,13 @@ class Order(ABC):
         """Where the innermost pass that holds `position` ends; `None` in a mix, whose sources have their own."""
         return self.size
 
+    def next_change(self, position: int, at: Pass) -> int | None:
+        """The first position after this one at which a mix's `schedule` changes its weights."""
+        return None
+
+    def without_changes_after(self, position: int) -> "Order":
+        return self
+
     def with_saved_weights(self, saved: list[Any]) -> "Order":
         """This order with the mix weights that a state records. It may raise `SourceRemoved`."""
         return self

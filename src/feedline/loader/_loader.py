@@ -169,7 +169,7 @@ class Loader:
 
     def _runs_ahead_in_lightning(self) -> bool:
         schedule = self._session.schedule
-        return schedule.order.size is None and not schedule.steps_per_epoch and self._session.cursor.position > 0
+        return schedule.order.size is None and not schedule.steps_per_epoch and self._session.cursor.has_moved
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Goes on from a state saved on any topology. A `StateError` leaves the loader as it was.

@@ -1,12 +1,16 @@
 """A loader's arguments, checked and with their defaults settled, and the schedule that they give on a topology."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from feedline._checks import check_amount, check_callable, check_choice, check_flag, check_int, check_optional_int
+from feedline.batching._groups import number_groups
+from feedline.batching._like_samples import LikeSamples, SampleTraits
 from feedline.batching._policy import FixedSize, PoolPolicy
 from feedline.batching._replacements import LikeReplacements
+from feedline.dataset._field_values import was_listed
 from feedline.dataset._protocols import declares
 from feedline.dataset._stream_stages import Gathering, is_laid_out
 from feedline.delivery._open import make_delivery
@@ -19,9 +23,6 @@ from feedline.schedule._open import make_schedule
 from feedline.sources._sequence import from_sequence
 from feedline.topology._machine import cpu_share
 from feedline.topology._shard import ShardSpec, find_shard_spec
-
-if TYPE_CHECKING:
-    from feedline.batching._like_samples import LikeSamples, SampleTraits
 
 _SIZES = ("batch_size", "global_batch_size", "global_batch_tokens")
 
@@ -133,17 +134,20 @@ class LoaderOptions:
                     'split all fields alike, as in split_by=("dp", "tp")'
                 )
 
-    def _find_traits(self) -> "SampleTraits":
+    def _find_traits(self) -> SampleTraits:
         """Also adds to `dataset` the stages that keep a batch within its group and its limit. `data` stays as given."""
-        from feedline.batching._groups import number_groups
-        from feedline.batching._like_samples import SampleTraits
-
         content = self.dataset._content
         if self.dataset._order.streams:
             option, needs = ("group_by", "group") if self.batch_tokens is None else ("batch_tokens", "length")
             raise ConfigError(
                 f"{option} needs each sample's {needs} before it is read, which a stream cannot tell; read the files "
                 "with one of the fl.read_* functions, without stream=True" + (", or pack them" * (needs == "length"))
+            )
+        if was_listed(self.dataset._order, self.group_by):
+            warnings.warn(
+                "group_by takes values in stored order, and these are a column of the shuffled dataset, which lists "
+                "them in another; pass the column's name",
+                stacklevel=5,
             )
         groups = None if self.group_by is None else number_groups(content, self.group_by)
         traits = SampleTraits(content, groups, self.batch_tokens, padded=bool(self.count_padding))
@@ -212,10 +216,8 @@ class LoaderOptions:
             )
         return self.global_batch_size
 
-    def _policy(self, shard_spec: ShardSpec) -> "FixedSize | PoolPolicy | LikeSamples":
+    def _policy(self, shard_spec: ShardSpec) -> FixedSize | PoolPolicy | LikeSamples:
         if self._traits is not None:
-            from feedline.batching._like_samples import LikeSamples
-
             width = self._global_batch(shard_spec) or shard_spec.ranks * shard_spec.accumulate
             return LikeSamples(self._traits, width, self.tail)
         if self.global_batch_tokens is None:

@@ -87,13 +87,18 @@ def _sizes(sample: Any) -> dict[Any, int]:
     }
 
 
+def _find_counting(content: Content) -> set[int]:
+    """The numbers of the recorders whose lengths may be counts of values, as fractions are not."""
+    lookups = {recorder.number: length_lookup(recorder) for recorder in find_recorders(content)}
+    return {number for number, lookup in lookups.items() if lookup and not lookup.is_fractional}
+
+
 class _RecordedLengths(_RowCheck):
     def __init__(self, child: Content, option: str) -> None:
         super().__init__(child)
         self._option, self._spare = option, 0 if option == "batch_tokens" else _SPECIAL_TOKENS
         self._lengths = length_lookup(child)
-        lookups = {recorder.number: length_lookup(recorder) for recorder in find_recorders(child)}
-        self._counting = {number for number, lookup in lookups.items() if lookup and not lookup.is_fractional}
+        self._counting = _find_counting(child)
         self._measured: dict[int, list[Any]] = {}
 
     def _expectations(self, ids: Ids) -> Iterator[tuple[Content | None, int]]:
@@ -138,4 +143,4 @@ class _RecordedLengths(_RowCheck):
 
 def require_recorded_lengths(content: Content, option: str = "global_batch_tokens") -> Content:
     """Makes a sample fail if a `map` has made it longer than a token budget takes it to be."""
-    return _RecordedLengths(content, option) if find_recorders(content) else content
+    return _RecordedLengths(content, option) if _find_counting(content) else content

@@ -80,7 +80,8 @@ class LoaderSession:
         shard_spec = self.settle()
         if not self._warned:
             self._warned = True
-            warn_of_surprises(self.schedule, shard_spec, pairs_rows=declares(self.options.map_batch, "_paired_fields_"))
+            pairs_rows = declares(self.options.map_batch, "_paired_fields_")
+            warn_of_surprises(self.schedule, shard_spec, self.options.collate, pairs_rows=pairs_rows)
 
     def length(self) -> int | None:
         self._told_steps = self.schedule.length(self.cursor.epoch)
@@ -124,7 +125,7 @@ class LoaderSession:
         """
         self.settle()
         cursor, loaded = self.cursor, self.schedule.anchor
-        just_resumed = loaded.position > 0 and loaded[:2] == (cursor.epoch, 0) and cursor.step <= 1
+        just_resumed = loaded.has_moved and loaded[:2] == (cursor.epoch, 0) and cursor.step <= 1
         if self.schedule.steps_per_epoch and just_resumed and epoch == cursor.epoch + 1:
             self._go_to(self.schedule.with_anchor(cursor := cursor._replace(epoch=epoch, step=0)), cursor)
         else:

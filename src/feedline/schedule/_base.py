@@ -24,6 +24,11 @@ class Cursor(NamedTuple):
     position: int  # within the epoch on finite data; from the very start on endless data
     detail: Any = None  # a schedule's own lists of numbers, where a position does not say enough
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether rows have been given since position 0. Inside a pool, the position stays at its start."""
+        return bool(self.position or self.detail)
+
 
 START = Cursor(0, 0, 0)
 LIKE_FORMAT = 3  # the version of states under `group_by` and `batch_tokens`

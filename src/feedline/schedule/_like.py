@@ -7,90 +7,20 @@ followed by `[*cut, turns taken]` for each `Cut` that the pool has had. So any r
 
 import collections
 import contextlib
-import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline.batching._like_samples import Cut, LikeSamples, PoolSamples, PoolTurns, digest_pool, plan_turns
 from feedline.dataset._order import Draw, Order, Pass, PassCache, SourceRemoved
 from feedline.errors import ConfigError, StateError
-from feedline.plan._batches import Ticks, join_ranges
-from feedline.plan._keys import fold, fold_each
-from feedline.plan._lanes import MOST_LANES, bit_reversal
+from feedline.plan._keys import fold
 from feedline.plan._types import Ids, as_ids
-from feedline.schedule._base import LIKE_FORMAT, START, Cursor, Rows, Schedule, Step
+from feedline.schedule._base import LIKE_FORMAT, Cursor, Rows, Schedule, Step
+from feedline.schedule._like_rows import PlannedPool, StepRows
 
 _MOST_EMPTY_POOLS = 16  # in a row, on endless data
-
-
-class _PlannedPool(NamedTuple):
-    start: int
-    cut: Cut
-    turns: PoolTurns
-    lengths: NDArray[Any] | None
-    detail: list[Any]  # without the present cut's entry
-
-    @property
-    def count_turns(self) -> int:
-        return len(self.turns.starts)
-
-    def place(self, taken: int) -> tuple[int, Any]:
-        """The position and detail of a cursor."""
-        if taken == self.count_turns:
-            return self.start + self.cut.rows, None
-        return self.start, [*self.detail, [*self.cut, taken]]
-
-
-class _StepRows:
-    """A step's rows, from some turns of each of its pools."""
-
-    def __init__(self, pieces: list[tuple[_PlannedPool, slice]], lanes: tuple[Order, Pass] | None) -> None:
-        self._pieces, self._lanes = pieces, lanes
-        self._members = [pool.turns.rows_of(turns) for pool, turns in pieces]
-        self.count = sum(map(len, self._members))
-
-    @functools.cached_property
-    def positions(self) -> Ids:
-        parts = [pool.start + rows for (pool, _), rows in zip(self._pieces, self._members, strict=True)]
-        positions = np.concatenate(parts)
-        return positions if self._lanes is None else _sort_by_lane(positions, *self._lanes)
-
-    @functools.cached_property
-    def edges(self) -> Ids:
-        """Of its batches."""
-        sizes = [[0]]
-        for pool, turns in self._pieces:
-            batches = join_ranges(pool.turns.starts[turns], pool.turns.stops[turns] - pool.turns.starts[turns])
-            sizes.append((pool.turns.row_of(batches + 1) - pool.turns.row_of(batches)).tolist())
-        return np.cumsum(list(itertools.chain.from_iterable(sizes)))
-
-    @functools.cached_property
-    def ceilings(self) -> NDArray[np.float64]:
-        """How long each row's replacement may be. The limit holds even if all rows of a batch are replaced."""
-        pairs = zip(self._pieces, self._members, strict=True)
-        lengths = np.concatenate([pool.lengths[rows] for (pool, _), rows in pairs if pool.lengths is not None])
-        cut, starts, counts = self._pieces[0][0].cut, self.edges[:-1], np.diff(self.edges)
-        if cut.padded:
-            return np.repeat(np.maximum.reduceat(lengths, starts), counts).astype(np.float64)
-        costs = (ticks := Ticks(cut.limit)).of(lengths)
-        spare = (ticks.limit - np.add.reduceat(costs, starts)) // counts
-        ceilings: NDArray[np.float64] = np.maximum(lengths, ticks.to_lengths(costs + np.repeat(spare, counts)))
-        return ceilings
-
-
-def _sort_by_lane(positions: Ids, order: Order, at: Pass) -> Ids:
-    """So that each rank's slice reads few lanes. Rows that have no lane are spread over the ranks."""
-    keys = np.empty(len(positions), np.int64)
-    for route in order.routes(positions, at):
-        if lanes := route.order.lanes:
-            keys[route.rows] = bit_reversal(lanes)[route.positions % lanes] * (MOST_LANES // lanes)
-        else:
-            keys[route.rows] = fold_each(0, route.positions) % np.uint64(MOST_LANES)
-    return positions[np.argsort(keys, kind="stable")]
 
 
 class _MixChange(NamedTuple):
@@ -132,7 +62,7 @@ class LikeSchedule(Schedule):
     def _order_at(self, position: int) -> Order:
         return self._change.order if self._change and position >= self._change.position else self.order
 
-    def _pool(self, at: Pass, start: int, detail: Any) -> tuple[_PlannedPool, int]:
+    def _pool(self, at: Pass, start: int, detail: Any) -> tuple[PlannedPool, int]:
         """The pool at a place, and how many of its turns under the present cut are past."""
         cuts, rows, taken = [(Cut(*entry[:-1]), entry[-1]) for entry in (detail or ())[2:]], None, 0
         if cuts:
@@ -144,25 +74,29 @@ class LikeSchedule(Schedule):
         pool = self._pools.get(name, lambda _: self._plan_pool(at, start, cuts, rows))
         return pool, taken
 
-    def _plan_pool(self, at: Pass, start: int, earlier: list[tuple[Cut, int]], rows: int | None) -> _PlannedPool:
+    def _plan_pool(self, at: Pass, start: int, earlier: list[tuple[Cut, int]], rows: int | None) -> PlannedPool:
         order = self._order_at(start)
 
         def ids_at(first: int, stop: int) -> Ids:
             return order.draw(np.arange(first, stop), at).ids
 
         end = order.end_of_pass(start)
-        cut = self.policy.cut_of(rows or self.policy.count_pool(ids_at, start, end))
+        if rows is None:
+            rows = self.policy.count_pool(ids_at, start, end)
+            # With one set of weights to a pool, a state is enough to plan it again after a mix's schedule was edited.
+            rows = min(rows, (order.next_change(start, at) or 2**63) - start)
+        cut = self.policy.cut_of(rows)
         groups, lengths = self.policy.look_up(ids_at, start, [*(one for one, _ in earlier), cut])
         pool = PoolSamples(groups, lengths, fold(at.key, "batches", start) if order.shuffled else None, end is None)
         detail = [*digest_pool(pool), *([*one, taken] for one, taken in earlier)]
-        return _PlannedPool(start, cut, plan_turns(pool, earlier, cut), lengths, detail)
+        return PlannedPool(start, cut, plan_turns(pool, earlier, cut), lengths, detail)
 
-    def _pools_from(self, cursor: Cursor) -> Iterator[tuple[_PlannedPool, int]]:
+    def _pools_from(self, cursor: Cursor) -> Iterator[tuple[PlannedPool, int]]:
         """The pools that have turns left in the cursor's epoch, or on endless data all that follow."""
         at, position, detail, empty = self.pass_at(cursor), cursor.position, cursor.detail, 0
         while position != self.order.size:
             pool, taken = self._pool(at, position, detail)
-            if taken < pool.count_turns:
+            if taken < pool.turn_count:
                 empty = 0
                 yield pool, taken
             elif self.endless and (empty := empty + 1) == _MOST_EMPTY_POOLS:
@@ -180,20 +114,20 @@ class LikeSchedule(Schedule):
         """Those left in a finite epoch. Counting stops once there are `most`."""
         turns, each = 0, self.policy.turns_a_step
         for pool, taken in self._pools_from(cursor):
-            if (turns := turns + pool.count_turns - taken) // each >= (most or 2**63):
+            if (turns := turns + pool.turn_count - taken) // each >= (most or 2**63):
                 break
         return turns // each if self._drops else -(-turns // each)
 
-    def _take(self, cursor: Cursor, steps: int) -> Iterator[tuple[_PlannedPool, slice]]:
+    def _take(self, cursor: Cursor, steps: int) -> Iterator[tuple[PlannedPool, slice]]:
         """The turns of some steps, or of fewer if the epoch ends."""
         wanted = steps * self.policy.turns_a_step
         for pool, taken in self._pools_from(cursor):
-            stop = min(taken + wanted, pool.count_turns)
+            stop = min(taken + wanted, pool.turn_count)
             yield pool, slice(taken, stop)
             if not (wanted := wanted - (stop - taken)):
                 return
 
-    def _after(self, cursor: Cursor, steps: int, pool: _PlannedPool, taken: int) -> Cursor:
+    def _after(self, cursor: Cursor, steps: int, pool: PlannedPool, taken: int) -> Cursor:
         if self.endless:
             return self.next_on_endless(cursor, steps, *pool.place(taken))
         return self._or_next_epoch(Cursor(cursor.epoch, cursor.step + steps, *pool.place(taken)))
@@ -209,7 +143,7 @@ class LikeSchedule(Schedule):
                 raise self._no_step()
             pieces = list(self._take(cursor, 1))
             order = self._order_at(pieces[0][0].start)
-            rows = _StepRows(pieces, (order, self.pass_at(cursor)) if by_rows and order.lanes else None)
+            rows = StepRows(pieces, (order, self.pass_at(cursor)) if by_rows and order.lanes else None)
             after = self._after(cursor, 1, pieces[-1][0], pieces[-1][1].stop)
             size = self.policy.width if by_rows and self.policy.tail == "pad" else rows.count
             yield Step(cursor, after, rows.count, size, rows)
@@ -230,9 +164,9 @@ class LikeSchedule(Schedule):
         name: Any = repr(start)
         return int(self._lengths.get(name, lambda _: start.step + self._count_steps(start)))
 
-    def count_turn_rows(self) -> Ids:
-        """The rows of each turn in the anchor's pool."""
-        return self._pool(self.pass_at(self.anchor), self.anchor.position, self.anchor.detail)[0].turns.count_rows()
+    def get_turns(self) -> PoolTurns:
+        """Those of the anchor's pool."""
+        return self._pool(self.pass_at(self.anchor), self.anchor.position, self.anchor.detail)[0].turns
 
     def _draw(self, positions: Ids, at: Pass) -> Draw:
         if self._change is None:
@@ -281,40 +215,46 @@ class LikeSchedule(Schedule):
         twin._pools, twin._lengths, twin._change = PassCache(), PassCache(), None
         if cursor.detail:
             try:
-                as_saved = self.order.with_saved_weights(saved)
+                as_saved = self.order.without_changes_after(cursor.position).with_saved_weights(saved)
             except SourceRemoved as error:
                 raise StateError(
                     f"the mix's source {error.args[0]!r} has rows in batches that were planned before the state was "
                     "saved; keep it with weight 0 for this run, and remove it once they have come"
                 ) from None
-            twin.order = as_saved.restore(saved, cursor.position, self.fingerprint, "the data")
-            twin._resume_pool(self.order)
-        if not self.endless and twin.anchor[1:3] != START[1:3]:
+            wanted, twin.order = twin.order, as_saved.restore(saved, cursor.position, self.fingerprint, "the data")
+            twin._resume_pool(self.order, wanted)
+        if not self.endless and twin.anchor.has_moved:
             twin.anchor = twin._or_next_epoch(twin.anchor)
         return twin
 
-    def _resume_pool(self, wanted: Order) -> None:
-        """Checks the anchor's pool, and ends it as soon as can be if the `wanted` order is a mix that has changed."""
+    def _resume_pool(self, fresh: Order, wanted: Order) -> None:
+        """Checks the anchor's pool, and ends it as soon as can be if a mix has changed.
+
+        `self.order` is the order as it was saved, `fresh` the present one, and `wanted` that one restored at the pool.
+        """
         at, (_, _, start, detail) = self.pass_at(self.anchor), self.anchor
         pool, taken = self._pool(at, start, detail)
+        nested = " (a change to the schedule of a mix inside a mix has this effect too)" * (wanted.recipe() == "mix")
         if pool.detail[0] != detail[0]:
             raise StateError(
-                "group_by puts the samples into other groups than when the state was saved; "
+                f"group_by puts the samples into other groups than when the state was saved{nested}; "
                 "give it as before, and change it only at the start of a pass"
             )
         if detail[1] and pool.detail[1] != detail[1]:
-            raise StateError("the samples' lengths have changed since the state was saved; measure them as before")
-        if not self.endless:
+            raise StateError(
+                f"the samples' lengths have changed since the state was saved{nested}; measure them as before"
+            )
+        starts_alike = wanted.save(start, at, self.fingerprint) == self.order.save(start, at, self.fingerprint)
+        if starts_alike and (wanted.next_change(start, at) or 2**63) >= start + pool.cut.rows:
+            self.order = wanted
             return
         rows = pool.turns.count_reached(taken)
         then = self.order.save(end := start + rows, at, self.fingerprint)
-        later = wanted.restore(then, end, self.fingerprint, "the dataset")
-        if later.save(end, at, self.fingerprint) == then:
-            return
+        later = fresh.restore(then, end, self.fingerprint, "the dataset")
         if rows != pool.cut.rows:
             entries = [entry for entry in detail[2:] if entry[-1]]
             self.anchor = self.anchor._replace(detail=[*detail[:2], *entries, [*self.policy.cut_of(rows), 0]])
             pool, taken = self._pool(at, start, self.anchor.detail)
         self._change = _MixChange(end, later, self.anchor)
-        if steps := -((taken - pool.count_turns) // self.policy.turns_a_step):
+        if steps := -((taken - pool.turn_count) // self.policy.turns_a_step):
             self._change = _MixChange(end, later, self.advance(self.anchor, steps))

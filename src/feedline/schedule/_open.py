@@ -1,19 +1,16 @@
 """Chooses the schedule for a dataset and a batching policy."""
 
-from typing import TYPE_CHECKING
-
+from feedline.batching._like_samples import LikeSamples
 from feedline.batching._policy import FixedSize, PoolPolicy
 from feedline.dataset._dataset import Dataset
 from feedline.schedule._base import Schedule
 from feedline.schedule._fixed import FixedSchedule
-
-if TYPE_CHECKING:
-    from feedline.batching._like_samples import LikeSamples
+from feedline.schedule._like import LikeSchedule
 
 
 def make_schedule(
     dataset: Dataset,
-    policy: "FixedSize | PoolPolicy | LikeSamples",
+    policy: FixedSize | PoolPolicy | LikeSamples,
     *,
     seed: int,
     steps_per_epoch: int | None,
@@ -26,9 +23,7 @@ def make_schedule(
         from feedline.schedule._pooled import PooledSchedule
 
         return PooledSchedule(order, *common, policy)
-    if not isinstance(policy, FixedSize):
-        from feedline.schedule._like import LikeSchedule
-
+    if isinstance(policy, LikeSamples):
         return LikeSchedule(order, *common, policy, replacements=replacements)
     if order.streams:
         from feedline.schedule._stream import StreamSchedule
