@@ -19,8 +19,15 @@ from benchmarks.image_sides import RANDOM_CROP, SIDE, crops, each_build, epochs
 from benchmarks.photos import photo_folder
 
 SHAPE = (3, SIDE, SIDE)
+BUCKETS = ((1024, 1024), (832, 1216), (1216, 832), (896, 1152), (768, 1344))
+BUCKET_ROWS = 12  # about 150 MB
 NAP = 0.05  # seconds for a sample
 MOST_FOR_EARLIER = 8 * 256  # workers times rows; a build that gives each worker whole batches needs 4 GB for this
+
+
+def _most_workers(batch: int) -> int:
+    """For a build that gives each worker whole batches."""
+    return MOST_FOR_EARLIER // (256 if batch == BUCKET_ROWS else batch)
 
 
 def _machine_mb() -> float:
@@ -53,6 +60,14 @@ def nap(index: int) -> dict:
     return fill(index)
 
 
+def fill_bucket(index: int) -> dict:
+    return {"image": np.full((3, *BUCKETS[index // BUCKET_ROWS % len(BUCKETS)]), index, np.float32), "label": index}
+
+
+def is_kept(sample: dict) -> bool:
+    return bool(sample["label"] % 10)
+
+
 def shift(sample: dict) -> dict:
     return sample | {"image": sample["image"] + 1}
 
@@ -68,14 +83,20 @@ def halve(batch: dict, info) -> dict:
 def _loader(work: str, folder: str, batch: int, workers: int) -> fl.Loader:
     decoded = crops(folder, **RANDOM_CROP, normalize="imagenet", seek_index=False).repeat()
     numbers = fl.from_sequence(range(1_000_000))
+    stream = fl.from_iterable(lambda _: itertools.count(), shards=[0])
     data, arguments = {
         "Decode": (decoded, {}),
         "Decode, in processes": (decoded, {"backend": "process"}),
         "Decode and a map": (decoded.map(shift), {}),
         "Decode and collate": (decoded, {"collate": stack}),
+        "Decode and collate, on threads": (decoded, {"collate": stack, "backend": "thread"}),
+        "Decode and Mixup": (decoded, {"map_batch": fl.image.Mixup(8)}),
         "Decode and map_batch": (decoded, {"map_batch": halve}),
         "a map that only fills": (numbers.map(fill), {}),
         "a map that only fills, and collate": (numbers.map(fill), {"collate": stack}),
+        "a map that only fills, and a stream's filter": (stream.map(fill).filter(is_kept), {}),
+        "buckets": (numbers.map(fill_bucket), {}),
+        "buckets, on threads": (numbers.map(fill_bucket), {"backend": "thread"}),
         "a map that sleeps": (numbers.map(nap), {}),
         "a map that sleeps, on threads": (numbers.map(nap), {"backend": "thread"}),
         "a map that sleeps, and collate": (numbers.map(nap), {"collate": stack}),
@@ -91,7 +112,7 @@ def load(options: Options, work: str, folder: str, batch: int, workers: int) -> 
         next(batches)
         first = time.perf_counter() - start
         # Whole batches come in waves of one from each worker, so the clock runs for whole waves.
-        wave = min(workers, MOST_FOR_EARLIER // batch)
+        wave = min(workers, _most_workers(batch))
         sum(itertools.islice(batches, 2 * wave - 1))
         samples, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < options.seconds:
@@ -103,15 +124,17 @@ def load(options: Options, work: str, folder: str, batch: int, workers: int) -> 
 
 def run(options: Options) -> None:
     decoding = [f"Decode{more}" for more in ("", ", in processes", " and a map", " and collate", " and map_batch")]
-    filling = ["a map that only fills", "a map that only fills, and collate"]
+    decoding += ["Decode and collate, on threads", "Decode and Mixup"]
+    filling = [f"a map that only fills{more}" for more in ("", ", and collate", ", and a stream's filter")]
     sleeping = [f"a map that sleeps{more}" for more in ("", ", on threads", ", and collate", ", in a stream")]
     # Batches of one row show what the workers themselves take.
-    for work, batch in itertools.product(decoding + filling + sleeping, (256, 32, 1)):
+    cases = list(itertools.product(decoding + filling + sleeping, (256, 32, 1)))
+    for work, batch in [*cases, ("buckets", BUCKET_ROWS), ("buckets, on threads", BUCKET_ROWS)]:
         if not options.wants(title := f"In flight: {work}; {batch} rows"):
             continue
         sides, job = {}, {"work": work, "folder": photo_folder(options), "batch": batch}
         for workers in (2, 8, 32, 64) if batch == 256 and work not in sleeping else (32, 64):
             builds = list(each_build(options, load, **job, workers=workers).items())
-            builds = builds[: 1 if workers * batch > MOST_FOR_EARLIER else 2]
+            builds = builds[: 1 if workers > _most_workers(batch) else 2]
             sides |= {f"{name}, {workers} workers": side for name, side in builds}
         compare(title, options, sides)

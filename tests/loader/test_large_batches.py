@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 
 import feedline as fl
-from feedline.loader import _budget
+from feedline.loader import _active_workers, _budget
 from tests.support import numbers, take
 from tests.workers.helpers import Family, eventually
 
@@ -132,6 +132,18 @@ def ragged(index):
     return {"wave": np.full(9000 + 300 * (index % 50), index, np.float32), "label": index}
 
 
+def bucketed(index):
+    height, width = [(64, 64), (48, 80), (80, 48), (40, 104), (64, 64)][index // ROWS % 5]
+    return {"image": np.arange(index, index + 4 * height * width, dtype="f4").reshape(4, height, width), "label": index}
+
+
+class Buckets(fl.Transform):
+    def apply(self, samples, keys):
+        images = [bucketed(index)["image"] for index in samples]
+        stacked = np.stack(images, out=self.allocate((len(images), *images[0].shape), np.float32))
+        return fl.Columns({"image": stacked, "label": np.array(samples)})
+
+
 CASES = {
     "Decode": lambda: (photos(), {}),
     "Decode and a map": lambda: (photos().map(lambda image: -image, field="image"), {}),
@@ -141,6 +153,9 @@ CASES = {
     "odd fields": lambda: (pictures().map(odd_fields), {}),
     "columns": lambda: (fl.Dataset(Columnar()).shuffle(), {}),
     "concat": lambda: (fl.concat([fl.Dataset(Columnar()), fl.Dataset(Columnar()).map(dict)]).shuffle(), {}),
+    "buckets": lambda: (numbers(12 * ROWS).map(bucketed), {}),
+    "buckets from a transform": lambda: (numbers(12 * ROWS).map(Buckets()), {}),
+    "buckets, collated": lambda: (numbers(12 * ROWS).map(Buckets()), {"collate": stack_images}),
     "padding": lambda: (numbers(200).map(ragged), {"collate": fl.pad_collate(mask="mask")}),
     "a stream": lambda: (fl.from_iterable(lambda: range(200)).map(picture), {}),
 }
@@ -209,10 +224,10 @@ def test_small_batches_reach_the_users_code_whole_on_any_worker_count():
 @THREADS_OR_HEAVY
 def test_all_workers_load_at_once_though_few_batches_are_in_flight(backend, tmp_path):
     def meet(index):
-        time.sleep(0.001)
+        time.sleep(0.1 if index < ROWS else 0)
         if index >= ROWS:
             (tmp_path / f"{os.getpid()}-{threading.get_ident()}").touch()
-            eventually(lambda: len(os.listdir(tmp_path)) == 2 * WORKERS, 60)
+            eventually(lambda: len(os.listdir(tmp_path)) == 2 * WORKERS, 30)
         return picture(index)
 
     with fl.Loader(numbers(4 * ROWS).map(meet), ROWS, workers=2 * WORKERS, backend=backend) as loader:
@@ -397,6 +412,22 @@ class PadsToLongest(fl.Transform):
         return np.ones((len(samples), 16384 + max(samples)), np.float32)
 
 
+class PadsItsLists(fl.Transform):
+    def apply(self, samples, keys):
+        return [picture(index) | {"tokens": [1] * max(samples)} for index in samples]
+
+
+class PadsInGetitems:
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, index):
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, ids):
+        return [picture(index) | {"longest": max(ids)} for index in ids]
+
+
 class Draws(fl.Transform):
     def apply(self, samples, keys):
         return np.random.random((len(samples), 8192))
@@ -406,6 +437,8 @@ class Draws(fl.Transform):
     ("data", "backend", "options", "cause"),
     [
         (numbers(300).map(PadsToLongest()), "thread", {"collate": list}, "other shapes"),
+        (numbers(300).map(PadsItsLists()), "thread", {}, "other shapes"),
+        (fl.from_sequence(PadsInGetitems()), "thread", {"seed_globals": False}, "__getitems__"),
         pytest.param(numbers(300).map(Draws()), "process", {}, "global random", marks=pytest.mark.heavy),
         pytest.param(
             pictures(300).map(lambda sample: sample | {"lock": threading.Lock()}),
@@ -419,6 +452,104 @@ class Draws(fl.Transform):
 def test_batches_that_cannot_be_shared_go_whole_with_a_warning(data, backend, options, cause):
     with pytest.warns(UserWarning, match=f"of the {WORKERS} workers are in use.*{cause}.*pass prefetch="):
         assert_same_as_inline(data, backend, **options)
+
+
+def with_table(table):
+    return pictures(6 * ROWS).map(lambda sample: sample | {"table": table})
+
+
+def look_up(samples):
+    return stack_images(samples)[0], [int(sample["table"][sample["label"]]) for sample in samples]
+
+
+@pytest.mark.parametrize("entries", [20_000, 2_000_000])
+def test_threads_leave_alone_a_table_that_samples_refer_to(entries):
+    table = np.arange(entries)
+
+    def collate(samples):
+        return look_up(samples), sum(sample["table"] is not table for sample in samples)
+
+    with sharing(with_table(table), "thread", collate=collate) as loader:
+        found = list(loader)
+    assert all(batch[1] == batch[0][:, 0, 0, 0].tolist() for batch, _ in found)
+    assert sum(copies for _, copies in found[0 if table.nbytes > _budget.BYTES else 3 :]) == 0
+
+
+@pytest.mark.parametrize("kind", ["memory map", pytest.param("dict", marks=pytest.mark.heavy)])
+def test_processes_load_a_batch_whole_rather_than_copy_a_large_table(kind, tmp_path):
+    np.save(tmp_path / "table.npy", np.arange(2_000_000))
+    table = (
+        np.load(tmp_path / "table.npy", "r") if kind == "memory map" else dict(enumerate(range(200)), x=[b"x" * 2**24])
+    )
+    with pytest.warns(UserWarning, match="each would copy 1[67] MB that the samples hold or refer to"):
+        loader = assert_same_as_inline(with_table(table), "process", collate=look_up)
+    assert {span["name"] for span in spans(loader, tmp_path)} == {"batch"}
+
+
+@pytest.mark.heavy
+def test_processes_share_a_batch_whose_samples_refer_to_a_small_table(tmp_path):
+    loader = assert_same_as_inline(with_table(np.arange(5000)), "process", collate=look_up)
+    assert [span["name"] for span in spans(loader, tmp_path)].count("slice") >= 10
+
+
+def test_batches_of_varying_rows_and_padding_are_those_of_one_worker(tmp_path):
+    class Waves(fl.Source):
+        lengths = 2000 + np.arange(300) ** 2
+
+        def __len__(self):
+            return 300
+
+        def read(self, ids):
+            return [{"wave": np.full(self.lengths[index], index, np.float32)} for index in ids]
+
+    data, options = fl.Dataset(Waves()).shuffle(), {"global_batch_tokens": 600_000, "collate": fl.pad_collate()}
+    with fl.Loader(data, workers=WORKERS, backend="thread", **options) as loader:
+        found = list(loader)
+    assert plain(found) == plain(list(fl.Loader(data, workers=0, **options)))
+    assert len({len(batch["wave"]) for batch in found}) > 3
+    assert [span["name"] for span in spans(loader, tmp_path)].count("slice") > 2 * len(found)
+
+
+def test_few_threads_run_collate_though_all_load():
+    def load(index):
+        time.sleep(0.002)
+        return picture(index)
+
+    def collate(samples):
+        return stack_images(samples), threading.get_ident()
+
+    with sharing(numbers(16 * ROWS).map(load), "thread", collate=collate) as loader:
+        assert len({thread for _, thread in loader}) <= 2
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it lists mappings as Linux does")
+def test_idle_processes_give_back_the_buffers_of_earlier_small_batches():
+    def count_mapped():
+        return Path("/proc/self/maps").read_text().count("memfd:feedline")
+
+    def grow(index):
+        return np.zeros(1024 if index < 20 * ROWS else 16384, np.float32)
+
+    gc.collect()
+    before = count_mapped()
+    with sharing(numbers(99 * ROWS).map(grow), "process") as loader:
+        for _ in itertools.islice(loader, 50):
+            pass
+        eventually(lambda: count_mapped() - before <= WORKERS + 7)  # each worker's status, and the pool's buffers
+
+
+def test_a_stream_that_enlarges_samples_before_its_filter_loads_few_ahead():
+    loaded = []
+
+    def load(index):
+        loaded.append(index)
+        return np.broadcast_to(np.uint8(index % 256), (8 << 20,))
+
+    data = fl.from_iterable(lambda _: itertools.count(), shards=[0]).map(load).filter(lambda _: True)
+    with fl.Loader(data.map(lambda sample: int(sample[0])), 4, workers=WORKERS, backend="thread") as loader:
+        assert take(loader, 3) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+    assert len(loaded) <= 60
 
 
 def test_the_report_counts_each_row_once_and_shows_who_loaded_it(tmp_path):
@@ -443,18 +574,19 @@ def test_the_report_says_when_the_budget_leaves_workers_idle():
 
     with fl.Loader(pictures(), ROWS, workers=24, backend="thread", collate=slow) as loader:
         list(loader)
-        assert "so large that only 3 are in flight; collation takes" in loader.report().verdict
+        assert "so large that only 2 are in flight; collation takes" in loader.report().verdict
 
 
 @pytest.mark.heavy
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="it reads Linux's accounts of memory")
 @pytest.mark.parametrize(
-    ("backend", "workers", "rows"), [("thread", 64, 32), ("thread", 64, 256), ("process", 32, 256)]
+    ("backend", "workers", "rows", "collate"),
+    [("thread", 64, 32, np.stack), ("thread", 64, 256, None), ("process", 64, 256, np.stack)],
 )
-def test_the_real_budget_holds_batches_of_19_and_154_mb_under_1_5_gb(backend, workers, rows):
+def test_the_real_budget_holds_batches_of_19_and_154_mb_under_1_5_gb(backend, workers, rows, collate):
     family, data = Family(), numbers(100_000).map(lambda index: np.full((3, 224, 224), index, np.float32))
     before = psutil.Process().memory_full_info().pss
-    with fl.Loader(data, rows, workers=workers, backend=backend) as loader:
+    with fl.Loader(data, rows, workers=workers, backend=backend, collate=collate) as loader:
         for step, batch in enumerate(itertools.islice(loader, 3072 // rows)):
             assert batch[:, 0, 0, 0].tolist() == list(range(step * rows, (step + 1) * rows))
         time.sleep(0.5)
@@ -463,11 +595,11 @@ def test_the_real_budget_holds_batches_of_19_and_154_mb_under_1_5_gb(backend, wo
 
 @pytest.mark.heavy
 def test_processes_far_beyond_the_cpus_get_rows_only_if_loading_waits(monkeypatch):
-    monkeypatch.setattr(_budget, "usable_cpus", lambda: 1)
+    monkeypatch.setattr(_active_workers, "usable_cpus", lambda: 1)
 
     def load(index):
         if index >= 20 * ROWS:
-            time.sleep(0.001)
+            time.sleep(0.005)
         return picture(index) | {"worker": os.getpid()}
 
     with sharing(numbers(30 * ROWS).map(load), "process") as loader:

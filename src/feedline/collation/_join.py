@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.collation._stacker import Stacker, as_array
 from feedline.dataset._columns import Columns
+from feedline.dataset._tree import get_children, is_tensor
 from feedline.workers._context import current
 
 
@@ -22,6 +23,34 @@ def outline(rows: Any) -> Any:
     return None
 
 
+def is_padded_by_slice(slices: Sequence[list[Any]]) -> bool:
+    """Whether some field has one shape in each of these lists of samples, and not the same in all of them."""
+    seen: dict[Any, set[Any]] = {}
+    ragged = set()
+    for rows in slices:
+        first, *others = map(_find_shapes, rows)
+        for path, shape in first.items():
+            seen.setdefault(path, set()).add(shape)
+            if not others or any(shapes.get(path) != shape for shapes in others):
+                ragged.add(path)
+    return any(len(shapes) > 1 for path, shapes in seen.items() if path not in ragged)
+
+
+def _find_shapes(sample: Any) -> dict[Any, Any]:
+    return {
+        path: len(leaf) if isinstance(leaf, list) else tuple(leaf.shape)
+        for path, leaf in _find_leaves(sample)
+        if isinstance(leaf, list | np.ndarray) or is_tensor(leaf)
+    }
+
+
+def _find_leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
+    if (children := get_children(value)) is None:
+        yield path, value
+    for name, child in (children or {}).items():
+        yield from _find_leaves(child, (*path, name))
+
+
 def chain_rows(slices: Sequence[Any]) -> list[Any]:
     return list(itertools.chain.from_iterable(slices))
 
@@ -32,6 +61,12 @@ class SliceJoiner(Stacker):
     def __init__(self, blocks: Sequence[NDArray[Any]]) -> None:
         super().__init__(current().empty)
         self._blocks = {block.ctypes.data: block for block in blocks}
+        self._sizes = {address: block.nbytes for address, block in self._blocks.items()}
+
+    def count_reused(self, batch: Any) -> int:
+        """The bytes of the blocks that are still fields of `batch`."""
+        addresses = {array.ctypes.data for _, leaf in _find_leaves(batch) if (array := as_array(leaf)) is not None}
+        return sum(self._sizes.get(address, 0) for address in addresses)
 
     def join(self, slices: Sequence[Any]) -> Any:
         """Slices with one `outline`, as if they had been fetched at once."""

@@ -40,10 +40,13 @@ class ChunkItems:
         origins = origins.take(rows) if isinstance(origins, OriginTable) else [origins[row] for row in rows.tolist()]
         return ChunkItems(samples, self.ids[rows], self.keys[rows], origins)
 
+    def __getitem__(self, sample: int) -> Any:
+        return self.samples[int(self.ids.searchsorted(sample))]
+
     def copy_samples(self, ids: Ids) -> Any:
         """A stage that fails halfway must not have changed them for the next try."""
         if len(ids) < len(self.ids):
-            return [copy_sample(self.samples[row]) for row in self.ids.searchsorted(ids).tolist()]
+            return [copy_sample(self[sample]) for sample in ids.tolist()]
         if not isinstance(self.samples, Columns):
             return list(map(copy_sample, self.samples))
         return Columns._of({name: copy_column(column) for name, column in self.samples._by_name.items()}, len(ids))
@@ -64,8 +67,6 @@ class StreamItems(Content):
 
     def take_items(self, request: Request, runner: StageRunner) -> list[Any]:
         """For a stage that will not change them."""
-        if isinstance(runner.items, ChunkItems):
-            return list(runner.items.copy_samples(request.origin))
         return list(map(runner.items.__getitem__, request.origin.tolist()))
 
     def fingerprint(self) -> str:

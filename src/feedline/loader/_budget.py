@@ -1,16 +1,19 @@
 """How many batches are in flight, and into how many slices each is cut, so that their memory stays within a budget."""
 
+import math
 from collections import deque
 
+from feedline.loader._active_workers import ActiveWorkers
 from feedline.loader._footprint import Footprint
-from feedline.workers._cpus import usable_cpus
 
 BYTES = 1 << 30
 _FEW_WORKERS = 4  # these start on whole batches, whose size is not known yet
 _FIRST_SLICES = 16  # or one for each CPU: the first batch waits until every worker with a slice of it has started
 _SHARES = 3  # batches that a worker of whole ones keeps buffers for; and slices in flight for each worker
 _HELD = 2  # by the trainer: the batch that it takes, and the one before
-_WAITS = 0.25  # slices that wait for less than this share of their CPU time count as only computing
+_SLICE_SHARE = 128  # a slice gives about this part of the budget at most, as its worker needs a few times as much
+_HEAP = 64 << 20  # what glibc may keep of the memory that one thread has freed
+_GROWTH = 8  # the second batch may be this many times the size of the first; each one seen allows for less
 _REMEMBERED = 16  # tasks, of which the largest counts
 
 
@@ -26,12 +29,12 @@ class MemoryBudget:
         self.workers, self._prefetch, self._given = workers, prefetch, given
         self._share = BYTES // (_SHARES * workers)
         self._recent: deque[tuple[int, int, int]] = deque(maxlen=_REMEMBERED)
-        self._cpus = usable_cpus()
-        self.active = workers  # those that get slices
+        self.active = ActiveWorkers(workers)  # those that get slices
         self.most_yields = 1  # in one task
         self.large = False
+        self._size = 0
         self._is_first = workers > _FEW_WORKERS and not given
-        self.tasks = 1 if self._is_first else prefetch
+        self.tasks = self.fitting = 1 if self._is_first else prefetch  # in flight; and those that there is memory for
 
     @property
     def divides(self) -> bool:
@@ -41,30 +44,53 @@ class MemoryBudget:
     def slices(self) -> int:
         """Of each batch, where it `divides` them."""
         if self._is_first:
-            return min(self.workers, max(self._cpus, _FIRST_SLICES)) if self._shares_first else 1
-        return max(2, -(-_SHARES * self.active // max(self.tasks, 1)))
+            return min(self.workers, max(self.active.cpus, _FIRST_SLICES)) if self._shares_first else 1
+        return max(2, math.ceil(_SHARES * self.active.count / max(self.tasks, 1)), self._size * _SLICE_SHARE // BYTES)
+
+    @property
+    def slicers(self) -> int:
+        """The workers among which a batch's slices go."""
+        return self.slices if self._is_first else self.active.count
+
+    @property
+    def joining_threads(self) -> int | None:
+        """Those among which joins go. Each may keep the memory of the arrays that `collate` or `map_batch` made."""
+        return None if self._given else max(2, BYTES // 2 // _HEAP)
 
     @property
     def limits(self) -> bool:
         """Whether it holds fewer batches in flight than there would be."""
-        return self.large and self.tasks < self._prefetch
+        return self.large and self.fitting < self._prefetch
 
     def keep(self, workers: int) -> int:
         """The bytes that each of so many workers may keep for itself, while the batches lie in the pool's memory."""
         return 2 * BYTES // (_SHARES * workers)
 
-    def note_waiting(self, waited: float, computed: float) -> None:
-        """Takes the seconds of one batch's slices. If they only compute, workers far beyond the CPUs just slow them."""
-        self.active = self.workers if waited > _WAITS * computed else min(self.workers, 2 * self._cpus)
+    @staticmethod
+    def most_copied(slices: int, size: int | None) -> int:
+        """The bytes that each of so many slices may copy, of a batch whose samples should take `size`."""
+        return BYTES // slices if size is None else max(4 * size // slices, 2 * BYTES // _SLICE_SHARE)
+
+    @staticmethod
+    def weigh_whole(footprint: Footprint) -> int:
+        """What the samples of a batch should take. Far more than the batch is likely to be something they refer to."""
+        return max(footprint.batch, min(footprint.inputs, BYTES // 4))
 
     def learn(self, footprint: Footprint, items: int) -> None:
         """Takes note of a yield. `items` is the bytes that a stream sent with it."""
-        larger, smaller = max(footprint[:2]), min(footprint[:2])
-        # Slices that are running need memory of their own. Samples and batch are both there only during collation.
-        self._recent.append((items + larger + larger // _SHARES + smaller // 4, items + larger, footprint.batch))
-        cost, size, batch = max(self._recent)
-        self.most_yields = self._share // max(size, 1)
-        self.large = size > self._share and not (self._given and self._prefetch >= self.workers)
-        self._is_first, self.tasks = False, self._prefetch
-        if self.large and not self._given:
-            self.tasks = min(self._prefetch, max(2, (BYTES - _HELD * batch) // cost))
+        size = max(footprint.batch, footprint.inputs)
+        # A batch needs most memory either while its slices run, or while it is made from samples that lie elsewhere.
+        cost = max(size + size // _SHARES, footprint.batch + footprint.inputs)
+        self._recent.append((items + cost, items + size, footprint.batch))
+        cost, self._size, batch = max(self._recent)
+        self.most_yields = self._share // max(self._size, 1)
+        self.large = self._size > self._share and not (self._given and self._prefetch >= self.workers)
+        self._is_first, self.tasks, self.fitting = False, self._prefetch, self._prefetch
+        if self._given:
+            return
+        if self.large:
+            self.fitting = min(self._prefetch, max(2, (BYTES - _HELD * batch) // cost))
+            self.tasks = min(self.fitting, self.active.count + max(2, self.active.count // 2))
+        elif len(self._recent) < _GROWTH:
+            affordable = BYTES * len(self._recent) // (_GROWTH * max(cost, 1))
+            self.tasks = min(self._prefetch, max(affordable, _FEW_WORKERS + 2))

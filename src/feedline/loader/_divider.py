@@ -1,6 +1,5 @@
 """Runs a yield as slices on the workers of this machine, where the memory budget asks for that."""
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable
@@ -13,93 +12,111 @@ from numpy.typing import NDArray
 from feedline.collation._pad import PadCollate
 from feedline.errors import SampleError, SourceError, WorkerError
 from feedline.loader._budget import MemoryBudget
-from feedline.loader._footprint import LARGE_ARRAY, Footprint, weigh_rows
+from feedline.loader._footprint import LARGE_ARRAY, weigh_rows
 from feedline.loader._job import LoadJob
-from feedline.loader._slices import BlockKey, Join, Slice, SliceJob, SliceResult, cut, gather
+from feedline.loader._slice_memory import MOST_BLOCKS, SliceMemory
+from feedline.loader._slices import Join, Slice, SliceJob, SliceResult, cut, gather
 from feedline.loader._task import LoadResult, LoadTask
 from feedline.report._trace import MAP_BATCH, STAGE_LABELS
-from feedline.workers._buffers import SMALL, buffer_size, serves
+from feedline.workers._buffers import buffer_size, serves
 from feedline.workers._future import new_future
 from feedline.workers._pool import LendingPool
 
-_MOST_BLOCKS = 8  # of one batch
 _MOST_REFUSALS = 2  # batches in a row that fail in slices and load whole
-_NO_ROOM = np.empty(0, np.uint8)
+_FADING = 0.75  # from batch to batch, of the heaviest slice's bytes
 
 
 class Divider:
-    """Stands between the executor and its pool. It lays out each batch's memory as the last batch needed it."""
+    """Stands between the executor and its pool, and decides how each batch is cut.
 
-    def __init__(self, pool: LendingPool, job: LoadJob, slice_job: SliceJob, budget: MemoryBudget) -> None:
-        self.pool, self.budget, self._collate = pool, budget, job.collate
-        # Draws from the global generators are noticed only in a call on several rows.
+    Samples may refer to something large, such as a table or a memory map, which a slice must copy to hand them on. Such
+    batches get few enough slices that the copies take at most twice what the samples should, or else go whole.
+    """
+
+    def __init__(
+        self, pool: LendingPool, job: LoadJob, slice_job: SliceJob, budget: MemoryBudget, *, on_threads: bool
+    ) -> None:
+        self.pool, self.budget, self.memory, self.on_threads = pool, budget, SliceMemory(), on_threads
+        self._collate = job.collate
+        # Draws from the global generators are noticed only in a call on several rows, and so is padding.
         self.watches_notes = job.seeded and slice_job.calls_user_on_many
-        self.obstacle: str | None = None  # why batches must go whole
+        self._least_rows = 2 if slice_job.calls_user_on_many else 1
+        self._must_copy = slice_job.calls_user_on_many or not on_threads
+        # Why batches must go whole.
+        self.obstacle = "the dataset's `__getitems__` takes all its rows at once" if slice_job.needs_whole else None
         self.refusals = 0
-        self._keys: tuple[BlockKey, ...] = ()
-        self._room_a_row = 0
-        self._footprint = Footprint()
+        self._arrays: tuple[int, ...] = ()
+        self.size: int | None = None  # the most that a batch's samples should take
+        self._heaviest = 0  # the most that a slice has lately had to copy
+        self._is_apart = False
+
+    @property
+    def _most_slices(self) -> int:
+        if self.size is None or not self._heaviest:
+            return self.budget.slices
+        return min(self.budget.slices, 2 * self.size // self._heaviest)
+
+    @property
+    def joiners(self) -> int | None:
+        return self.budget.joining_threads if self.on_threads and self._is_apart else None
 
     def load(self, task: LoadTask) -> "Future[Any]":
         if not self.budget.divides:
             return self.pool.submit(task)
         self.pool.memory.end_task()
-        slices = None if self.obstacle else cut(task, self.budget.slices, 2 if self.watches_notes else 1)
-        return _Division(self, task, slices).future
+        slices = [] if self.obstacle else cut(task, self._most_slices, self._least_rows) or []
+        keep, most = self.budget.keep(self.budget.slicers), self.budget.most_copied(max(len(slices), 1), self.size)
+        return _Division(self, task, [one._replace(keep=keep, most_copied=most) for one in slices]).future
 
     def learn(self, task: LoadTask, result: LoadResult) -> None:
         """Takes note of a task whose batches have arrived."""
         self.read_notes(result.notes)
         if (footprint := result.footprint) is None:
             return
-        was_cut = self.budget.divides, self.budget.large
-        self._footprint = footprint
-        self.budget.learn(footprint, weigh_rows(list(task.rows.items.values())) if task.rows.items else 0)
-        if was_cut != (self.budget.divides, self.budget.large):
+        budget, was_cut = self.budget, (self.budget.divides, self.budget.large)
+        # A batch that was joined may hold each slice's copy of a table, and its samples certainly do.
+        size = budget.weigh_whole(footprint) if len(result.traces) == 1 else max(footprint.arrays, default=0)
+        self.size, self._arrays, self._is_apart = max(self.size or 0, size), footprint.arrays, footprint.inputs > 0
+        if budget.divides:
+            budget.active.note(result.traces)
+        budget.learn(footprint, weigh_rows(list(task.rows.items.values())) if task.rows.items else 0)
+        if was_cut != (budget.divides, budget.large):
             self.pool.memory.shrink(0)
-        if self.budget.limits:
-            obstacle = "split_by gives each field rows of its own" if task.parts[0].fields else self.obstacle
-            if obstacle and self.budget.tasks < self.budget.workers:
-                result.notes["undivided"] = (
-                    f"only {self.budget.tasks} of the {self.budget.workers} workers are in use: no more batches of "
-                    f"{max(footprint[:2]) / 1e6:,.0f} MB are kept in flight, and workers cannot share a batch "
-                    f"because {obstacle}; if there is memory for more, pass prefetch="
-                )
+            self.pool.set_frugal(budget.large)
+        if budget.limits and budget.fitting < budget.workers and (obstacle := self._find_obstacle(task)):
+            result.notes["undivided"] = (
+                f"only {budget.fitting} of the {budget.workers} workers are in use: no more batches of "
+                f"{max(footprint[:2]) / 1e6:,.0f} MB are kept in flight, and workers cannot share a batch "
+                f"because {obstacle}; if there is memory for more, pass prefetch="
+            )
+
+    def _find_obstacle(self, task: LoadTask) -> str | None:
+        if task.parts[0].fields:
+            return "split_by gives each field rows of its own"
+        if self._most_slices < 2 and not self.obstacle:
+            return (
+                f"each would copy {self._heaviest / 1e6:,.0f} MB that the samples hold or refer to (give them an index "
+                "in place of a table, or the rows of a memory map that they need)"
+            )
+        return self.obstacle
+
+    def note_copied(self, nbytes: int) -> None:
+        if self._must_copy:
+            self._heaviest = max(nbytes, int(_FADING * self._heaviest))
 
     def read_notes(self, notes: dict[str, str]) -> None:
         if notes and any(topic.startswith("draws ") for topic in notes):
             self.obstacle = "a stage draws from the global random generators in a call that covers many rows"
 
-    def furnish(self, slices: list[Slice]) -> tuple[list[Slice], list[NDArray[Any]], int]:
-        """The slices with memory to write to, the blocks among that, and the bytes of the rest."""
-        total, empty = slices[0].total, self.pool.memory.empty
-        blocks = {key: empty((total, *key.shape), key.dtype) for key in self._keys}
-        # Anything under `SMALL` would reach a process as a copy.
-        each = -(-self._room_a_row * max(len(one.task.rows.ids) for one in slices) // SMALL) * SMALL
-        rooms = list(empty((len(slices), each), np.uint8)) if each >= SMALL * 2 else [_NO_ROOM] * len(slices)
-        furnished = [
-            one._replace(keep=self.budget.keep(self.budget.active), blocks=blocks, room=room)
-            for one, room in zip(slices, rooms, strict=True)
-        ]
-        return furnished, list(blocks.values()), len(slices) * len(rooms[0])
-
-    def note_layout(self, results: list[SliceResult]) -> None:
-        [(keys, _)] = collections.Counter(result.keys for result in results).most_common(1)
-        usual = [result for result in results if result.keys == keys]
-        # Slices that had no blocks yet needed room for those fields too.
-        new = sum(np.dtype((key.dtype, key.shape)).itemsize for key in keys[:_MOST_BLOCKS] if key not in self._keys)
-        self._room_a_row = max(0, max(result.room_needed // result.trace.rows for result in usual) - new) * 17 // 16
-        self._keys = keys[:_MOST_BLOCKS]
-        waited = sum(one.trace.ended - one.trace.started for one in results if one.has_waited)
-        self.budget.note_waiting(waited, sum(one.trace.cpu for one in results))
-
     def spares(self, blocks: list[NDArray[Any]], room: int) -> list[NDArray[Any]]:
         """Memory for the large arrays of a batch, except those that can lie where its samples lay."""
+        if self.on_threads:  # they take the pool's memory by themselves
+            return []
         free = [block.nbytes for block in blocks] + ([room] if self._collate is not None else [])
         if isinstance(self._collate, PadCollate):  # it asks for memory while it holds the samples
             free = []
         spares = []
-        for size in sorted(self._footprint.arrays, reverse=True)[:_MOST_BLOCKS]:
+        for size in sorted(self._arrays, reverse=True)[:MOST_BLOCKS]:
             if fit := next((one for one in free if one >= LARGE_ARRAY and serves(buffer_size(one), size)), None):
                 free.remove(fit)
             else:
@@ -114,22 +131,23 @@ class _Division:
     would have given undivided.
     """
 
-    def __init__(self, divider: Divider, task: LoadTask, slices: list[Slice] | None) -> None:
+    def __init__(self, divider: Divider, task: LoadTask, slices: list[Slice]) -> None:
         self._divider, self._task = divider, task
         self._pending: list[Future[Any]] = []
         self._results: list[SliceResult] = []
         self._blocks: list[NDArray[Any]] = []
-        self._room = 0
+        self._room = self._nbytes = 0
         self._failure: str | None = None
         self._notes: dict[str, str] = {}
         self.future = new_future()
         # It must not refer to this object, or the batch would live until the garbage collector next runs.
         self.future.add_done_callback(functools.partial(_cancel, self._pending))
-        if slices is None:
+        if not slices:
             self._load_whole()
             return
-        slices, self._blocks, self._room = divider.furnish(slices)
-        self._pending += [divider.pool.submit(one, among=divider.budget.active) for one in slices]
+        self._most_copied, self._is_first = slices[0].most_copied, divider.memory.is_new
+        slices, self._blocks, self._room = divider.memory.furnish(slices, divider.pool.memory, divider.size or 0)
+        self._pending += [divider.pool.submit(one, among=divider.budget.slicers) for one in slices]
         for future in self._pending[:] if divider.watches_notes else ():
             future.add_done_callback(self._read_notes)
         self._when_done(self._pending[0], self._collect)
@@ -158,7 +176,10 @@ class _Division:
                 return self._when_done(future, self._collect)
             if (error := future.exception()) is not None:
                 return self._recover(error)
-            self._results.append(future.result())
+            self._results.append(result := future.result())
+            if result.copied > self._most_copied:
+                self._divider.note_copied(result.copied)
+                return self._load_whole()
         if self.future.done():
             return None
         divider, join = self._divider, gather(self._task, self._results)
@@ -167,30 +188,36 @@ class _Division:
         if divider.obstacle:
             self._notes = join.earlier.notes
             return self._load_whole()
-        divider.note_layout(self._results)
+        divider.memory.note(self._results)
+        divider.note_copied(max(result.copied for result in self._results))
+        self._nbytes = sum(result.nbytes for result in self._results)
         if items := self._task.rows.items:  # one stays, to carry its class to a worker process
             rows = self._task.rows._replace(items=dict([next(iter(items.items()))]), replacements=None)
             join = join._replace(task=self._task._replace(rows=rows), has_items=False)
-        return self._submit(join._replace(blocks=self._blocks), self._joined)
+        return self._submit(join._replace(blocks=self._blocks, is_first=self._is_first), self._joined)
 
     def _submit(self, join: Join, step: "Callable[[Future[Any]], None]") -> None:
         divider = self._divider
+        among = divider.joiners if join.samples else None
         join = join._replace(
             keep=divider.budget.keep(divider.budget.workers), spares=divider.spares(join.blocks or [], self._room)
         )
         self._results, self._blocks, self._room = [], [], 0
         _cancel(self._pending)
-        self._pending.append(future := divider.pool.submit(join, first=True))
+        self._pending.append(future := divider.pool.submit(join, first=True, among=among))
         self._when_done(future, step)
 
     def _joined(self, future: "Future[Any]") -> None:
         if (error := future.exception()) is not None:
             self._recover(error)
-        elif future.result() is None:
+        elif (result := future.result()) is None:
             self._load_whole()
         else:
             self._divider.refusals = 0
-            self._succeed(future.result())
+            # What all the rows of a slice share can pass for each row's own, and processes know better what they sent.
+            if (footprint := result.footprint) and not self._divider.on_threads:
+                result = result._replace(footprint=footprint._replace(inputs=min(footprint.inputs, self._nbytes)))
+            self._succeed(result)
 
     def _recover(self, error: BaseException) -> None:
         # A death or a timeout has no cause, unlike a sample that could not be unpickled.

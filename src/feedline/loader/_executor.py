@@ -108,7 +108,7 @@ class Executor:
             is_plain = isinstance(options.collate, PadCollate | None) and not routed.calls_user_on_many
             given = options.prefetch is not None
             budget = MemoryBudget(self.workers, self._prefetch, given=given, shares_first=is_plain)
-            self._divider = Divider(self._batch_pool, job, routed, budget)
+            self._divider = Divider(self._batch_pool, job, routed, budget, on_threads=backend == "thread")
         mover = _MoveJob(self.delivery)
         self._mover = open_pool("thread", mover, workers=1, timeout=None, init=mover.start) if self.moves else None
 
@@ -121,7 +121,7 @@ class Executor:
     def limits(self) -> Limits:
         if self._divider is None or not (budget := self._divider.budget).large:
             return Limits()
-        return Limits(budget.tasks if budget.limits else None, budget.active)
+        return Limits(budget.fitting if budget.limits else None, budget.active.count)
 
     def limit_yields(self, yields: int) -> int:
         """How many of them one task may hold."""

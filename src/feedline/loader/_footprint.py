@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from feedline.dataset._columns import Columns
 
 LARGE_ARRAY = 1 << 20  # bytes from which an array of a batch is worth a buffer that all workers can reach
@@ -23,19 +25,21 @@ class Footprint(NamedTuple):
 
 
 def measure(batch: Any, inputs: int) -> Footprint:
-    scale = _Scale()
+    scale = _Scale(counts_files=True)
     return Footprint(scale.weigh(batch, 0), inputs, tuple(scale.arrays))
 
 
 def weigh_rows(rows: Any) -> int:
-    """The bytes of samples, as a stage gives them."""
-    return _Scale().weigh_alike(rows, 0) if type(rows) is list and len(rows) > 1 else _Scale().weigh(rows, 0)
+    """The bytes of samples, as a stage gives them. A file that they map takes none."""
+    scale = _Scale(counts_files=False)
+    return scale.weigh_alike(rows, 0) if type(rows) is list and len(rows) > 1 else scale.weigh(rows, 0)
 
 
 class _Scale:
     """Counts once what it meets twice, and judges a long list by a few entries."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, counts_files: bool) -> None:
+        self._counts_files = counts_files
         self.arrays: list[int] = []
         self._seen: set[int] = set()
 
@@ -45,6 +49,8 @@ class _Scale:
         if isinstance(value, _NUMBERS) or id(value) in self._seen or depth > _DEEPEST or len(self._seen) > _MOST_SEEN:
             return _OBJECT
         self._seen.add(id(value))
+        if isinstance(value, np.memmap) and value.filename and not self._counts_files:
+            return _OBJECT
         try:
             if not hasattr(type(value), "nbytes"):
                 return self._weigh_parts(value, depth + 1)

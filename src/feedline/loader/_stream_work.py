@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 from feedline.dataset._chunk import Chunk, ChunkRows, run_chunk
 from feedline.dataset._runner import StageRunner
 from feedline.dataset._stream_stages import Gathering
+from feedline.loader._active_workers import ActiveWorkers, WaitTimer
 from feedline.loader._job import LoadJob, run_seeded
 from feedline.loader._task import LoadResult, LoadTask
 from feedline.report._trace import Trace
 from feedline.schedule._windows import Window, WindowReader
 from feedline.workers._context import current
 from feedline.workers._open import open_pool
-from feedline.workers._pool import WorkerPool
+from feedline.workers._pool import LendingPool, WorkerPool
 
 # The least and most threads that read local and remote files. Each has a heap of its own, which takes memory.
 _READERS = {False: (2, 8), True: (16, 16)}
+_REMEMBERED = 16  # chunks, whose waits decide how many workers get the next
 
 
 class ChunkResult(NamedTuple):
@@ -36,11 +38,13 @@ class StreamJob:
     def __call__(self, task: LoadTask | Chunk) -> LoadResult | ChunkResult:
         if isinstance(task, LoadTask):
             return self._job(task)
+        timer = WaitTimer()
         trace, cpu = Trace(current().worker, 0, time.time(), yields=0), time.thread_time()
         (rows, runner), notes = run_seeded(
             lambda: self._attempt(task), seeded=self._job.seeded, inline=self._job.inline
         )
         trace.ended, trace.cpu, trace.stages = time.time(), time.thread_time() - cpu, runner.times
+        timer.record(trace)
         return ChunkResult(rows, trace, notes)
 
     def _attempt(self, chunk: Chunk) -> tuple[ChunkRows, StageRunner]:
@@ -71,16 +75,23 @@ class StreamServices:
     """The `LaneServices` of one prefetcher. `results` holds the traces and notes that it has yet to pass on."""
 
     def __init__(self, pool: WorkerPool, workers: int, timeout: float | None, tolerance: int | None) -> None:
-        self._pool, self._timeout, self.workers, self.tolerance = pool, timeout, workers, tolerance
+        self._pool, self._timeout, self._workers, self.tolerance = pool, timeout, workers, tolerance
+        self._lender = pool if isinstance(pool, LendingPool) else None  # one whose workers share this machine's CPUs
+        self._active = ActiveWorkers(workers)
+        self._traces: collections.deque[Trace] = collections.deque(maxlen=_REMEMBERED)
         self._readers: dict[bool, WorkerPool] = {}
         self._submitted: set[Future[Any]] = set()
         self._closed = False
         self.results: collections.deque[tuple[Trace, dict[str, str]]] = collections.deque()
 
+    @property
+    def workers(self) -> int:
+        return self._workers if self._lender is None else self._active.count
+
     def read(self, reader: WindowReader) -> "Future[Window]":
         if (pool := self._readers.get(reader.is_remote)) is None:
             least, most = _READERS[reader.is_remote]
-            count = self.workers and min(max(self.workers, least), most)
+            count = self._workers and min(max(self._workers, least), most)
             pool = self._readers[reader.is_remote] = open_pool(
                 "thread", _ReadJob(), workers=count, timeout=self._timeout
             )
@@ -89,13 +100,16 @@ class StreamServices:
         return pool.submit(reader)
 
     def run(self, chunk: Chunk) -> "Future[Any]":
-        self._submitted.add(future := self._pool.submit(chunk))
+        future = self._pool.submit(chunk) if self._lender is None else self._lender.submit(chunk, among=self.workers)
+        self._submitted.add(future)
         future.add_done_callback(self._submitted.discard)
         return future
 
     def unwrap(self, result: ChunkResult) -> tuple[ChunkRows, float]:
         rows, trace, notes = result
         self.results.append((trace, notes))
+        self._traces.append(trace)
+        self._active.note(self._traces)
         return rows, trace.ended - trace.started
 
     def close(self) -> None:

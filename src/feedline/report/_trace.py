@@ -18,5 +18,6 @@ class Trace:
     ended: float = 0.0
     cpu: float = 0.0
     yields: int = 1  # cheap batches share a task
+    waited: float = 0.0  # for anything but a CPU; only a stream's chunks and the tasks of large batches measure it
     stages: dict[int, float] = field(default_factory=dict)  # each stage's own time, in order of first use
     slowest: list[tuple[float, int, int]] = field(default_factory=list)  # a few of (seconds, stage, sample)

@@ -68,15 +68,16 @@ class CountedLane:
         sizes = np.minimum(np.maximum(window.records.table[:, SIZE], _LEAST_BYTES), max(most, 1))
         self.window, self._filled = window, np.concatenate([[0], np.cumsum(sizes)])
 
-    def cut_chunk(self, size: int) -> tuple[ChunkPlace, RecordTable, Keys]:
-        """About `size` bytes of the window's records, unless the stages fix the size."""
+    def cut_chunk(self, size: int, most_records: int) -> tuple[ChunkPlace, RecordTable, Keys]:
+        """About `size` bytes of the window's records, and at most so many, unless the stages fix the size."""
         window, first, filled = self.window, self.next_record, self._filled
         assert window is not None
         size, count = (self._closed_chunks or (size,))[0], len(window.keys)
         first = min(first, count)
         if not self._closed_chunks:  # equal chunks, with no small one at the window's end
             size = -(-(rest := int(filled[-1] - filled[first])) // max(round(rest / size), 1))
-        stop = self.next_record = min(int(filled.searchsorted(filled[first] + size)), count)
+        last = count if self._closed_chunks else min(count, first + most_records)
+        stop = self.next_record = min(int(filled.searchsorted(filled[first] + size)), last)
         if stop == count:
             self.window, self.next_record = None, 0
         damage, size = [] if first else window.damage, int(filled[stop] - filled[first])

@@ -28,7 +28,8 @@ from feedline.workers._context import current
 # A chunk's time grows with the work done, so that the first batch, which waits for one of each lane, comes soon.
 _LEAST_SECONDS, _MOST_SECONDS, _WORK_SHARE = 0.01, 0.1, 0.5
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 13, 4 << 20  # bytes of records, or of their results
-_CHUNK_BYTES = 64 << 20  # for the results of one chunk of each lane together
+_CHUNK_BYTES = 64 << 20  # for the results of one chunk of each lane, or of each worker, together
+_FIRST_RECORDS = 4  # in a chunk, until it is known how large they become
 _BYTES_AHEAD, _MOST_BYTES_AHEAD = 64 << 20, 8 << 20  # of remote files: for all lanes, and for one
 _PATIENCE = 0.1  # seconds
 _LEAST_RESERVE = 0.6  # of a chunk
@@ -42,8 +43,11 @@ _RECOUNTING = (
 class LaneServices(Protocol):
     """What a loader does for its lanes. With no workers, the futures are done when they are returned."""
 
-    workers: int
     tolerance: int | None  # as `CountedLane` takes it
+
+    @property
+    def workers(self) -> int:
+        """Those that get chunks now."""
 
     def read(self, reader: WindowReader) -> "Future[Window]": ...
 
@@ -59,17 +63,31 @@ class _Yield:
     def __init__(self) -> None:
         self.chunk_bytes = 2 * _SMALLEST_CHUNK
         self.count_per_byte: float | None = None
-        self._bytes = self._count = self._seconds = 0.0
+        self.most_records = _FIRST_RECORDS
+        self._bytes = self._records = self._count = self._result_bytes = self._seconds = 0.0
 
-    def note(self, place: ChunkPlace, rows: ChunkRows, seconds: float, lanes: int) -> None:
+    def note(self, place: ChunkPlace, rows: ChunkRows, seconds: float, lanes: int, workers: int) -> None:
         if place.size:
             self._bytes, self._count = 0.9 * self._bytes + place.size, 0.9 * self._count + rows.count_added
             self.count_per_byte = self._count / self._bytes
             self._seconds += seconds
             allowed = min(max(_LEAST_SECONDS, _WORK_SHARE * self._seconds / lanes), _MOST_SECONDS)
-            growth = min(allowed / max(seconds, 1e-6), _CHUNK_BYTES / lanes / max(rows.nbytes, 1))
-            fits = min(place.size * growth, _LARGEST_CHUNK * place.size / max(rows.nbytes, place.size))
+            most = min(_CHUNK_BYTES / max(lanes, workers), _LARGEST_CHUNK)
+            fits = min(place.size * min(allowed / max(seconds, 1e-6), most / max(rows.nbytes, 1)), _LARGEST_CHUNK)
             self.chunk_bytes = int(max(_SMALLEST_CHUNK, min((self.chunk_bytes + fits) / 2, 2 * self.chunk_bytes)))
+            self._records, self._result_bytes = (
+                0.9 * self._records + place.records,
+                0.9 * self._result_bytes + rows.nbytes,
+            )
+            self.most_records = max(1, int(most * self._records / max(self._result_bytes, 1)))
+
+    def chunk_count(self) -> float:
+        """What a chunk adds to its lane's count."""
+        return min(self.chunk_bytes / max(self._bytes, 1), self.most_records / max(self._records, 1)) * self._count
+
+    def count_in(self, nbytes: float) -> float:
+        """What a lane counts for results of so many bytes."""
+        return nbytes * self._count / max(self._result_bytes, 1)
 
 
 class _Supply:
@@ -164,7 +182,7 @@ class LaneRunner:
             supply.running_bytes -= place.size
             result = _result(future)
             rows, seconds = result if supply.lane.stream.gathering is None else self._services.unwrap(result)
-            supply.record.note(place, rows, seconds, len(self._supplies))
+            supply.record.note(place, rows, seconds, len(self._supplies), self._services.workers)
             return rows
 
         supply.lane.collect(result_of)
@@ -176,7 +194,8 @@ class LaneRunner:
         if not workers:
             return not lane.is_settled()
         chunks = 0 if lane.stream.gathering is None else max(self._most_running / len(self._supplies), _LEAST_RESERVE)
-        reserve = supply.step + chunks * supply.record.chunk_bytes * (supply.record.count_per_byte or 0)
+        step = min(supply.step, supply.record.count_in(_CHUNK_BYTES / len(self._supplies)))
+        reserve = step + chunks * supply.record.chunk_count()
         return supply.surplus() < reserve or not (lane.running or lane.count >= lane.wanted)
 
     def _start_work(self) -> None:
@@ -219,7 +238,7 @@ class LaneRunner:
         assert lane.window is not None
         # Among many lanes a window lasts long, and to read all their next ones early would take much memory.
         due = len(lane.window.keys) - len(lane.window.keys) // (2 + len(self._supplies) // 16)
-        place, records, keys = lane.cut_chunk(supply.record.chunk_bytes)
+        place, records, keys = lane.cut_chunk(supply.record.chunk_bytes, supply.record.most_records)
         is_due = (
             place.record + place.records >= due and self._services.workers and isinstance(supply.reader, FileWindows)
         )

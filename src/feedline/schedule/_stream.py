@@ -33,29 +33,27 @@ class _OpenLanes:
         self._order, self._at, self._bookmarks = order, at, bookmarks
         self.runner = None if services is None else LaneRunner(services)
         self._fronts: dict[int, Front] = {}
-        self._floors: dict[int, int] = {}
         self._lanes: dict[int, dict[int, Lane | CountedLane]] = {}
         self._lengths: dict[int, LaneLengths] = {}
 
     def move_to(self, position: int) -> None:
         for front in self._order.fronts(position, self._at):
             self._fronts[key := front.at.stream] = front
-            self._floors[key] = floor = floor_of(front)
             if key not in self._lanes:
                 self._lanes[key], self._lengths[key] = {}, LaneLengths()
             if key in self._bookmarks:
-                self._bookmarks[key].move_to(floor)
+                self._bookmarks[key].move_to(floor_of(front))
 
     def lane(self, key: int, number: int) -> Any:
+        front, lengths = self._fronts[key], self._lengths[key]
         if (lane := self._lanes[key].get(number)) is None:
-            front, lengths = self._fronts[key], self._lengths[key]
             if front.stream.is_counted:
                 assert self.runner is not None
                 lane = self.runner.open(front, number, self._bookmarks[key], lengths)
             else:
                 lane = Lane(front.stream, number, front.at, lengths.add)
             self._lanes[key][number] = lane
-        lane.forget_before(self._floors[key])
+        lane.forget_before(floor_of(front))
         return lane
 
 

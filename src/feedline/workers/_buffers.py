@@ -55,10 +55,14 @@ class Buffer:
         return self.lend() if (lease := self._lease()) is None else np.asarray(lease)
 
 
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
 def private_buffer(size: int) -> Buffer:
     memory = np.empty(size + ALIGNMENT, np.uint8)
     address = memory.ctypes.data
-    return Buffer(memory, address + -address % ALIGNMENT, size)
+    return Buffer(memory, aligned(address), size)
 
 
 def buffer_size(size: int) -> int:

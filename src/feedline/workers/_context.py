@@ -58,11 +58,11 @@ class Context:
     def prepare(self, lent: NDArray[Any]) -> None:
         """Says that a dense array in the pool's memory is about to be filled."""
 
-    def pack(self, value: Any, homes: Sequence[NDArray[Any]], room: NDArray[np.uint8]) -> tuple[Any, int]:
+    def pack(self, value: Any, homes: Sequence[NDArray[Any]], room: NDArray[np.uint8], most: int) -> tuple[Any, int]:
         """`value` in the form in which it best reaches a later task of the same pool, which calls `unpack`.
 
         Its arrays that lie in `homes` stay there, and the rest may be moved to `room`. Both are the pool's memory.
-        It also returns the bytes of room that this takes.
+        It also returns the bytes of room that this takes, and packs nothing if they are more than `most`.
         """
         return value, 0
 

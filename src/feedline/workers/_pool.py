@@ -51,4 +51,10 @@ class LendingPool(WorkerPool, Protocol):
     memory: PoolBuffers[Any]
 
     def submit(self, task: Any, *, first: bool = False, among: int | None = None) -> "Future[Any]":
-        """With `first`, the task goes ahead of those that wait. Processes keep it `among` that many workers."""
+        """With `first`, the task goes ahead of those that wait. With `among`, one of the first so many workers runs it.
+
+        Every worker that has run a task keeps some memory, so the fewer take turns, the less they take.
+        """
+
+    def set_frugal(self, is_frugal: bool) -> None:
+        """While this is set, workers that are left idle give back the memory that they kept for later tasks."""

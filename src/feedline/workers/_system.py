@@ -1,6 +1,7 @@
 """What the system tells about processes. Only Linux has /proc and /sys; elsewhere their files read as empty."""
 
 import os
+import resource
 from pathlib import Path
 
 ROOT = Path("/")
@@ -16,6 +17,13 @@ def system_text(path: str | Path) -> str:
 def process_status(pid: int) -> dict[str, str]:
     lines = (line.partition(":") for line in system_text(f"proc/{pid}/status").splitlines())
     return {name: value.strip() for name, _, value in lines}
+
+
+def count_waits() -> tuple[int, float]:
+    """How often this thread has given up its CPU, and the seconds for which it has queued to get one."""
+    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+    times = system_text("proc/thread-self/schedstat").split()
+    return usage.ru_nvcsw, int(times[1]) / 1e9 if times else 0.0
 
 
 def has_ended(pid: int) -> bool:

@@ -1,6 +1,5 @@
 """Runs tasks on threads of the trainer's process."""
 
-import contextlib
 import os
 import queue
 import threading
@@ -29,7 +28,19 @@ from feedline.workers._tasks import (
     worker_error,
 )
 
-_WAKE = Task(None)  # in the queue, it stands for a task that goes first
+
+class _TaskQueue:
+    """Tasks that wait for one of the first `among` workers."""
+
+    def __init__(self, among: int) -> None:
+        self.tasks: deque[Task] = deque()
+        self.among = among
+
+    def take(self) -> Task | None:
+        try:
+            return self.tasks.popleft()
+        except IndexError:
+            return None
 
 
 class _Dismissed(BaseException):
@@ -48,6 +59,8 @@ class _Worker(LocalContext):
         self.judged: Task | None = None
         self.starting = False
         self.dismissed = False
+        self.is_idle = False
+        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def mark(self, stage: int, sample: int) -> None:
         if self.dismissed:
@@ -65,6 +78,8 @@ class _Worker(LocalContext):
 class ThreadPool:
     """A thread cannot be killed, so one that passes the timeout is left behind, as a daemon, and replaced.
 
+    A task goes to the first idle thread, because glibc keeps the memory that each thread has once used.
+
     `close` takes no lock: the garbage collector may call it in the middle of any other method.
     """
 
@@ -76,10 +91,12 @@ class ThreadPool:
         self._closed = False
         self._broken: WorkerError | None = None
         self.memory = PoolBuffers(private_buffer)
-        self._queue: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        self._first: deque[Task] = deque()
+        self._is_frugal = False
+        self._queues = _TaskQueue(workers), _TaskQueue(workers)  # of tasks that go first, and of the others
         self._stop: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._workers = [self._start(index, None) for index in range(workers)]
+        self._workers = [_Worker(index, timeout, self.memory) for index in range(workers)]
+        for worker in self._workers:
+            self._start(worker)
         self._watchdog = None
         if timeout is not None:
             self._watchdog = threading.Thread(target=self._watch, args=[timeout], name="feedline-watchdog", daemon=True)
@@ -87,13 +104,17 @@ class ThreadPool:
 
     def submit(self, task: Any, *, first: bool = False, among: int | None = None) -> "Future[Any]":
         check_owner(self._pid)
-        entry = Task(task)
-        if first:
-            self._first.append(entry)
-        self._queue.put(_WAKE if first else entry)
+        entry, waiting = Task(task), self._queues[not first]
+        waiting.among = among or len(self._workers)
+        waiting.tasks.append(entry)
+        self._wake_next()
         if self._closed or self._broken:
             self._refuse_queued()
         return entry.future
+
+    def set_frugal(self, is_frugal: bool) -> None:
+        self._is_frugal = is_frugal
+        self._wake_all()
 
     def close(self) -> None:
         if self._closed or os.getpid() != self._pid:
@@ -112,31 +133,32 @@ class ThreadPool:
         self._workers = []
         self.memory = PoolBuffers(private_buffer)
 
-    def _take_first(self) -> Task | None:
-        with contextlib.suppress(IndexError):
-            return self._first.popleft()
-        return None
+    def _wake_next(self) -> None:
+        """It changes nothing, so it needs no lock. A worker that takes a task calls it again, for the rest."""
+        for waiting in self._queues:
+            for worker in self._workers[: waiting.among] if waiting.tasks else ():
+                if worker.is_idle:
+                    worker.bell.put(None)
+                    break
+
+    def _wake_all(self) -> None:
+        for worker in self._workers:
+            worker.bell.put(None)
 
     def _refuse_queued(self) -> None:
-        while True:
-            try:
-                task = self._take_first() or self._queue.get_nowait()
-            except queue.Empty:
-                break
-            if task is _WAKE:
-                continue
-            if task is not None and self._broken and not self._closed:
-                task.fail(self._broken)
-            elif task is not None:
-                task.cancel()
-        self._queue.put(None)  # each worker that reads this passes it on
+        for waiting in self._queues:
+            while task := waiting.take():
+                if self._broken and not self._closed:
+                    task.fail(self._broken)
+                else:
+                    task.cancel()
+        self._wake_all()
 
-    def _start(self, index: int, first: Task | None) -> _Worker:
-        worker = _Worker(index, self._timeout, self.memory)
-        worker.task = first
-        worker.thread = threading.Thread(target=self._serve, args=[worker], name=f"feedline-{index}", daemon=True)
+    def _start(self, worker: _Worker) -> None:
+        worker.thread = threading.Thread(
+            target=self._serve, args=[worker], name=f"feedline-{worker.worker}", daemon=True
+        )
         worker.thread.start()
-        return worker
 
     def _serve(self, worker: _Worker) -> None:
         install(worker)
@@ -151,12 +173,23 @@ class ThreadPool:
         while not worker.dismissed and self._run_next(worker):
             worker.buffers.end_task()
 
+    def _wait_for_task(self, worker: _Worker) -> Task | None:
+        worker.is_idle = True  # before it looks, so that a task which it misses rings its bell
+        while not (worker.dismissed or self._closed or self._broken):
+            for waiting in self._queues:
+                if waiting.tasks and worker.worker < waiting.among and (task := waiting.take()):
+                    worker.is_idle = False
+                    self._wake_next()
+                    return task
+            if self._is_frugal:
+                worker.buffers.shrink(0)
+            worker.bell.get()
+        worker.is_idle = False
+        self._wake_next()
+        return None
+
     def _run_next(self, worker: _Worker) -> bool:
-        task = worker.task or (self._take_first() if self._first else None) or self._queue.get()
-        if task is _WAKE:
-            return True
-        if task is None:
-            self._queue.put(None)
+        if (task := worker.task or self._wait_for_task(worker)) is None:
             return False
         worker.last_mark = (NO_STAGE, NO_SAMPLE, time.monotonic())
         worker.careful, worker.borrows = task.careful, False
@@ -172,7 +205,8 @@ class ThreadPool:
                 task.cancel()
             elif task is not worker.judged:
                 task.careful |= worker.borrows
-                self._queue.put(task)
+                self._queues[0].tasks.append(task)
+                self._wake_next()
         except Exception as error:
             task.fail(error)
         except BaseException as error:  # raised again in the trainer, `sys.exit(0)` would pass for a finished run
@@ -204,8 +238,12 @@ class ThreadPool:
             self._break(worker, init_timed_out(worker.worker, timeout))
             return
         error = task.stalled(self._job, mark[0], mark[1], timeout)
-        replacement = self._start(worker.worker, None if error else task)
+        replacement = _Worker(worker.worker, timeout, self.memory)
+        replacement.task = None if error else task
+        self._start(replacement)
         self._workers = [replacement if other is worker else other for other in self._workers]
+        worker.bell.put(None)  # it may have become idle just now
+        replacement.bell.put(None)  # and this one, before it could be found
         if error:
             task.fail(error)
         elif self._closed:

@@ -18,7 +18,7 @@ from feedline.workers._pool import Job
 from feedline.workers._tasks import NO_STAGE, blame, init_failed, worker_error
 from feedline.workers.process._channel import Channel, Message
 from feedline.workers.process._lent_memory import BorrowedMemory
-from feedline.workers.process._parcel import pack, unpack
+from feedline.workers.process._parcel import Packer, unpack
 from feedline.workers.process._results import MessageKind, Sender
 from feedline.workers.process._serialized_task import read_task
 from feedline.workers.process._shared_memory import SharedStatus
@@ -64,15 +64,14 @@ class WorkerProcess(Context):
         # Linux maps one page when it is written, and its neighbours too when it is read, which takes a fifth as long.
         lent.reshape(-1).view(np.uint8)[::_FAULT_AROUND].sum()
 
-    def pack(self, value: Any, homes: Sequence[NDArray[Any]], room: NDArray[np.uint8]) -> tuple[Any, int]:
-        def allocate(size: int) -> NDArray[np.uint8]:
-            if size > len(room):
-                return self.allocate((size,), np.uint8)
-            self.prepare(room[:size])
-            return room[:size]
-
-        parcel = pack(self._codec, value, homes, allocate)
-        return parcel, len(parcel.regions[0])
+    def pack(self, value: Any, homes: Sequence[NDArray[Any]], room: NDArray[np.uint8], most: int) -> tuple[Any, int]:
+        packer = Packer(self._codec, value, homes)
+        if (size := packer.size) > most:
+            return None, size
+        if size > len(room):
+            return packer.fill(self.allocate((size,), np.uint8)), size
+        self.prepare(room[:size])
+        return packer.fill(room[:size]), size
 
     def unpack(self, parcel: Any) -> Any:
         return unpack(self._codec, parcel)
@@ -93,6 +92,10 @@ class WorkerProcess(Context):
         self._words[SharedStatus.READY] = 1
         while not self._channel.ended:
             for message in self._channel.receive() or ():
+                if message.kind == MessageKind.RELEASE:
+                    self._borrowed.end_task()
+                    self._sender.end_task(0)
+                    continue
                 self.mark(NO_STAGE, NO_SAMPLE)
                 self._words[SharedStatus.RUNNING] = message.number
                 kind, body = self._run(payload.job, message)

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import time
 from typing import Any
 
 from feedline.workers._tasks import StallClock, Task, start_timeout
@@ -13,6 +14,7 @@ from feedline.workers.process._shared_memory import SharedStatus, anonymous_file
 from feedline.workers.serialization._codec import Codec
 
 _DEPTH = 2  # tasks that a worker holds: with the next one at hand, it never waits for the trainer's GIL
+_IDLE_SECONDS = 1.0
 
 
 class PendingTask(Task):
@@ -41,28 +43,38 @@ class WorkerHandle:
         self.killed = False  # dead or being killed by the pool, so it gets no more work
         self.abandoned: list[PendingTask] = []  # until it is dead, it may write to the memory that these were lent
         self._given = self._last_given = self._last_first = 0
+        self._used_at: float | None = None  # `None` if it has had no task since it last gave memory back
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         status_fd = anonymous_file(SharedStatus.SIZE)
         self.status = SharedStatus(status_fd)
         control.send(ControlKind.START, index, fds=[theirs.detach(), status_fd])
 
-    def load(self) -> tuple[int, int]:
-        """Least for the worker that should get the next task.
+    def load(self) -> int:
+        """The tasks that it has yet to finish.
 
         It comes from the shared status, since results may wait in the socket for as long as the trainer keeps the GIL.
         """
         finished = self.status.words[SharedStatus.FINISHED]
         # A task that goes first may be long, and nothing should wait behind it.
-        return _DEPTH if self.killed or finished < self._last_first else self._given - finished, self._last_given
+        return _DEPTH if self.killed or finished < self._last_first else self._given - finished
+
+    def turn(self) -> tuple[int, int]:
+        """Least for the worker that should get the next task."""
+        return self.load(), self._last_given
 
     def is_full(self) -> bool:
-        return self.load()[0] >= _DEPTH
+        return self.load() >= _DEPTH
+
+    def release_if_idle(self) -> None:
+        if self._used_at is not None and not self.load() and time.monotonic() - self._used_at > _IDLE_SECONDS:
+            self._used_at = None
+            self.channel.send(MessageKind.RELEASE)
 
     def give(self, task: PendingTask) -> None:
         self.tasks[task.serial] = task
         self._given += 1
-        self._last_given = task.serial
+        self._last_given, self._used_at = task.serial, time.monotonic()
         if task.first:
             self._last_first = self._given
         task.careful |= task.was_given and bool(task.serialized.lent)

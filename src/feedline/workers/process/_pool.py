@@ -69,6 +69,7 @@ class ProcessPool:
         self._closed = False
         self._interrupted = False
         self._broken: BaseException | None = None
+        self._is_frugal = False
         self._lost_servers = 0
         least, most = _SERVER_SECONDS
         self._server_clock = StallClock(min(max(timeout or most, least), most))
@@ -110,6 +111,9 @@ class ProcessPool:
                 raise
         return entry.future
 
+    def set_frugal(self, is_frugal: bool) -> None:
+        self._is_frugal = is_frugal
+
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
@@ -147,7 +151,8 @@ class ProcessPool:
         unsent = False
         while self._backlog:
             task = self._unfinished[self._backlog[0][1]]
-            worker = min(self._workers[: task.among], key=WorkerHandle.load)
+            # Tasks that go first are few, and would cost memory in every worker if these took turns at them.
+            worker = min(self._workers[: task.among], key=WorkerHandle.load if task.first else WorkerHandle.turn)
             if worker.is_full():
                 break
             heapq.heappop(self._backlog)
@@ -327,6 +332,9 @@ class ProcessPool:
         owed = self._server_reports and any(one.pid is None or one.killed or one.channel.ended for one in self._workers)
         if self._server_clock.expired(self._server_reports if owed else None):
             self._replace_server("stopped answering")
+        with self._lock:
+            for worker in self._workers if self._is_frugal else ():
+                worker.release_if_idle()
         if self._timeout is None:
             return
         for worker in self._workers:

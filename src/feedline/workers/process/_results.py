@@ -36,6 +36,7 @@ class MessageKind(enum.IntEnum):
     INIT_FAILURE = enum.auto()
     NEW_BUFFER = enum.auto()
     OLD_BUFFER = enum.auto()
+    RELEASE = enum.auto()  # the memory that is kept for later tasks
 
 
 class _TaskBuffers(Buffers[SharedBuffer]):
@@ -71,7 +72,7 @@ class Sender:
 
     def end_task(self, keep: int | None) -> None:
         """With `keep`, no more bytes than that are kept for later tasks."""
-        if keep is not None and self._copied > keep:  # they came from the heap, which would keep them
+        if keep is not None and self._copied >= keep:  # they came from the heap, which would keep them
             release_memory()
         self._copied = 0
         self.buffers.taken.clear()

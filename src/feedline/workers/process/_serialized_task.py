@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.workers._buffers import ALIGNMENT
+from feedline.workers._buffers import aligned
 from feedline.workers.process._channel import Channel, Message
 from feedline.workers.process._lent_memory import BorrowedMemory, LentMemory, SharedBuffer
 from feedline.workers.process._shared_memory import Descriptor, anonymous_file
@@ -50,7 +50,7 @@ class SerializedTask:
         with open(self._file.fd, "wb", closefd=False) as file:
             file.seek(offset)
             file.write(dense.reshape(-1).view(np.uint8).data)
-        self._size += dense.nbytes + -dense.nbytes % ALIGNMENT
+        self._size += aligned(dense.nbytes)
         return dense.shape, plain_dtype(dense), offset, np.argsort(order).tolist()
 
 
