@@ -11,10 +11,11 @@ _FEW_WORKERS = 4  # these start on whole batches, whose size is not known yet
 _FIRST_SLICES = 16  # or one for each CPU: the first batch waits until every worker with a slice of it has started
 _SHARES = 3  # batches that a worker of whole ones keeps buffers for; and slices in flight for each worker
 _HELD = 2  # by the trainer: the batch that it takes, and the one before
-_SLICE_SHARE = 128  # a slice gives about this part of the budget at most, as its worker needs a few times as much
+_SLICE_SHARE = 48  # a slice makes about this part of the budget at most, since its worker needs as much again
 _HEAP = 64 << 20  # what glibc may keep of the memory that one thread has freed
 _GROWTH = 8  # the second batch may be this many times the size of the first; each one seen allows for less
 _REMEMBERED = 16  # tasks, of which the largest counts
+_FADING = 0.75  # from batch to batch, of what the heaviest slice copied
 
 
 class MemoryBudget:
@@ -64,17 +65,9 @@ class MemoryBudget:
 
     def keep(self, workers: int) -> int:
         """The bytes that each of so many workers may keep for itself, while the batches lie in the pool's memory."""
+        if self._is_first:  # it lies in the workers' own, as its size is not known
+            return 0
         return 2 * BYTES // (_SHARES * workers)
-
-    @staticmethod
-    def most_copied(slices: int, size: int | None) -> int:
-        """The bytes that each of so many slices may copy, of a batch whose samples should take `size`."""
-        return BYTES // slices if size is None else max(4 * size // slices, 2 * BYTES // _SLICE_SHARE)
-
-    @staticmethod
-    def weigh_whole(footprint: Footprint) -> int:
-        """What the samples of a batch should take. Far more than the batch is likely to be something they refer to."""
-        return max(footprint.batch, min(footprint.inputs, BYTES // 4))
 
     def learn(self, footprint: Footprint, items: int) -> None:
         """Takes note of a yield. `items` is the bytes that a stream sent with it."""
@@ -94,3 +87,29 @@ class MemoryBudget:
         elif len(self._recent) < _GROWTH:
             affordable = BYTES * len(self._recent) // (_GROWTH * max(cost, 1))
             self.tasks = min(self._prefetch, max(affordable, _FEW_WORKERS + 2))
+
+
+class CopyLimit:
+    """Samples may refer to something large, such as a table or a memory map, which each slice must copy to hand it on.
+
+    Such a batch gets few enough slices that their copies take at most twice what its samples should, or goes whole.
+    """
+
+    def __init__(self) -> None:
+        self.size: int | None = None  # the most that a batch's samples should take
+        self.heaviest = 0  # the most that a slice has lately had to copy
+
+    def limit_slices(self, slices: int) -> int:
+        return min(slices, 2 * self.size // self.heaviest) if self.size is not None and self.heaviest else slices
+
+    def share(self, slices: int) -> int:
+        """The bytes that each of so many slices may copy. It leaves a margin for rows of uneven size."""
+        return BYTES // slices if self.size is None else max(4 * self.size // slices, BYTES // _SLICE_SHARE)
+
+    def note_slice(self, copied: int) -> None:
+        self.heaviest = max(copied, int(_FADING * self.heaviest))
+
+    def note_batch(self, footprint: Footprint, *, was_cut: bool) -> None:
+        # The samples of a batch that was cut hold the slices' copies, and so may the batch.
+        size = max(footprint.arrays, default=0) if was_cut else max(footprint.batch, min(footprint.inputs, BYTES // 4))
+        self.size = max(self.size or 0, size)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from feedline.collation._pad import PadCollate
 from feedline.errors import SampleError, SourceError, WorkerError
-from feedline.loader._budget import MemoryBudget
+from feedline.loader._budget import CopyLimit, MemoryBudget
 from feedline.loader._footprint import LARGE_ARRAY, weigh_rows
 from feedline.loader._job import LoadJob
 from feedline.loader._slice_memory import MOST_BLOCKS, SliceMemory
@@ -23,21 +23,16 @@ from feedline.workers._future import new_future
 from feedline.workers._pool import LendingPool
 
 _MOST_REFUSALS = 2  # batches in a row that fail in slices and load whole
-_FADING = 0.75  # from batch to batch, of the heaviest slice's bytes
 
 
 class Divider:
-    """Stands between the executor and its pool, and decides how each batch is cut.
-
-    Samples may refer to something large, such as a table or a memory map, which a slice must copy to hand them on. Such
-    batches get few enough slices that the copies take at most twice what the samples should, or else go whole.
-    """
+    """Stands between the executor and its pool, and decides how each batch is cut."""
 
     def __init__(
         self, pool: LendingPool, job: LoadJob, slice_job: SliceJob, budget: MemoryBudget, *, on_threads: bool
     ) -> None:
-        self.pool, self.budget, self.memory, self.on_threads = pool, budget, SliceMemory(), on_threads
-        self._collate = job.collate
+        self.pool, self.budget, self.on_threads, self._collate = pool, budget, on_threads, job.collate
+        self.memory, self.copies = SliceMemory(), CopyLimit()
         # Draws from the global generators are noticed only in a call on several rows, and so is padding.
         self.watches_notes = job.seeded and slice_job.calls_user_on_many
         self._least_rows = 2 if slice_job.calls_user_on_many else 1
@@ -46,15 +41,7 @@ class Divider:
         self.obstacle = "the dataset's `__getitems__` takes all its rows at once" if slice_job.needs_whole else None
         self.refusals = 0
         self._arrays: tuple[int, ...] = ()
-        self.size: int | None = None  # the most that a batch's samples should take
-        self._heaviest = 0  # the most that a slice has lately had to copy
         self._is_apart = False
-
-    @property
-    def _most_slices(self) -> int:
-        if self.size is None or not self._heaviest:
-            return self.budget.slices
-        return min(self.budget.slices, 2 * self.size // self._heaviest)
 
     @property
     def joiners(self) -> int | None:
@@ -64,23 +51,23 @@ class Divider:
         if not self.budget.divides:
             return self.pool.submit(task)
         self.pool.memory.end_task()
-        slices = [] if self.obstacle else cut(task, self._most_slices, self._least_rows) or []
-        keep, most = self.budget.keep(self.budget.slicers), self.budget.most_copied(max(len(slices), 1), self.size)
-        return _Division(self, task, [one._replace(keep=keep, most_copied=most) for one in slices]).future
+        ways = 1 if self.obstacle else self.copies.limit_slices(self.budget.slices)
+        slices, keep = cut(task, ways, self._least_rows) or [], self.budget.keep(self.budget.slicers)
+        slices = [one._replace(keep=keep, most_copied=self.copies.share(len(slices))) for one in slices]
+        return _Division(self, task, slices).future
 
     def learn(self, task: LoadTask, result: LoadResult) -> None:
         """Takes note of a task whose batches have arrived."""
         self.read_notes(result.notes)
         if (footprint := result.footprint) is None:
             return
-        budget, was_cut = self.budget, (self.budget.divides, self.budget.large)
-        # A batch that was joined may hold each slice's copy of a table, and its samples certainly do.
-        size = budget.weigh_whole(footprint) if len(result.traces) == 1 else max(footprint.arrays, default=0)
-        self.size, self._arrays, self._is_apart = max(self.size or 0, size), footprint.arrays, footprint.inputs > 0
+        budget, mode = self.budget, (self.budget.divides, self.budget.large)
+        self._arrays, self._is_apart = footprint.arrays, footprint.inputs > 0
+        self.copies.note_batch(footprint, was_cut=len(result.traces) > 1)
         if budget.divides:
             budget.active.note(result.traces)
         budget.learn(footprint, weigh_rows(list(task.rows.items.values())) if task.rows.items else 0)
-        if was_cut != (budget.divides, budget.large):
+        if mode != (budget.divides, budget.large):
             self.pool.memory.shrink(0)
             self.pool.set_frugal(budget.large)
         if budget.limits and budget.fitting < budget.workers and (obstacle := self._find_obstacle(task)):
@@ -93,16 +80,16 @@ class Divider:
     def _find_obstacle(self, task: LoadTask) -> str | None:
         if task.parts[0].fields:
             return "split_by gives each field rows of its own"
-        if self._most_slices < 2 and not self.obstacle:
+        if self.copies.limit_slices(2) < 2 and not self.obstacle:
             return (
-                f"each would copy {self._heaviest / 1e6:,.0f} MB that the samples hold or refer to (give them an index "
+                f"each would copy {self.copies.heaviest / 1e6:,.0f} MB that the samples hold or refer to (give them an index "
                 "in place of a table, or the rows of a memory map that they need)"
             )
         return self.obstacle
 
     def note_copied(self, nbytes: int) -> None:
         if self._must_copy:
-            self._heaviest = max(nbytes, int(_FADING * self._heaviest))
+            self.copies.note_slice(nbytes)
 
     def read_notes(self, notes: dict[str, str]) -> None:
         if notes and any(topic.startswith("draws ") for topic in notes):
@@ -146,7 +133,7 @@ class _Division:
             self._load_whole()
             return
         self._most_copied, self._is_first = slices[0].most_copied, divider.memory.is_new
-        slices, self._blocks, self._room = divider.memory.furnish(slices, divider.pool.memory, divider.size or 0)
+        slices, self._blocks, self._room = divider.memory.furnish(slices, divider.pool.memory, divider.copies.size or 0)
         self._pending += [divider.pool.submit(one, among=divider.budget.slicers) for one in slices]
         for future in self._pending[:] if divider.watches_notes else ():
             future.add_done_callback(self._read_notes)

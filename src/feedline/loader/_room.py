@@ -69,7 +69,7 @@ class _RoomFiller:
         ):
             return value
         is_plain = type(array) is np.ndarray and array.nbytes >= SMALL and not array.dtype.hasobject
-        start, end = self.needed, self.needed + aligned(_count_bytes(array))
+        start, end = self.needed, self.needed + (aligned(array.nbytes) if isinstance(array, np.ndarray) else 0)
         if not self._copies_all:
             if not is_plain or end > self._most or id(owner := _owner(value)) in _moved:
                 return value
@@ -81,8 +81,3 @@ class _RoomFiller:
         if self._copies_all and end <= self._most:
             return value.copy("K") if isinstance(value, np.ndarray) else value.clone()
         return value
-
-
-def _count_bytes(array: Any) -> int:
-    """A sparse tensor does not tell."""
-    return 0 if is_tensor(array) and "sparse" in str(array.layout) else int(array.nbytes)
