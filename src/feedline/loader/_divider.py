@@ -82,8 +82,8 @@ class Divider:
             return "split_by gives each field rows of its own"
         if self.copies.limit_slices(2) < 2 and not self.obstacle:
             return (
-                f"each would copy {self.copies.heaviest / 1e6:,.0f} MB that the samples hold or refer to (give them an index "
-                "in place of a table, or the rows of a memory map that they need)"
+                f"each would copy {self.copies.heaviest / 1e6:,.0f} MB that the samples hold or refer to (give them "
+                "an index in place of a table, or only their own rows of a memory map)"
             )
         return self.obstacle
 
