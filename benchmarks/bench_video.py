@@ -1,11 +1,18 @@
-"""Training clips: 16 frames at stride 4 from 10-second 256p H.264, with a random resized crop to 224 and a flip.
+"""Training clips, clips by time, and the frames of robot datasets.
+
+Clips are 16 frames from 256p H.264, with a random resized crop to 224 and a flip: at stride 4 from a 10-second video,
+and at 8 fps from a 10-second segment of a 5-minute one. The footage is real if FEEDLINE_TEST_MEDIA has it, and
+otherwise made from photos.
+
+A robot's sample is two frames, 0.1 s apart, from one of two 200 MB files of 640x480 with a key frame every 2, encoded
+as LeRobot does. feedline opens a `Reader` for each sample, and torchcodec keeps its decoders.
 
 The peers run under torch's DataLoader with one worker a core, each decoding on one thread, and torchcodec in its
-faster, approximate seek mode. Every side gives uint8 TCHW tensors, antialiased. The footage is real if
-FEEDLINE_TEST_MEDIA has it, and otherwise made from photos.
+faster, approximate seek mode. Every side gives uint8 tensors. torchcodec needs FFmpeg's shared libraries.
 """
 
 import dataclasses
+import functools
 import itertools
 import os
 import shutil
@@ -15,30 +22,37 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.harness import CORES, Options, compare, throughput
+from benchmarks.harness import CORES, Options, Side, compare, isolated, throughput
 from benchmarks.photos import photo_folder
+from benchmarks.turns import compare_in_turns, count_in_turns
 
 FRAMES, STRIDE, SIZE, BATCH = 16, 4, 224, 2
 SPAN = (FRAMES - 1) * STRIDE + 1
 HEIGHT, WIDTH, LENGTH = 256, 340, 300
 COPIES, INDEXED = 3000, 32  # links to a few files; each is a video of its own to every side
+FPS, SEGMENT_SECONDS, SEGMENTS = 8, 10, 29
+ROBOT_CODECS = {
+    "H.264": ("libx264", {"g": "2", "crf": "30"}),
+    "AV1": ("libsvtav1", {"g": "2", "crf": "30", "preset": "12"}),
+}
+ROBOT_BYTES, ROBOT_BATCH, ROBOT_TOLERANCE = 200e6, 8, 1e-4
 
 
-def _film(photo: Path, target: Path) -> None:
-    """A hand-held camera over a photo, with sensor noise, encoded with x264's defaults as Kinetics copies are."""
+def _film(photo: Path, target: Path, codec="libx264", options=None, height=HEIGHT, width=WIDTH, length=LENGTH) -> None:
+    """A hand-held camera over a photo, with sensor noise. x264's defaults are those of Kinetics copies."""
     import av
     from PIL import Image
 
     rng = np.random.default_rng(0)
-    scene = Image.open(photo).convert("RGB").resize((2 * WIDTH, 2 * HEIGHT))
+    scene = Image.open(photo).convert("RGB").resize((2 * width, 2 * height))
     with av.open(str(target), "w") as container:
-        stream = container.add_stream("libx264", 30, width=WIDTH, height=HEIGHT, pix_fmt="yuv420p")
+        stream = container.add_stream(codec, 30, options=options, width=width, height=height, pix_fmt="yuv420p")
         stream.codec_context.thread_type = "FRAME"  # PyAV's default would cut each frame into slices
-        for time in range(LENGTH):
+        for time in range(length):
             zoom = 1.3 + 0.2 * np.sin(time / 40)
             left, top = 80 + 70 * np.sin(time / 23) + rng.normal(), 60 + 50 * np.cos(time / 31) + rng.normal()
-            view = scene.resize((WIDTH, HEIGHT), box=(left, top, left + zoom * WIDTH, top + zoom * HEIGHT))
-            pixels = np.asarray(view) + rng.integers(-4, 5, (HEIGHT, WIDTH, 1))
+            view = scene.resize((width, height), box=(left, top, left + zoom * width, top + zoom * height))
+            pixels = np.asarray(view) + rng.integers(-4, 5, (height, width, 1))
             frame = av.VideoFrame.from_ndarray(pixels.clip(0, 255).astype(np.uint8), format="rgb24")
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
@@ -143,6 +157,120 @@ def _first_frames(source: Path, target: Path) -> None:
             new.mux(packet)
 
 
+def _looped(source: Path, target: Path, times: int) -> None:
+    import av
+
+    with av.open(str(target.with_suffix(".partial")), "w", format="mp4") as new:
+        stream = None
+        for loop in range(times):
+            with av.open(str(source)) as old:
+                stream = stream or new.add_stream_from_template(old.streams.video[0], opaque=True)
+                shift = loop * old.streams.video[0].duration
+                for packet in old.demux(video=0):
+                    if packet.size:
+                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                        new.mux(packet)
+    target.with_suffix(".partial").rename(target)
+
+
+def segments_with_feedline(options: Options, path: str, counter: str) -> dict[str, float]:
+    import feedline as fl
+
+    starts = range(0, SEGMENTS * SEGMENT_SECONDS, SEGMENT_SECONDS)
+    segments = fl.from_sequence([{"path": path, "start": start, "end": start + SEGMENT_SECONDS} for start in starts])
+    clip = fl.video.Clip(FRAMES, fps=FPS, size=SIZE, crop="random_resized", flip=True)
+    with fl.Loader(segments.shuffle().repeat().map(clip), BATCH, output="torch") as loader:
+        return count_in_turns(map(len, loader), counter, warm_up=1)
+
+
+@functools.cache
+def _kept_decoder(path: str, layout: str):
+    from torchcodec.decoders import VideoDecoder
+
+    return VideoDecoder(path, seek_mode="approximate", num_ffmpeg_threads=1, dimension_order=layout)
+
+
+class PeerSegments(PeerClips):
+    def torchcodec(self, path: str):
+        import torch
+
+        start = int(torch.randint(SEGMENTS, ())) * SEGMENT_SECONDS
+        start += float(torch.rand(())) * (SEGMENT_SECONDS - (FRAMES - 1) / FPS)
+        return _kept_decoder(path, "NCHW").get_frames_played_at([start + step / FPS for step in range(FRAMES)]).data
+
+
+def segments_with_peer(options: Options, path: str, counter: str) -> dict[str, float]:
+    import torch
+
+    clips = PeerSegments(os.path.dirname(path), "torchcodec")
+    return count_in_turns(map(len, torch.utils.data.DataLoader(clips, BATCH, num_workers=CORES)), counter, warm_up=1)
+
+
+class RobotFrames:
+    def __init__(self, paths: list[str], frames: int, side: str) -> None:
+        self.paths, self.frames, self.read = paths, frames, getattr(self, side)
+
+    def __len__(self) -> int:
+        return len(self.paths) * self.frames
+
+    def __getitem__(self, index: int):
+        camera, row = divmod(index, self.frames)
+        return self.read(self.paths[camera], (np.array([max(row - 3, 0), row]) / 30).astype(np.float32).tolist())
+
+    @staticmethod
+    def feedline(path: str, times: list[float]):
+        import feedline as fl
+
+        return fl.video.Reader(path).at(times, tolerance=ROBOT_TOLERANCE)
+
+    @staticmethod
+    def torchcodec(path: str, times: list[float]):
+        return _kept_decoder(path, "NHWC").get_frames_at([round(time * 30) for time in times]).data
+
+
+def robot(options: Options, paths: list[str], frames: int, side: str, loaded: bool, counter: str) -> dict[str, float]:
+    import torch
+
+    import feedline as fl
+
+    samples = RobotFrames(paths, frames, side)
+    if not loaded:
+        counts = (len(samples[index]) // 2 for index in np.random.default_rng(0).integers(len(samples), size=10**6))
+        return count_in_turns(counts, counter, warm_up=0.5)
+    if side == "feedline":
+        with fl.Loader(fl.from_sequence(samples).shuffle().repeat(), ROBOT_BATCH, output="torch") as loader:
+            return count_in_turns(map(len, loader), counter, warm_up=2)
+    order = torch.utils.data.RandomSampler(samples, replacement=True, num_samples=10**8)
+    loader = torch.utils.data.DataLoader(samples, ROBOT_BATCH, sampler=order, num_workers=CORES)
+    return count_in_turns(map(len, loader), counter, warm_up=2)
+
+
+def check_robot_frames(options: Options, paths: list[str]) -> dict[str, float]:
+    import feedline as fl
+
+    frames = min(len(fl.video.Reader(path)) for path in paths)
+    ours, theirs = (RobotFrames(paths, frames, side) for side in ("feedline", "torchcodec"))
+    for index in np.random.default_rng(0).integers(len(ours), size=20):
+        np.testing.assert_array_equal(ours[index], theirs[index])
+    return {"frames": frames}
+
+
+def _compare_robots(options: Options, name: str, photos: list[Path]) -> None:
+    titles = {True: f"robot frames, {name}, in a loader", False: f"robot frames, {name}, on one thread"}
+    if not any(map(options.wants, titles.values())):
+        return
+    paths = [Path(options.scratch, f"robot-{name}-{camera}.mp4") for camera in range(2)]
+    for photo, path in zip(photos, paths, strict=False):
+        if not path.exists():
+            _film(photo, short := path.with_suffix(".short.mp4"), *ROBOT_CODECS[name], 480, 640, 120)
+            _looped(short, path, round(ROBOT_BYTES / short.stat().st_size))
+    files = {"paths": list(map(str, paths))}
+    files |= isolated(Side(check_robot_frames, files), options)
+    for loaded, title in titles.items():
+        sides = {side: (robot, files | {"side": side, "loaded": loaded}) for side in ("feedline", "torchcodec")}
+        compare_in_turns(title, options, sides, "samples/s")
+
+
 def run(options: Options) -> None:
     def photos() -> list[Path]:
         return sorted(path for path in Path(photo_folder(options)).rglob("*") if path.is_file())[:4]
@@ -155,6 +283,18 @@ def run(options: Options) -> None:
         sides[f"DataLoader + {peer}"] = (with_peer, {"folder": folder, "peer": peer})
     sides["feedline, indexing as it goes"] = (with_feedline, {"folder": folder, "indexed": False})
     compare(f"video clips, {footage} footage", options, sides, unit="clips/s")
+
+    long = Path(options.scratch, f"videos-{footage}-long", "0.mp4")
+    if not long.exists():
+        long.parent.mkdir(exist_ok=True)
+        _looped(Path(folder, "0.mp4"), long, SEGMENTS + 1)
+    sides = {
+        "feedline": (segments_with_feedline, {"path": str(long)}),
+        "DataLoader + torchcodec": (segments_with_peer, {"path": str(long)}),
+    }
+    compare_in_turns(f"clips by time from segments, {footage} footage", options, sides, "clips/s")
+    for name in ROBOT_CODECS:
+        _compare_robots(options, name, photos())
 
     short = _folder(options, f"videos-{footage}-short", lambda: [Path(folder, "0.mp4")], _first_frames)
     once = dataclasses.replace(options, rounds=1)

@@ -203,3 +203,17 @@ def test_videos_are_read_inside_a_zip_archive(tmp_path, compression):
     clips = fl.read_videos(tmp_path / "a.zip").map(fl.video.Clip(1, sample="center", layout="THWC"), field="video")
     assert [(number_in(sample["video"][0]), sample["label"]) for sample in clips] == [(4, 0), (4, 1)]
     assert number_in(fl.video.Reader(tmp_path / "a.zip" / "swim" / "b.mkv")[7]) == 7
+
+
+def test_buckets_give_each_clip_the_size_that_decode_would(video):
+    buckets = fl.image.Buckets(32**2, step=8)
+    clip = fl.video.Clip(2, sample="uniform", size=buckets)(video)
+    assert list(clip.shape[2:]) == buckets.assign([(48, 64)])[0].tolist()
+    np.testing.assert_array_equal(clip[1], fl.image.Decode(buckets)(fl.video.Reader(video)[30]), strict=True)
+    with pytest.raises(fl.ConfigError, match="needs a size"):
+        fl.video.Clip(2, size=buckets, views=(1, 3))
+
+
+def test_a_whole_sample_is_not_taken_for_its_path(video):
+    with pytest.raises(fl.ConfigError, match="map with field="):
+        fl.video.Clip(2)({"video": video, "path": video.name})

@@ -72,6 +72,7 @@ def forget_the_display(path):
     entry = {name: value for name, value in _cache.lookup("video1", key).items() if name != "display"}
     _cache.discard("video1", key)
     _cache.arrays("video1", key, lambda: entry)
+    fl.video._recent._recent.clear()
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
@@ -200,6 +201,7 @@ def test_an_index_without_the_display_is_completed_once_and_not_built_again(tmp_
         with pytest.warns(UserWarning, match="HLG"):
             np.testing.assert_array_equal(fl.video.Reader(path)[:], expected)
         monkeypatch.delattr(av, "open", raising=False)
+        fl.video._recent._recent.clear()
 
 
 def noisy(number):

@@ -16,6 +16,8 @@ GAPS = np.r_[0:15, 60:70, 200:215]
 VP9 = {"codec": "libvpx-vp9", "options": {"g": "12", "cpu-used": "8", "auto-alt-ref": "1", "lag-in-frames": "8"}}
 MPEG4 = {"codec": "mpeg4", "options": {"g": "12", "bf": "2"}}
 
+AV1 = {"codec": "libsvtav1", "options": {"g": "2", "preset": "12", "svtav1-params": "lp=1"}}
+
 
 def x264(extra):
     return {"options": {"x264-params": f"{X264}:{extra}"}}
@@ -45,6 +47,11 @@ KINDS = {
     "open-gop.mkv": x264("open-gop=1"),
     "open-gop.ts": x264("open-gop=1"),
     "no-b-frames.mp4": x264("bframes=0"),
+    "robot.mp4": {"options": {"g": "2"}},
+    "robot.ts": {"options": {"g": "2"}},
+    "robot-av1.mp4": AV1,
+    "robot-hevc.mp4": x265("keyint=2:min-keyint=2:open-gop=0"),
+    "robot-hevc-open-gop.mp4": x265("keyint=2:min-keyint=2:open-gop=1"),
     "slices.mp4": x264("slices=3"),
     "intra-refresh.mp4": x264("intra-refresh=1:bframes=0"),
     "interlaced.ts": x264("interlaced=1"),
@@ -232,6 +239,38 @@ def test_frames_that_nothing_refers_to_are_left_out(tmp_path, decoded_packets, n
     assert len(set(decoded_packets)) == len(decoded_packets) < 28
 
 
+@pytest.mark.parametrize("name", ["robot.mp4", "robot-av1.mp4", "robot-hevc.mp4"])
+def test_with_a_key_frame_every_two_a_read_decodes_no_further_key_frame(tmp_path, decoded_packets, name):
+    reader = fl.video.Reader(write_video(tmp_path / name, **KINDS[name]))
+    assert [number_in(frame) for frame in reader.get_batch([31, 8, 13])] == [31, 8, 13]
+    assert decoded_packets == [8, 12, 13, 30, 31]
+
+
+def test_reordered_hevc_with_made_up_times_reads_exactly(tmp_path):
+    whole = write_video(tmp_path / "whole.mp4", **x265("keyint=4:min-keyint=4:open-gop=0"))
+    reader, _ = assert_random_reads_are_exact(remux(whole, tmp_path / "a.mp4", _without_presentation_times))
+    assert [number_in(frame) for frame in reader] == list(range(40))
+
+
+def test_av1_videos_that_take_turns_with_a_decoder_keep_their_own_pixels(tmp_path):
+    kinds = [{}, {"draw": lambda number: picture(number + 50)}, {"pix_fmt": "yuv420p10le"}, {"colorspace": 1}]
+    paths = [write_video(tmp_path / f"{number}.mp4", 6, **AV1, **kind) for number, kind in enumerate(kinds)]
+    expected = [list(sequential(path)) for path in paths]
+    for video, frame in np.random.default_rng(0).integers((4, 6), size=(60, 2)):
+        np.testing.assert_array_equal(fl.video.Reader(paths[video])[frame], expected[video][frame])
+
+
+def test_a_process_opens_an_index_once_and_keeps_only_the_latest(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.video._recent._MOST_INDEXES", 2)
+    paths = [write_video(tmp_path / f"{count}.mp4", count) for count in (3, 4, 5)]
+    readers, opened, real = list(map(fl.video.Reader, paths)), [], fl.video._recent.index_of
+    monkeypatch.setattr(fl.video._recent, "index_of", lambda file, key: opened.append(file.name) or real(file, key))
+    assert [number_in(fl.video.Reader(path)[-1]) for path in paths[1:] * 2] == [3, 4, 3, 4]
+    assert not opened
+    assert [number_in(reader[-1]) for reader in readers[::-1]] == [4, 3, 2]
+    assert opened == ["3.mp4"]
+
+
 def test_a_file_is_scanned_once_and_again_when_it_changes(tmp_path, monkeypatch):
     path = write_video(tmp_path / "a.mp4")
     fl.video.Reader(path), fl.video.Reader(path.read_bytes())
@@ -246,6 +285,7 @@ def test_a_damaged_index_is_rebuilt(video, cache_dir):
     (entry,) = [path for path in cache_dir.rglob("*") if path.is_file() and path.stat().st_size > 1000]
     data = entry.read_bytes()
     entry.write_bytes(data[:-600] + bytes(300) + data[-300:])
+    fl.video._recent._recent.clear()  # as in a new process
     assert_random_reads_are_exact(video)
 
 

@@ -13,25 +13,30 @@ from feedline.dataset._protocols import Transform
 from feedline.errors import ConfigError, SampleError
 from feedline.image import _arguments as check
 from feedline.image._augment import Augmentation
+from feedline.image._buckets import Buckets
 from feedline.image._fit import Fit
 from feedline.image._render import CropName, InterpolationName, Renderer
 from feedline.plan._keys import fold
 from feedline.plan._types import Keys
-from feedline.storage._media import Media, contents_of
+from feedline.storage._media import Media, Segment, contents_of, segment_of
 from feedline.video._cautions import warn_of_findings
 from feedline.video._container import pyav
 from feedline.video._decoder import FrameCursor
 from feedline.video._index import VideoIndex
 from feedline.video._pixels import to_rgb
-from feedline.video._scan import index_of
+from feedline.video._recent import IndexHandle
+from feedline.video._times import Timeline
 
 
 class Clip(Transform):
     """Takes a clip from each video, given as a path, a URL, bytes or `{"bytes", "path"}`.
 
+    With `"start"` and `"end"` beside `"path"` or `"bytes"`, the video is that segment, in seconds from its first frame.
+
     Args:
         frames: How many frames a clip has. A short video repeats its last frame.
         stride: The step from one frame to the next.
+        fps: In place of `stride`, takes the frames that are shown at this many times a second.
         sample: `"random"` starts the clip anywhere, `"center"` takes the middle, and `"uniform"` takes the middle frame
             of each of `frames` equal parts of the video.
         views: `(clips, crops)` stacks the evaluation grid on a new first axis, clip by clip: clips evenly spaced from
@@ -49,9 +54,10 @@ class Clip(Transform):
         frames: int,
         *,
         stride: int = 1,
+        fps: float | None = None,
         sample: Literal["random", "center", "uniform"] = "random",
         views: Sequence[int] | None = None,
-        size: int | Sequence[int] | Fit | None = None,
+        size: int | Sequence[int] | Fit | Buckets | None = None,
         crop: CropName | None = None,
         flip: bool = False,
         normalize: Literal["imagenet"] | Sequence[Any] | None = None,
@@ -69,12 +75,17 @@ class Clip(Transform):
         self._layout = check_choice("layout", layout, ("TCHW", "THWC", "CTHW"))
         if sample == "uniform" and stride != 1:
             raise ConfigError(f'sample="uniform" spreads the frames over the whole video; leave out stride={stride}')
+        self._fps = None if fps is None else check.bounded("fps", fps, 1e-6, 1e6)
+        if fps is not None and stride != 1:
+            raise ConfigError(f"fps={fps} and stride={stride} both set the step between frames; give one of them")
+        if fps is not None and sample == "uniform":
+            raise ConfigError(f'sample="uniform" spreads the frames over the whole video; leave out fps={fps}')
         if views is not None and not (isinstance(views, tuple | list) and len(views) == 2):
             raise ConfigError(f"views={views!r} must be (clips, crops), such as (4, 3)")
         self._clips, self._crops = (check.count("views", count, most=1024) for count in views or (1, 1))
         self._views = () if views is None else (self._clips * self._crops,)
         self._random_start = sample == "random" and views is None
-        if self._crops > 1 and (size is None or isinstance(size, Fit)):
+        if self._crops > 1 and (size is None or isinstance(size, Fit | Buckets)):
             raise ConfigError(f"views={views!r} takes {self._crops} crops, so it needs a size, such as size=224")
         self._renderer = Renderer(
             size,
@@ -98,12 +109,17 @@ class Clip(Transform):
         """Whether the results depend on the keys."""
         return self._random_start or self._renderer.is_random
 
+    def __call__(self, video: Any, key: int = 0) -> Any:
+        """One clip, for use inside your own functions. All random choices come from `key`."""
+        return self.apply([video], check.key(key))[0]
+
     def apply(self, samples: Sequence[Any], keys: Keys) -> Any:
         size, dtype = self._renderer.size, self._renderer.dtype
         rows: Any = Transform.allocate((len(samples), *self._shape(*size)), dtype) if size else [None] * len(samples)
         for row, (sample, key) in enumerate(zip(samples, np.asarray(keys, np.uint64).tolist(), strict=True)):
             video = contents_of(sample, "video")
-            index, media = index_of(video), Media(video)
+            media = Media(video)
+            segment, index = segment_of(sample, media.name), IndexHandle(video).get()
             warn_of_findings(media, index)
             try:
                 sizes = [self._renderer.result_size(index.upright_size, fold(key, clip)) for clip in range(self._clips)]
@@ -111,7 +127,7 @@ class Clip(Transform):
                 raise SampleError(f"{media.name}: {error}") from None
             if not size:
                 rows[row] = np.empty(self._shape(*sizes[0]), dtype)
-            self._fill(rows[row], media, index, key)
+            self._fill(rows[row], media, index, self._choose(Timeline(index, media.name), segment, key), key)
         return rows
 
     def _shape(self, height: int, width: int) -> tuple[int, ...]:
@@ -119,25 +135,31 @@ class Clip(Transform):
         leading = (first, self._frames) if self._layout == "CTHW" else (self._frames, first)
         return (*self._views, *leading, *rest)
 
-    def _choose(self, count: int, key: int) -> list[list[int]]:
-        """The frames of each clip, from a video of `count`."""
-        clips, frames = self._clips, self._frames
+    def _choose(self, timeline: Timeline, segment: Segment, key: int) -> list[list[int]]:
+        """The frames of each clip."""
+        clips, frames, inside = self._clips, self._frames, timeline.frames_in(segment)
+        count = len(inside)
         if self._sample == "uniform":
             # Each clip takes one frame of each part, a little later than the clip before.
-            middles = [(2 * part + 1) * count // (2 * frames * clips) for part in range(frames * clips)]
+            middles = [inside[(2 * part + 1) * count // (2 * frames * clips)] for part in range(frames * clips)]
             return [middles[clip::clips] for clip in range(clips)]
-        slack = max(count - 1 - (frames - 1) * self._stride, 0)
-        if clips > 1:
-            starts = [clip * slack // (clips - 1) for clip in range(clips)]
-        else:
-            starts = [fold(key, "start") % (slack + 1) if self._random_start else slack // 2]
-        return [[min(start + step * self._stride, count - 1) for step in range(frames)] for start in starts]
+        if self._fps is not None:
+            offsets = np.arange(frames) / self._fps
+            starts = self._starts(timeline.count_starts(inside, segment, offsets[-1]) - 1, key)
+            return [timeline.sample(inside, start, offsets) for start in starts]
+        starts = self._starts(max(count - 1 - (frames - 1) * self._stride, 0), key)
+        return [[inside[min(start + step * self._stride, count - 1)] for step in range(frames)] for start in starts]
 
-    def _fill(self, row: NDArray[Any], media: Media, index: VideoIndex, key: int) -> None:
+    def _starts(self, latest: int, key: int) -> list[int]:
+        if self._clips > 1:
+            return [clip * latest // (self._clips - 1) for clip in range(self._clips)]
+        return [fold(key, "start") % (latest + 1) if self._random_start else latest // 2]
+
+    def _fill(self, row: NDArray[Any], media: Media, index: VideoIndex, chosen: list[list[int]], key: int) -> None:
         grid = row.reshape(self._clips, self._crops, *row.shape[-4:])
         grid = grid.swapaxes(2, 3) if self._layout == "CTHW" else grid
         places: dict[int, list[tuple[int, int]]] = {}
-        for clip, numbers in enumerate(self._choose(len(index.frames), key)):
+        for clip, numbers in enumerate(chosen):
             for step, number in enumerate(numbers):
                 places.setdefault(number, []).append((clip, step))
         wanted, header = sorted(places), index.header

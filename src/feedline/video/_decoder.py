@@ -2,15 +2,38 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from feedline.image._colour import unusual_space
 from feedline.storage._media import Media
 from feedline.video._cautions import caution
 from feedline.video._container import bad_video, naming_failures, open_container, packets_of, prepare_decoder, pyav
-from feedline.video._index import VideoIndex
+from feedline.video._index import VideoHeader, VideoIndex
 from feedline.video._pixels import checksum
+
+# A flush leaves nothing of a stream in dav1d, so it can serve any video that is encoded alike, with its memory warm.
+# FFmpeg's own decoders keep parameter sets and pictures, so each seek takes a new one.
+_REUSABLE = "libdav1d"
+_spare: collections.deque[tuple[str, Any]] = collections.deque(maxlen=8)
+
+
+def _open_decoder(header: VideoHeader) -> Any:
+    if header.decoder == _REUSABLE:
+        with contextlib.suppress(IndexError):
+            extradata, context = _spare.pop()
+            if extradata == header.extradata:
+                return context
+    context = pyav().CodecContext.create(header.decoder, "r")
+    context.extradata = bytes.fromhex(header.extradata) or None
+    context.reorder_depth = header.reorder_depth
+    context.colorspace, context.color_range = header.colorspace, header.color_range
+    prepare_decoder(context, header.options)
+    return context
 
 
 def decode_in_order(context: Any, packet: Any, *, started: bool) -> list[Any]:
@@ -45,28 +68,33 @@ class _PacketDecoder:
         self._new_packet = pyav().Packet
         header = index.header
         if header.direct and not self._counts:
-            self._context = pyav().CodecContext.create(header.decoder, "r")
-            self._context.extradata = bytes.fromhex(header.extradata) or None
-            self._context.reorder_depth = header.reorder_depth
-            self._context.colorspace, self._context.color_range = header.colorspace, header.color_range
+            self._context = _open_decoder(header)
         else:
             self._container = open_container(media)
             stream = self._container.streams[header.stream]
             self._context = stream.codec_context
             self._demuxed = demux_from(self._container, stream, index, self._next)
-        prepare_decoder(self._context, header.options)
+            prepare_decoder(self._context, header.options)
 
     def close(self) -> None:
         if self._container is not None:
             self._demuxed.close()
             self._container.close()
+        elif self._index.header.decoder == _REUSABLE:
+            self._context.flush_buffers()
+            _spare.append((self._index.header.extradata, self._context))
 
     def leads_to(self, number: int) -> bool:
         """Whether going on is the quickest way to frame `number`."""
+        if self._drained:
+            return any(number == ready for ready, _ in self._ready)
         return number >= self._reached and (self._counts or self._index.frames["start"][number] <= self._next)
 
     def frame(self, number: int, wanted: set[int], skip_below: int, last_packet: int) -> Any:
-        """Decodes up to frame `number`, leaving out what it can of the frames below `skip_below` and not `wanted`."""
+        """Decodes up to frame `number`, leaving out what it can of the frames below `skip_below` and not `wanted`.
+
+        The decoder is drained after `last_packet`, unless an earlier read has taken it further.
+        """
         self._reached = number
         while True:
             while self._ready and self._ready[0][0] < number:
@@ -87,7 +115,7 @@ class _PacketDecoder:
     def _feed(self, wanted: set[int], skip_below: int, last_packet: int) -> None:
         index, number = self._index, self._next
         packet = None
-        if number < len(index.frame_of) and (number <= last_packet or self._counts):
+        if number < len(index.packets) and (number != last_packet + 1 or self._counts):
             self._next += 1
             offset, _, size, shown, unreferenced = index.packets[number].item()
             skip = unreferenced and shown < skip_below and shown not in wanted and not self._counts
@@ -107,7 +135,7 @@ class _PacketDecoder:
             if self._counts:
                 self._ready.append((self._counted, frame))
             elif frame.pts is not None:
-                self._ready.append((index.frame_of[frame.pts], frame))
+                self._ready.append((int(index.packets["frame"][frame.pts]), frame))
             self._counted += 1
 
 
@@ -128,6 +156,15 @@ def demux_from(container: Any, stream: Any, index: VideoIndex, start: int) -> Ge
             yield packet
 
 
+def _ends_of_stretches(frames: NDArray[np.void]) -> list[int]:
+    """For each of these rising frames, the last packet of the unbroken stretch in which it is decoded."""
+    ends, starts = list(itertools.accumulate(frames["packet"].tolist(), max)), frames["start"].tolist()
+    for row in reversed(range(len(ends) - 1)):
+        if starts[row + 1] <= ends[row] + 1:
+            ends[row] = ends[row + 1]
+    return ends
+
+
 class FrameCursor:
     """Reads frames of one video, and goes on from where it stopped when it can. One thread uses it at a time."""
 
@@ -136,9 +173,9 @@ class FrameCursor:
         self._run: _PacketDecoder | None = None
 
     def close(self) -> None:
-        if self._run is not None:
-            self._run.close()
-            self._run = None
+        run, self._run = self._run, None
+        if run is not None:
+            run.close()
 
     def read(self, numbers: Sequence[int], *, once: bool) -> Iterator[Any]:
         """Yields the frames `numbers`, which rise. With `once` nothing is read later, so the decoder may end early."""
@@ -146,21 +183,29 @@ class FrameCursor:
             return
         index = self._index
         frames = index.frames[list(numbers)]
-        wanted, skip_below, last_packet = set(numbers), numbers[-1], len(index.packets)
-        if once and not index.header.checked:
-            skip_below, last_packet = len(index.frames), int(frames["packet"].max())
+        starts, ends = frames["start"].tolist(), _ends_of_stretches(frames)
+        wanted, skip_below = set(numbers), len(index.frames) if once and not index.header.checked else numbers[-1]
         with naming_failures(self._media):
-            for number, start in zip(numbers, frames["start"].tolist(), strict=True):
+            for number, start, end in zip(numbers, starts, ends, strict=True):
                 frame = None
+                # Draining a decoder gives up its frames without the packets that it would wait for, and ends it.
+                drains = self._may_end(end == ends[-1], once, end, numbers[-1] + 1)
                 with contextlib.suppress(_Lost, pyav().FFmpegError):
                     run = self._run
                     if run is None or not run.leads_to(number):
                         run = self._restart(start)
-                        self._expect(start, int(frames["packet"][frames["start"] == start].max()))
-                    frame = run.frame(number, wanted, skip_below, last_packet)
+                        self._expect(start, end if drains else end + index.header.reorder_depth)
+                    frame = run.frame(number, wanted, skip_below, end if drains else len(index.packets))
                 frame = self._by_counting(number) if frame is None else frame
                 self._look_at(frame)
                 yield frame
+
+    def _may_end(self, is_last: bool, once: bool, packet: int, following: int) -> bool:
+        """Whether nothing is lost if the decoder ends at `packet`. A later read may go on with frame `following`."""
+        header, starts = self._index.header, self._index.frames["start"]
+        if not header.direct:  # starting again would open the container again
+            return is_last and once and not header.checked
+        return not is_last or once or following == len(starts) or bool(starts[following] > packet)
 
     def _look_at(self, frame: Any) -> None:
         """Warns of what the first frame could not show."""
@@ -181,12 +226,11 @@ class FrameCursor:
             raise bad_video(self._media, f"is damaged: frame {number} cannot be decoded") from None
 
     def _restart(self, start: int | None) -> _PacketDecoder:
-        # A new decoder, since a flushed one keeps parameter sets and pictures from elsewhere in the stream.
         self.close()
         self._run = _PacketDecoder(self._media, self._index, start)
         return self._run
 
     def _expect(self, first: int, last: int) -> None:
         if self._index.header.direct:
-            begin, end = self._index.packets[first], self._index.packets[last]
+            begin, end = self._index.packets[first], self._index.packets[: last + 1][-1]
             self._media.expect(int(begin["offset"]), int(end["offset"] + end["size"] - begin["offset"]))

@@ -76,8 +76,14 @@ class VideoIndex:
         return (width, height) if self.header.orientation > 4 else (height, width)
 
     @functools.cached_property
-    def frame_of(self) -> list[int]:
-        return list(self.packets["frame"].tolist())
+    def nbytes(self) -> int:
+        return self.packets.nbytes + self.frames.nbytes
+
+    @functools.cached_property
+    def time_rounding(self) -> float:
+        """How far two times may be out of step. Matroska and FLV round a steady rate to whole milliseconds."""
+        gaps = set((np.diff(self.frames["time"][:64]) * 1000).round(3).tolist())
+        return 1e-3 if gaps and gaps == {round(min(gaps)), round(min(gaps)) + 1} else 0.0
 
     def to_entry(self) -> dict[str, Any]:
         tables = {"packets": self.packets.view(np.uint8), "frames": self.frames.view(np.uint8)}
@@ -85,6 +91,5 @@ class VideoIndex:
 
     @staticmethod
     def from_entry(entry: dict[str, Any]) -> "VideoIndex":
-        """Copies the tables, so that a program may hold more readers than it may hold memory maps."""
-        packets, frames = np.array(entry["packets"]).view(PACKET), np.array(entry["frames"]).view(FRAME)
+        packets, frames = entry["packets"].view(PACKET), entry["frames"].view(FRAME)
         return VideoIndex(VideoHeader(**entry["header"]), packets, frames, Display(**entry["display"]))

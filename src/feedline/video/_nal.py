@@ -27,6 +27,9 @@ class UnitScan:
         self.starts: list[bool] = []
         # Whether each packet holds one picture, and no picture is of a kind that decoders withhold.
         self.regular = True
+        # Whether a picture may be shown before one that is decoded earlier.
+        self.may_reorder = False
+        self._after_intra = False
         self.options: dict[str, str] = {}
 
     def add(self, packet: bytes) -> None:
@@ -43,6 +46,9 @@ class UnitScan:
                 layer = (unit[1] & 7) - 1
                 self._top_layer = max(self._top_layer, layer)
                 pictures += unit[2] >> 7
+                if unit[2] >> 7:  # a lone trailing picture (types 0 to 5) is shown between the key frames around it
+                    self.may_reorder |= kind < 16 and (kind > 5 or not self._after_intra)
+                    self._after_intra = kind >= 16
                 starts &= 16 <= kind <= 21
                 unreferenced_in = layer if kind < 16 and kind % 2 == 0 else _NEVER
                 self.regular &= not 16 <= kind <= 18  # a broken link withholds the pictures that lead it
@@ -52,6 +58,7 @@ class UnitScan:
                 if unit[1] >> 7:  # the slice starts at macroblock 0; its type follows, in which 2 and 7 mean intra
                     pictures += 1
                     starts &= kind == 5 or (recovery and (unit[1] >> 4 == 0b1011 or unit[1] == 0b10001000))
+                    self.may_reorder |= unit[1] >> 4 == 0b1010 or unit[1] >> 2 == 0b100111  # 1 and 6 mean B
                 if unit[0] >> 5:
                     unreferenced_in = _NEVER
             elif kind == 6:

@@ -3,20 +3,24 @@
 import contextlib
 import operator
 import os
+import reprlib
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from feedline._checks import check_amount
 from feedline.storage._media import Media, contents_of
 from feedline.video._cautions import warn_of_findings
 from feedline.video._container import pyav
 from feedline.video._decoder import FrameCursor
+from feedline.video._index import VideoIndex
 from feedline.video._pixels import to_rgb, upright
-from feedline.video._scan import index_of
+from feedline.video._recent import IndexHandle
+from feedline.video._times import Timeline
 
 _MAX_IDLE_DECODERS = 8
 
@@ -47,10 +51,13 @@ class Reader:
 
     def __init__(self, path_or_bytes: str | os.PathLike[str] | bytes) -> None:
         pyav()
-        self._video = contents_of(path_or_bytes, "video")
-        self._index = index_of(self._video)
-        warn_of_findings(Media(self._video), self._index)
+        self._handle = IndexHandle(contents_of(path_or_bytes, "video"))
+        warn_of_findings(Media(self._handle.video), self._index)
         self._claim()
+
+    @property
+    def _index(self) -> VideoIndex:
+        return self._handle.get()
 
     def _claim(self) -> None:
         self._owner = object()
@@ -87,19 +94,36 @@ class Reader:
 
     def get_batch(self, indices: Iterable[SupportsIndex]) -> NDArray[np.uint8]:
         """The frames at `indices`, in that order, as uint8 THWC. Each is decoded once, however often it is named."""
-        media, count = Media(self._video), len(self)
-        rows: dict[int, list[int]] = {}
-        numbers = [operator.index(index) for index in indices]
-        for row, number in enumerate(numbers):
+        media, index = Media(self._handle.video), self._index
+        numbers, count = list(map(operator.index, indices)), len(index.frames)
+        for number in numbers:
             if not -count <= number < count:
                 raise IndexError(f"frame {number} is out of range: {media.name} has {count} frames")
-            rows.setdefault(number % count, []).append(row)
-        batch = np.empty((len(numbers), *self._index.upright_size, 3), np.uint8)
+        return self._read(media, index, [number % count for number in numbers])
+
+    def at(self, seconds: ArrayLike, tolerance: float | None = None) -> NDArray[np.uint8]:
+        """The frames shown at `seconds`, on the clock of `timestamps`: uint8 THWC, or HWC for a single number.
+
+        With `tolerance`, each time takes the frame whose own time is nearest, and that must be within so many seconds.
+        A time that has no frame is a `SampleError`.
+        """
+        media, index, times = Media(self._handle.video), self._index, np.asarray(seconds)
+        if times.dtype.kind not in "iuf":
+            raise TypeError(f"seconds must be a number or a sequence of numbers, not {reprlib.repr(seconds)}")
+        limit = None if tolerance is None else check_amount("tolerance", tolerance)
+        batch = self._read(media, index, Timeline(index, media.name).frames_at(times.ravel(), limit).tolist())
+        return batch.reshape(*times.shape, *batch.shape[1:])
+
+    def _read(self, media: Media, index: VideoIndex, numbers: list[int]) -> NDArray[np.uint8]:
+        rows: dict[int, list[int]] = {}
+        for row, number in enumerate(numbers):
+            rows.setdefault(number, []).append(row)
+        batch = np.empty((len(numbers), *index.upright_size, 3), np.uint8)
         wanted = sorted(rows)
-        cursor = _idle.pop(self._owner, None) or FrameCursor(media, self._index)
+        cursor = _idle.pop(self._owner, None) or FrameCursor(media, index)
         try:
             for number, frame in zip(wanted, cursor.read(wanted, once=False), strict=True):
-                batch[rows[number]] = upright(to_rgb(frame, media, self._index), self._index.header.orientation)
+                batch[rows[number]] = upright(to_rgb(frame, media, index), index.header.orientation)
         except BaseException:
             cursor.close()
             raise

@@ -55,9 +55,9 @@ def cache_key(video: File | bytes) -> _cache.Key:
     return (video if isinstance(video, File) else hashlib.sha256(video).hexdigest(),)
 
 
-def index_of(video: File | bytes) -> VideoIndex:
-    """From the cache, where the first use puts it."""
-    key = cache_key(video)
+def index_of(video: File | bytes, key: _cache.Key | None = None) -> VideoIndex:
+    """From the cache, where the first use puts it. A long video's tables are mapped from there."""
+    key = key or cache_key(video)
     entry = _cache.arrays(KIND, key, lambda: _scan(Media(video)).to_entry())
     if "display" not in entry:
         return VideoIndex.from_entry(entry | _cache.arrays(DISPLAY_KIND, key, lambda: _display_for(video, entry)))
@@ -212,9 +212,10 @@ def _times_name_frames(container: Any, context: Any, scan: _PacketScan) -> bool:
     # A stream that was cut out of a longer one begins with frames that cannot be decoded.
     if not seen["key"][0] or pts[0] != pts.min() or scan.first_frame.pts != pts[~seen["hidden"]].min():
         return False
-    # Times that rise with every packet, in a stream that reorders, were made up by a tool that remuxed it.
+    # Times that rise with every packet, in a stream that reorders, were made up by a tool that remuxed it. An encoder
+    # declares a depth even where key frames come too often for it to reorder any.
     if in_order:
-        return not context.reorder_depth
+        return not context.reorder_depth or bool(units and not units.may_reorder)
     return bool(units and len(np.unique(pts)) == len(pts) and np.all(dts[1:] >= dts[:-1]))
 
 
