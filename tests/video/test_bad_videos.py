@@ -122,7 +122,7 @@ def test_storage_that_fails_during_a_scan_is_not_taken_for_a_short_or_bad_video(
 
     path = write_video(tmp_path / name, 30, draw=noise, options={"qp": "0", "preset": "ultrafast"})
     with monkeypatch.context() as patch, pytest.raises(fl.SourceError, match="the server is down"):
-        patch.setattr("feedline.storage._media.read_range", failing)
+        patch.setattr("feedline.storage._media._fetch", failing)
         patch.setattr("feedline.storage._media._LARGEST_READ", 1000)  # as if the file were too long for one request
         fl.video.Reader(path)
     assert len(fl.video.Reader(path)) == 30

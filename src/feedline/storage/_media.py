@@ -1,7 +1,10 @@
 """A video or a sound recording as a sample gives it: its bytes, from memory, a file or a URL, and its segment."""
 
+import contextlib
+import functools
 import math
 import os
+import stat
 from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Real
@@ -10,9 +13,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from feedline.errors import ConfigError, SampleError
-from feedline.storage._file import File, Missing
+from feedline.storage._file import File, Missing, local_stamp
 from feedline.storage._paths import locate
 from feedline.storage._read import read_range
+from feedline.storage._urls import is_url
+from feedline.storage._versions import has_version
 
 MediaKind = Literal["video", "audio"]
 
@@ -65,6 +70,10 @@ def contents_of(value: Any, kind: MediaKind) -> File | bytes:
 
 def locate_media(path: str, storage_options: Mapping[str, Any] | None, kind: MediaKind) -> File:
     """A bad row of a manifest spoils one sample, not the dataset. A blank one, joined to a root, names a folder."""
+    with contextlib.suppress(OSError, ValueError, Missing):
+        if not storage_options and not is_url(path) and stat.S_ISREG((status := os.stat(path)).st_mode):
+            whole = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+            return _locate_version(whole, status.st_size, local_stamp(status.st_mtime_ns, status.st_ctime_ns))
     if not path or os.path.isdir(path):
         article = "an" if kind == "audio" else "a"
         raise SampleError(f"the path {path!r} names {'a folder' if path else 'nothing'}; give {article} {kind} file")
@@ -72,6 +81,12 @@ def locate_media(path: str, storage_options: Mapping[str, Any] | None, kind: Med
         return locate(path, storage_options)
     except Missing as error:
         raise SampleError(str(error)) from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _locate_version(path: str, size: int, stamp: int) -> File:
+    """The samples of a long recording name it over and over, and `locate` reads from it each time."""
+    return locate(path)
 
 
 def segment_of(value: Any, name: str) -> Segment:
@@ -91,6 +106,16 @@ def _seconds(value: Mapping[str, Any], key: str, name: str) -> float | None:
     if isinstance(number, bool) or not isinstance(number, Real | Decimal) or not 0 <= float(number) < math.inf:
         raise SampleError(f'{name} has "{key}": {given!r}; give seconds from 0 up, or None for its own {key}')
     return float(number)
+
+
+def _fetch(file: File, start: int, stop: int) -> bytes:
+    """`read_range` is made for many ranges, and for one of a sound local file it costs ten times the read itself."""
+    if file.recipe is None and not file.remote:
+        with contextlib.suppress(OSError), open(file.url, "rb", buffering=0) as stream:
+            data = os.pread(stream.fileno(), stop - start, start)
+            if len(data) == stop - start and has_version(file, os.fstat(stream.fileno())):
+                return data
+    return read_range(file, start, stop)
 
 
 class Media:
@@ -126,7 +151,7 @@ class Media:
         if self._file is not None and not covered:
             stop = min(offset + wanted, self.size)
             try:
-                self._window = read_range(self._file, offset, stop) if offset < stop else b""
+                self._window = _fetch(self._file, offset, stop) if offset < stop else b""
             except Missing as error:  # it has gone since it was listed
                 raise SampleError(str(error)) from None
             self._start = offset

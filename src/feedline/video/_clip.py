@@ -144,9 +144,8 @@ class Clip(Transform):
             middles = [inside[(2 * part + 1) * count // (2 * frames * clips)] for part in range(frames * clips)]
             return [middles[clip::clips] for clip in range(clips)]
         if self._fps is not None:
-            offsets = np.arange(frames) / self._fps
-            starts = self._starts(timeline.count_starts(inside, segment, offsets[-1]) - 1, key)
-            return [timeline.sample(inside, start, offsets) for start in starts]
+            starts = self._starts(timeline.count_starts(inside, segment, (frames - 1) / self._fps) - 1, key)
+            return [timeline.sample(inside, start, frames, self._fps) for start in starts]
         starts = self._starts(max(count - 1 - (frames - 1) * self._stride, 0), key)
         return [[inside[min(start + step * self._stride, count - 1)] for step in range(frames)] for start in starts]
 

@@ -6,9 +6,6 @@ import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from feedline.image._colour import unusual_space
 from feedline.storage._media import Media
 from feedline.video._cautions import caution
@@ -117,7 +114,7 @@ class _PacketDecoder:
         packet = None
         if number < len(index.packets) and (number != last_packet + 1 or self._counts):
             self._next += 1
-            offset, _, size, shown, unreferenced = index.packets[number].item()
+            offset, _, size, shown, unreferenced = index.packets.item(number)
             skip = unreferenced and shown < skip_below and shown not in wanted and not self._counts
             if self._container is not None:
                 if (packet := next(self._demuxed, None)) is None:
@@ -135,7 +132,7 @@ class _PacketDecoder:
             if self._counts:
                 self._ready.append((self._counted, frame))
             elif frame.pts is not None:
-                self._ready.append((int(index.packets["frame"][frame.pts]), frame))
+                self._ready.append((index.packets["frame"].item(frame.pts), frame))
             self._counted += 1
 
 
@@ -156,9 +153,9 @@ def demux_from(container: Any, stream: Any, index: VideoIndex, start: int) -> Ge
             yield packet
 
 
-def _ends_of_stretches(frames: NDArray[np.void]) -> list[int]:
-    """For each of these rising frames, the last packet of the unbroken stretch in which it is decoded."""
-    ends, starts = list(itertools.accumulate(frames["packet"].tolist(), max)), frames["start"].tolist()
+def _ends_of_stretches(starts: Sequence[int], packets: Sequence[int]) -> list[int]:
+    """For each of some rising frames, the last packet of the unbroken stretch in which it is decoded."""
+    ends = list(itertools.accumulate(packets, max))
     for row in reversed(range(len(ends) - 1)):
         if starts[row + 1] <= ends[row] + 1:
             ends[row] = ends[row + 1]
@@ -182,8 +179,8 @@ class FrameCursor:
         if not numbers:
             return
         index = self._index
-        frames = index.frames[list(numbers)]
-        starts, ends = frames["start"].tolist(), _ends_of_stretches(frames)
+        _, packets, starts, *_ = zip(*map(index.frames.item, numbers), strict=True)
+        ends = _ends_of_stretches(starts, packets)
         wanted, skip_below = set(numbers), len(index.frames) if once and not index.header.checked else numbers[-1]
         with naming_failures(self._media):
             for number, start, end in zip(numbers, starts, ends, strict=True):
@@ -232,5 +229,6 @@ class FrameCursor:
 
     def _expect(self, first: int, last: int) -> None:
         if self._index.header.direct:
-            begin, end = self._index.packets[first], self._index.packets[: last + 1][-1]
-            self._media.expect(int(begin["offset"]), int(end["offset"] + end["size"] - begin["offset"]))
+            packets = self._index.packets
+            (begin, *_), (offset, _, size, *_) = packets.item(first), packets.item(min(last, len(packets) - 1))
+            self._media.expect(begin, offset + size - begin)

@@ -111,7 +111,9 @@ class Reader:
         if times.dtype.kind not in "iuf":
             raise TypeError(f"seconds must be a number or a sequence of numbers, not {reprlib.repr(seconds)}")
         limit = None if tolerance is None else check_amount("tolerance", tolerance)
-        batch = self._read(media, index, Timeline(index, media.name).frames_at(times.ravel(), limit).tolist())
+        timeline, is_float32 = Timeline(index, media.name), times.dtype == np.float32
+        numbers = [timeline.frame_at(time, limit, is_float32=is_float32) for time in times.ravel().tolist()]
+        batch = self._read(media, index, numbers)
         return batch.reshape(*times.shape, *batch.shape[1:])
 
     def _read(self, media: Media, index: VideoIndex, numbers: list[int]) -> NDArray[np.uint8]:
@@ -123,7 +125,9 @@ class Reader:
         cursor = _idle.pop(self._owner, None) or FrameCursor(media, index)
         try:
             for number, frame in zip(wanted, cursor.read(wanted, once=False), strict=True):
-                batch[rows[number]] = upright(to_rgb(frame, media, index), index.header.orientation)
+                pixels = upright(to_rgb(frame, media, index), index.header.orientation)
+                for row in rows[number]:
+                    batch[row] = pixels
         except BaseException:
             cursor.close()
             raise

@@ -2,10 +2,6 @@
 
 import bisect
 import math
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from feedline.errors import SampleError
 from feedline.storage._media import Segment
@@ -19,80 +15,73 @@ _OVERSHOOT = 0.1
 
 
 class Timeline:
-    """The times of one video's frames. No search reads more than the part of the index that it asks about."""
+    """The times of one video's frames."""
 
     def __init__(self, index: VideoIndex, name: str) -> None:
         self._times, self._name = index.frames["time"], name
         self._interval = 1 / index.header.fps
-        self._first, self._end = float(self._times[0]), float(self._times[-1]) + self._interval
+        self._first, self._end = self._time(0), self._time(-1) + self._interval
         self._hair = _HAIR + index.time_rounding
 
-    def frames_at(self, seconds: NDArray[Any], tolerance: float | None) -> NDArray[np.intp]:
-        """The frames shown at `seconds` on the file's clock, or with `tolerance` the nearest ones."""
-        times = seconds.astype(np.float64)
-        if not np.isfinite(times).all():
-            raise SampleError(f"{self._name} has no frame at {times[~np.isfinite(times)][0]} s; give finite times")
-        if not times.size:
-            return np.empty(0, np.intp)
+    def frame_at(self, time: float, tolerance: float | None, *, is_float32: bool) -> int:
+        """The frame shown at `time` on the file's clock, or with `tolerance` the nearest one."""
+        if not math.isfinite(time):
+            raise SampleError(f"{self._name} has no frame at {time} s; give finite times")
         # A float64 may still be the sum of an offset and a float32, as in LeRobot.
-        rounding = np.abs(times if seconds.dtype == np.float32 else times - self._first) * _FLOAT32_STEP
+        rounding = abs(time if is_float32 else time - self._first) * _FLOAT32_STEP
         if tolerance is None:
-            numbers = self._shown(times, self._hair + rounding)
-            if (outside := (numbers < 0) | (times >= self._end)).any():
+            if (number := self._shown(time, self._hair + rounding)) < 0 or time >= self._end:
                 span = f"it runs from {self._first:.10g} s to {self._end:.10g} s"
-                raise SampleError(f"{self._name} shows no frame at {times[outside][0]:.10g} s: {span}")
-            return numbers
-        numbers = self._shown(times, math.inf)
-        if (far := np.abs(self._times[numbers] - times) > tolerance + rounding).any():
+                raise SampleError(f"{self._name} shows no frame at {time:.10g} s: {span}; correct the time")
+        elif abs(self._time(number := self._shown(time, math.inf)) - time) > tolerance + rounding:
             raise SampleError(
-                f"{self._name} has no frame within {tolerance:g} s of {times[far][0]:.10g} s: the nearest is at "
-                f"{self._times[numbers[far][0]]:.10g} s; correct the time, or raise tolerance"
+                f"{self._name} has no frame within {tolerance:g} s of {time:.10g} s: the nearest is at "
+                f"{self._time(number):.10g} s; correct the time, or raise tolerance"
             )
-        return numbers
+        return number
 
     def frames_in(self, segment: Segment) -> range:
         """The frames that begin in `segment`, which counts from the first frame; if none does, the one shown in it."""
         start, length = segment.start or 0.0, self._end - self._first
-        if start >= length or (segment.end or 0) > length + max(self._interval, _OVERSHOOT):
+        if (start and start > length - _HAIR) or (segment.end or 0) > length + max(self._interval, _OVERSHOOT):
             raise SampleError(f"{self._name} lasts {length:.10g} s, so {segment} goes past its end; correct the times")
         first = self._count_before(start)
         stop = len(self._times) if segment.end is None else self._count_before(segment.end)
         if first < stop:
             return range(first, stop)
-        (shown,) = self._shown(np.array([self._first + start]), self._slack(start)).tolist()
+        shown = self._shown(self._first + start, self._slack(start))
         return range(shown, shown + 1)
 
     def count_starts(self, frames: range, segment: Segment, span: float) -> int:
-        """In how many ways, a mean interval apart, two times that are `span` apart fit among `frames` of `segment`."""
-        stop = self._times[frames.stop] if frames.stop < len(self._times) else self._end
-        stop = min(stop - self._first, segment.end or math.inf)
-        room = stop - self._slack(stop) - (self._times[frames.start] - self._first) - span
+        """How many starts, a mean interval apart from the first of `frames` on, leave `span` seconds of `segment`."""
+        stop = self._time(frames.stop) if frames.stop < len(self._times) else self._end
+        stop = min(stop, self._first + (segment.end or math.inf))
+        room = stop - self._slack(stop - self._first) - self._time(frames.start) - span
         return max(math.ceil(room / self._interval_in(frames)), 1)
 
-    def sample(self, frames: range, start: int, offsets: NDArray[np.float64]) -> list[int]:
-        """The frames shown at `offsets` after start number `start` of `count_starts`, or else the last of `frames`."""
-        times = self._times[frames.start] + start * self._interval_in(frames) + offsets
-        return list(np.minimum(self._shown(times, self._hair), frames[-1]).tolist())
+    def sample(self, frames: range, start: int, count: int, fps: float) -> list[int]:
+        """The frames shown at `count` times from start number `start` on. The last of `frames` stays on show."""
+        begin = self._time(frames.start) + start * self._interval_in(frames)
+        return [min(self._shown(begin + step / fps, self._hair), frames[-1]) for step in range(count)]
+
+    def _time(self, number: int) -> float:
+        return float(self._times[number])
 
     def _interval_in(self, frames: range) -> float:
         steps = len(frames) - 1
-        return float(self._times[frames[-1]] - self._times[frames.start]) / steps if steps else self._interval
+        return (self._time(frames[-1]) - self._time(frames.start)) / steps if steps else self._interval
 
     def _slack(self, elapsed: float) -> float:
         return self._hair + elapsed * _FLOAT32_STEP
 
     def _count_before(self, elapsed: float) -> int:
-        time = self._first + elapsed
-        (shown,) = self._shown(np.array([time]), self._slack(elapsed)).tolist()
-        return int(shown + (self._times[shown] < time - self._slack(elapsed)))
+        time, slack = self._first + elapsed, self._slack(elapsed)
+        shown = self._shown(time, slack)
+        return shown + (self._time(shown) < time - slack)
 
-    def _shown(self, times: NDArray[np.float64], slack: float | NDArray[np.float64]) -> NDArray[np.intp]:
-        """The nearest frame if it is within `slack`, and else the last that has begun, or -1."""
-        # NumPy would copy the whole column to search it, since it is not contiguous.
-        low = max(bisect.bisect_right(self._times, times.min()) - 1, 0)
-        window = self._times[low : bisect.bisect_right(self._times, times.max(), low) + 1]
-        edges = np.concatenate([[-np.inf], window, [np.inf]])
-        after = edges.searchsorted(times, "right")
-        early = edges[after] - times
-        numbers: NDArray[np.intp] = low + after - 2 + (early <= np.minimum(slack, times - edges[after - 1]))
-        return numbers
+    def _shown(self, time: float, slack: float) -> int:
+        """The next frame if it is the nearest and within `slack`, and else the last that has begun, or -1."""
+        after = bisect.bisect_right(self._times, time)  # NumPy would first copy the column, which is not contiguous
+        early = self._time(after) - time if after < len(self._times) else math.nan
+        late = time - self._time(after - 1) if after else math.inf
+        return after if early <= min(slack, late) else after - 1
