@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import ConfigError, FeedlineError, NotReady, SampleError, SourceError, StateError, WorkerError
 
 if TYPE_CHECKING:
+    from feedline import audio, image, testing, text, video
     from feedline import compat as compat
-    from feedline import image, testing, text, video
     from feedline import torch as torch
     from feedline.collation._pad import pad_collate
     from feedline.collation._varlen import varlen_collate
@@ -48,6 +48,7 @@ __all__ = [
     "StateError",
     "Transform",
     "WorkerError",
+    "audio",
     "concat",
     "from_arrays",
     "from_iterable",
@@ -98,7 +99,7 @@ _HOMES = {
     "varlen_collate": "collation._varlen",
     "zip": "dataset._combine",
 }
-_SUBMODULES = ("compat", "image", "testing", "text", "torch", "video")
+_SUBMODULES = ("audio", "compat", "image", "testing", "text", "torch", "video")
 
 
 def __dir__() -> list[str]:
