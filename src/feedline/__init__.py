@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from feedline.plan._mesh import Mesh
     from feedline.sources._arrays import from_arrays
     from feedline.sources._arrow import read_arrow
+    from feedline.sources._audio import read_audio
     from feedline.sources._csv import read_csv
     from feedline.sources._hf import read_hf
     from feedline.sources._images import read_images
@@ -57,6 +58,7 @@ __all__ = [
     "mix",
     "pad_collate",
     "read_arrow",
+    "read_audio",
     "read_csv",
     "read_hf",
     "read_images",
@@ -88,6 +90,7 @@ _HOMES = {
     "mix": "dataset._combine",
     "pad_collate": "collation._pad",
     "read_arrow": "sources._arrow",
+    "read_audio": "sources._audio",
     "read_csv": "sources._csv",
     "read_hf": "sources._hf",
     "read_images": "sources._images",

@@ -86,7 +86,7 @@ def test_a_header_that_promises_too_much_takes_no_memory():
 def test_flipped_bytes_give_samples_or_a_sample_error_and_leak_no_descriptor(name):
     data, rng, before = FORMATS[name].write(), np.random.default_rng(0), len(os.listdir("/dev/fd"))
     window = fl.audio.Decode(8000, seconds=0.2)
-    for key in range(int(os.environ.get("FLIPS", 12))):
+    for key in range(12):
         damaged = np.frombuffer(data, np.uint8).copy()
         damaged[rng.integers(100 if key % 2 else len(data), size=3)] = rng.integers(256, size=3)
         try:
@@ -106,5 +106,5 @@ def test_bad_samples_are_named_and_replaced_without_a_change_of_shape(tmp_path):
     windows = fl.from_sequence(values).map(fl.audio.Decode(8000, seconds=0.5))
     with pytest.raises(fl.SampleError, match=r"(?s)sample 2 .*cut\.flac is truncated"):
         list(fl.Loader(windows, 4, workers=0))
-    with pytest.warns(UserWarning), fl.Loader(windows, 4, workers=2, on_error="replace") as loader:
+    with fl.Loader(windows, 4, workers=2, on_error="replace") as loader:
         assert [batch.shape for batch in loader] == [(4, 1, 4000)] * 3

@@ -73,16 +73,35 @@ def test_bad_audio_is_listed(check, tmp_path):
     assert summary == "checked 7 samples: 5 unreadable"
 
 
+def test_an_audio_folder_is_inspected_and_checked(check, feedline, tmp_path):
+    write(tmp_path / "sounds/cat/a.WAV", wav())
+    write(tmp_path / "sounds/dog/b.wav", wav()[:-1000])
+    shown = feedline("inspect", tmp_path / "sounds")
+    assert re.search(r"format +audio\n.*classes +2: cat, dog\n.*audio +str \(audio\)", shown, re.S)
+    assert re.search(r"audio +pcm_16, 16,000 Hz, 1 channel, 1.50 s\n.*audio +unreadable: .*b.wav is trunc", shown, re.S)
+    for name in ("sounds", "sounds/*/*"):
+        problem, summary = check(name, status=1)
+        assert "b.wav is truncated" in problem and summary == "checked 2 samples: 1 unreadable"
+
+
+def test_a_long_recording_is_checked_piece_by_piece(check, tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.cli._audio._PIECE", 5000)
+    flac = sound(tmp_path / "a.flac")
+    write_tar(tmp_path / "a.tar", {"0.flac": flac, "1.flac": flac[:30_000] + bytes(9) + flac[30_009:]})
+    problem, summary = check("a.tar", status=1)
+    assert problem.startswith("sample 1 ") and summary == "checked 2 samples: 1 unreadable"
+
+
 def test_a_wav_that_was_written_to_a_pipe_is_sound(check, tmp_path):
     data = wav()
     write_tar(tmp_path / "a.tar", {"a.wav": data[:4] + b"\xff" * 4 + data[8:40] + b"\xff" * 4 + data[44:]})
     assert check("a.tar") == ["checked 1 sample: none unreadable"]
 
 
-def test_without_pyav_audio_is_not_checked(check, tmp_path, monkeypatch):
-    write_tar(tmp_path / "a.tar", {"a.flac": b"junk"})
-    monkeypatch.setitem(sys.modules, "av", None)
-    assert re.match(r"not checked: audio in the field flac.*pip install av", check("a.tar")[0])
+def test_without_its_library_audio_is_not_checked(check, tmp_path, monkeypatch):
+    write_tar(tmp_path / "a.tar", {"a.flac": wav()})
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    assert re.match(r"not checked: audio in the field flac.*pip install soundfile", check("a.tar")[0])
 
 
 @pytest.mark.parametrize("field", ["file", "image"])
@@ -123,7 +142,9 @@ def test_nested_cells_are_checked(check, feedline, tmp_path):
     assert re.match(r"sample 2 .*not audio", audio)
     assert note == "not checked: the files in the field files.mask"
     assert summary == "checked 4 samples: 2 unreadable"
-    assert re.search(r"audio +dict \(audio\)", feedline("inspect", tmp_path / "a.parquet"))
+    assert re.search(
+        r"(?s)audio +dict \(audio\).*audio +pcm_16, 16,000 Hz", feedline("inspect", tmp_path / "a.parquet")
+    )
 
 
 def test_a_column_of_all_sorts_of_files_is_judged_file_by_file(check, tmp_path):

@@ -145,7 +145,7 @@ class FfmpegRecording(Recording):
         """With checks for the losses that FFmpeg passes over."""
         media = self._media
         if self.demuxer == "ogg":
-            check_pages(media, 0, media.size)
+            check_pages(media, 0, media.size, chained=True)
         elif self.demuxer == "matroska":  # one that was written to a pipe has sizes only on its inner elements
             parts = itertools.takewhile(lambda part: part.kind != SEGMENT, elements(media, 0, media.size))
             if (end := max((part.stop for part in parts), default=0)) > media.size:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from feedline.audio._recording import LEAD_SECONDS, NEAR_START_SECONDS, Samples, bad_audio
-from feedline.audio._sndfile import SndfileRecording
+from feedline.audio._sndfile import SMALL_BYTES, SndfileRecording
 from feedline.storage._media import Media
 
 MARK = b"OggS\0"
 
 _HEADER = struct.Struct("<5xBqIIIB")
 _LONGEST_PAGE = 27 + 255 + 255 * 255
-_LAST = 4  # the flag of a stream's last page
+_FIRST, _LAST = 2, 4  # the flags of a stream's first and last page
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _LONGEST_VORBIS_BLOCK = 8192
 _OPUS_RATE = 48_000  # in which its pages count
@@ -66,21 +66,26 @@ def is_one_stream(media: Media) -> bool:
             "is truncated: its Ogg stream has no last page",
             "replace the file, or if it is a recording that was never closed, copy it with `ffmpeg -i IN -c copy OUT`",
         )
+    # Files that were joined have different serial numbers as a rule, but a writer may give every file the same.
+    if media.size <= SMALL_BYTES and bytes(media.read(0, media.size)).count(MARK + bytes([_FIRST])) > 1:
+        return False
     second = _page_at(media, first.stop)
     is_known = bytes(media.read(28, 7)) in (b"\x01vorbis", b"OpusHea")
     return is_known and second is not None and first.serial == second.serial == last.serial
 
 
-def check_pages(media: Media, start: int, stop: int) -> None:
-    """Raises if a page between these bytes is damaged or missing."""
+def check_pages(media: Media, start: int, stop: int, *, chained: bool = False) -> None:
+    """Raises if a page between these bytes is damaged or missing. If `chained`, one stream may follow another."""
     media.expect(at := max(start - 2 * _LONGEST_PAGE, 0), stop + _LONGEST_PAGE - at)
     page = next(_pages_before(media, start + len(MARK)), None)
     numbers: dict[int, int] = {}
-    while page is not None and numbers.get(page.serial, page.number) == page.number:
+    while page is not None:
+        if page.flags & _FIRST and numbers and not chained:
+            raise bad_audio(media, "is several Ogg files with one serial number", "split it, or encode it again")
+        if not page.flags & _FIRST and numbers.get(page.serial, page.number) != page.number:
+            break
         numbers[page.serial] = page.number + 1
-        if page.flags & _LAST:
-            del numbers[page.serial]
-        if page.stop >= stop or (not numbers and media.read(page.stop, len(MARK)) != MARK):
+        if page.stop >= stop or (page.flags & _LAST and media.read(page.stop, len(MARK)) != MARK):
             return
         at, page = page.stop, _page_at(media, page.stop)
     raise bad_audio(media, f"is damaged: an Ogg page near byte {at:,} is missing or fails its checksum")
@@ -97,7 +102,7 @@ class OggRecording(SndfileRecording):
             position = max(self._file.tell() - _LONGEST_PAGE, 0) if first else 0
             self._skip(first, start)
             samples = self._take(start, stop)
-            check_pages(self._media, position, self._file.tell())
+            check_pages(self._media, position, self._media.size if stop == self.length else self._file.tell())
         return samples
 
     def _vorbis_start(self, start: int) -> int:

@@ -15,7 +15,7 @@ from feedline.storage._media import Media
 from feedline.storage._read import check_unchanged, local_error
 
 # Up to this size, one request or copy of the whole file costs less than reads of its parts.
-_SMALL_BYTES = 2**21
+SMALL_BYTES = 2**21
 _SKIP_SAMPLES = 2**18
 
 
@@ -76,7 +76,7 @@ def as_file(contents: File | bytes, media: Media, offset: int = 0, head: bytes =
             return io.FileIO(contents.url)
         except OSError as error:
             raise local_error(contents, error.errno or 0) from None
-    if media.size <= _SMALL_BYTES:
+    if media.size <= SMALL_BYTES:
         return in_memory(head, media.read(offset + len(head), media.size))
     return MediaView(media, offset, head)
 

@@ -1,65 +1,52 @@
-"""Decodes a sound file, to see that it is whole."""
+"""What the commands find out about a sound file."""
 
 import contextlib
 from typing import Any
 
+from feedline.audio._open import open_recording
+from feedline.audio._recording import Recording
+from feedline.cli._text import format_count
 from feedline.errors import ConfigError, SampleError, SourceError
-from feedline.video._container import bad_video, check_whole, naming_failures, open_container, packets_of, pyav
-from feedline.video._display import demuxer_of, video_streams
-from feedline.video._media import Media, as_video
+from feedline.storage._media import Media, contents_of
+from feedline.video._container import open_container
+from feedline.video._display import video_streams
 
-# As for videos, none of these follows a reference to another file.
-_DEMUXERS = "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,au,caf,asf,wv,amr,ac3,nistsphere,avi,flv,mpegts"
-# A writer that cannot seek back leaves a huge length in the header, and some count the header's own first 8 bytes.
-_UNKNOWN_LENGTH, _SLACK = 0x7FFF0000, 8
+_PIECE = 2**25  # samples of all channels: hours of sound would not fit in memory at once
 
 
 def is_only_audio(value: Any) -> bool:
     """MP4 and WebM files may hold sound alone."""
     with (
         contextlib.suppress(ConfigError, SampleError, SourceError, TypeError),
-        open_container(Media(as_video(value))) as container,
+        open_container(Media(contents_of(value, "video"))) as container,
     ):
         return bool(container.streams.audio) and not video_streams(container)
     return False
 
 
-def decode_audio(value: Any) -> bool:
-    """Raises `SampleError` for a bad file. It returns whether there was sound that this build of PyAV could judge."""
-    if value is None:
-        raise SampleError("the audio is missing (None); remove the sample")
-    media = Media(as_video(value), what="audio")
-    _check_length(media)
-    with naming_failures(media), open_container(media, _DEMUXERS, "audio") as container:
-        stream = next(iter(container.streams.audio), None)
-        if stream is None and not container.streams.video:
-            raise bad_video(media, "has no audio stream")
-        if stream is None or stream.codec_context is None:
-            return False
-        is_flac = demuxer_of(container) == "flac"
-        stream.codec_context.thread_count = 1
-        stream.codec_context.options = {"err_detect": "crccheck+explode"} if is_flac else {}
-        samples, failure = 0, None
-        for packet in packets_of(container, stream):
-            if failure is not None:
-                raise failure
-            try:
-                samples += sum(frame.samples for frame in stream.decode(packet))
-            except pyav().InvalidDataError as error:
-                failure = error  # forgiven in the last packet, where tags end up
-        samples += sum(frame.samples for frame in stream.decode(None))
-        if is_flac and samples < (stream.duration or 0):
-            raise bad_video(media, f"is truncated or damaged: it has {samples:,} of {stream.duration:,} samples")
-        if not samples and (failure or demuxer_of(container) != "wav"):
-            raise bad_video(media, "is damaged: none of its sound can be decoded")
-    return True
+def _open(value: Any) -> contextlib.closing[Recording]:
+    contents = contents_of(value, "audio")
+    return contextlib.closing(open_recording(contents, Media(contents, "audio")))
 
 
-def _check_length(media: Media) -> None:
-    head = bytes(media.read(0, 8))
-    if head[:4] not in (b"RIFF", b"FORM"):
-        check_whole(media)
-        return
-    stated = int.from_bytes(head[4:], "little" if head[:4] == b"RIFF" else "big")
-    if media.size < stated + 8 - _SLACK and stated < _UNKNOWN_LENGTH:
-        raise bad_video(media, f"is truncated: it has {media.size:,} of {stated + 8:,} bytes")
+def decode_audio(value: Any) -> None:
+    """Raises `SampleError` for a bad file, and `ConfigError` if the library for it is not installed."""
+    with _open(value) as recording:
+        length, step = recording.length, _PIECE // recording.channels
+        if length <= step:
+            recording.read_all()
+            return
+    for start in range(0, length, step):
+        with _open(value) as recording:
+            recording.read(start, min(start + step, length))
+
+
+def describe_audio(value: Any) -> str:
+    try:
+        with _open(value) as recording:
+            channels, seconds = format_count(recording.channels, "channel"), recording.length / recording.rate
+            return f"{recording.codec.lower()}, {recording.rate:,} Hz, {channels}, {seconds:.2f} s"
+    except (SampleError, TypeError) as error:
+        return f"unreadable: {error}"
+    except ConfigError as error:  # the rest of the report needs no decoder
+        return str(error)

@@ -1,7 +1,6 @@
 """Decodes the files in samples, and says which of them it could not judge."""
 
 import contextlib
-import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from feedline.cli._audio import decode_audio
 from feedline.cli._media_fields import MediaFields, bytes_of
 from feedline.cli._media_kinds import needs_a_plugin
-from feedline.errors import SampleError
+from feedline.errors import ConfigError, SampleError
 from feedline.image import Decode
 from feedline.image._cautions import LATER_FRAMES
 from feedline.storage._file import File
@@ -32,9 +31,12 @@ def decode_contents(media: MediaFields, samples: Sequence[Any]) -> list[str]:
             images.append(_image_at(item.value) if isinstance(item.value, str) else item.value)
         elif item.kind == "videos":
             _decode_video(item.value)
-        elif item.kind == "audio" and not importlib.util.find_spec("av"):
-            unchecked.append(f"audio in the field {field}, which needs PyAV; run `pip install av`")
-        elif item.value is not None and not (item.kind == "audio" and decode_audio(item.value)):
+        elif item.kind == "audio" and item.value is not None:
+            try:
+                decode_audio(item.value)
+            except ConfigError as error:
+                unchecked.append(f"audio in the field {field}. {error}")
+        elif item.value is not None:
             unchecked.append(_describe(item.value, field))
     return list(dict.fromkeys(unchecked + (_decode_images(images) if images else [])))
 

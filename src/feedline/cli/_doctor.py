@@ -21,7 +21,7 @@ from feedline.topology._machine import cpu_share, local_ranks
 from feedline.topology._slurm import outside_srun
 from feedline.workers._cpus import allowed_cpus, quotas
 
-_PACKAGES = "numpy pillow pyarrow fsspec s3fs gcsfs av tokenizers datasets torch jax paddlepaddle ray"
+_PACKAGES = "numpy pillow pyarrow fsspec s3fs gcsfs av soundfile soxr tokenizers datasets torch jax paddlepaddle ray"
 _LITTLE_SPACE = 10**9
 _DRIVER_SECONDS = 20
 

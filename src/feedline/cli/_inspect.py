@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.cli._audio import describe_audio
 from feedline.cli._dataset_sheet import draw_dataset
 from feedline.cli._media_fields import Item, MediaFields, bytes_of
 from feedline.cli._media_kinds import OTHER
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
             say(f"row {index} is unreadable: {row}")
             continue
         say(f"row {index}")
-        items = {item.field: item for item in reversed(list(media.of(row)))}
+        items = {item.field: item for item in reversed(list(media.files(row))) if item.kind != OTHER}
         _table(
             (name, _shown_media(value, items[name]) if name in items else _shown(value)) for name, value in row.items()
         )
@@ -106,6 +107,8 @@ def _shown_media(value: Any, first: Item) -> str:
     data = bytes_of(first.value)
     if first.kind == "videos":
         return _about_video(first.value)
+    if first.kind == "audio" and first.value is not None:
+        return describe_audio(first.value)
     return _shown(value) if data is None else f"{_about_image(data)}, {format_size(len(data))}"
 
 

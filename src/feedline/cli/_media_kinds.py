@@ -9,10 +9,6 @@ from feedline.workers.serialization._pillow_plugins import plugin_suffixes
 
 OTHER = "other"  # known to be something that no command decodes
 
-_AUDIO_SUFFIXES = {
-    ".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".m4b", ".aac", ".aif", ".aiff", ".au", ".caf",
-    ".mka", ".weba", ".wma", ".wv", ".w64", ".amr", ".ac3",
-}  # fmt: skip
 _BARE_VIDEO_SUFFIXES = {".nut", ".ivf", ".dv", ".vob", ".h264", ".264", ".h265", ".hevc", ".m2v", ".obu"}
 _HEIC = re.compile(rb"....ftyp(hei|hev|mif1|msf1)", re.S)
 _MAGIC = {
@@ -31,8 +27,6 @@ def suffix_of(name: str) -> str:
 
 def kind_by_name(name: str) -> str | None:
     suffix = suffix_of(name)
-    if suffix in _AUDIO_SUFFIXES:
-        return "audio"
     if suffix in _BARE_VIDEO_SUFFIXES:
         return "videos"
     return guess_media_kind(name) or ("images" if suffix in plugin_suffixes() else None)

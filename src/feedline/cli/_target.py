@@ -17,11 +17,11 @@ from feedline.errors import ConfigError, SampleError, SourceError
 from feedline.sources import _hf
 from feedline.sources._registry import BY_SUFFIX, FORMATS, format_of
 from feedline.storage._file import File, Missing
+from feedline.storage._media import Kind, ListedUrl, locate_media
 from feedline.storage._paths import check_options, in_full, is_folder, resolve
 from feedline.storage._urls import child, is_url, plain_path, redact
 from feedline.storage._walk import walk
 from feedline.storage._zip import Archives
-from feedline.video._media import ListedUrl, locate_video
 
 _FORMATS = FORMATS | {_hf.FORMAT.name: _hf.FORMAT}
 _OPTIONS = {option.name: option for found in _FORMATS.values() for option in found.options}
@@ -39,7 +39,7 @@ def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading")
     group.add_argument("--format", choices=list(_FORMATS), help="default: from the names of the files")
     group.add_argument("--storage-options", type=_json_object, metavar="JSON", help="options for fsspec")
-    group.add_argument("--path-field", metavar="NAME", help="the field of a manifest that names images or videos")
+    group.add_argument("--path-field", metavar="NAME", help="the field of a manifest that names each sample's file")
     group.add_argument("--root", metavar="DIR", help="where the relative paths of --path-field start")
     for name, option in _OPTIONS.items():
         group.add_argument(f"--{name}", type=option.parse, help=f"{', '.join(_formats_with(name))}: {option.help}")
@@ -56,7 +56,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def guess_media_kind(path: str) -> str | None:
-    """`"images"` or `"videos"`, if the suffix of a path or URL says so."""
+    """`"images"`, `"videos"` or `"audio"`, if the suffix of a path or URL says so."""
     found = format_of(path.partition("?")[0] if is_url(path) else path)
     return found.name if found and found.file_per_sample else None
 
@@ -169,21 +169,24 @@ class Target:
             return fl.read_images(self._folder, sidecars=sidecars, storage_options=self._options)
 
     def _loose_media(self) -> "fl.Dataset":
-        if self.format == "videos":
-            return fl.from_sequence([{"video": ListedUrl.of(file), "path": file.name} for file in self.files()])
+        if self.format != "images":
+            [field] = self.media
+            return fl.from_sequence([{field: ListedUrl.of(file), "path": file.name} for file in self.files()])
         rows = fl.from_sequence([{"image": file.url, "path": file.name} for file in self.files()])
         return rows.map(fl.ReadFile(storage_options=self._options), field="image")
 
     def _following_paths(self, manifest: "fl.Dataset") -> "fl.Dataset":
-        """Adds `"video"`, a whole path, or `"image"`, the bytes, as a training script would."""
+        """Adds `"video"` or `"audio"`, a whole path, or `"image"`, the bytes, as a training script would."""
         field, root = self._args.path_field, plain_path(self._args.root or ".")
         rows = first_samples(manifest)
         paths = [row[field] for row in rows if isinstance(row.get(field), str)]
         if rows and not paths:
             raise ConfigError(f"--path-field {field} is not a field of text; the fields are {', '.join(rows[0])}")
-        if "videos" in map(guess_media_kind, paths):
-            self.media = {"video": "videos"}
-            return manifest.map(functools.partial(_video_at, root, self._options), field=field, out="video")
+        kinds = set(map(guess_media_kind, paths))
+        if "videos" in kinds or kinds == {"audio"}:
+            kind: Kind = "video" if "videos" in kinds else "audio"
+            self.media = {kind: "videos" if kind == "video" else kind}
+            return manifest.map(functools.partial(_media_at, kind, root, self._options), field=field, out=kind)
         self.media = {"image": "images"}
         return manifest.map(fl.ReadFile(root, storage_options=self._options), field=field, out="image")
 
@@ -198,10 +201,10 @@ class Target:
         ]
 
 
-def _video_at(root: str, storage_options: dict[str, Any] | None, path: str) -> str:
+def _media_at(kind: Kind, root: str, storage_options: dict[str, Any] | None, path: str) -> str:
     path = path if is_url(path) or os.path.isabs(path) else child(root, path)
     path = in_full(path, Archives(storage_options or {}))
-    return ListedUrl.of(locate_video(path, storage_options)) if is_url(path) else path
+    return ListedUrl.of(locate_media(path, storage_options, kind)) if is_url(path) else path
 
 
 def _as_folder(given: str, options: dict[str, Any]) -> str | None:

@@ -2,12 +2,13 @@
 
 import os
 
-from feedline.sources import _arrow, _csv, _images, _jsonl, _parquet, _tar, _tokens, _videos
+from feedline.sources import _arrow, _audio, _csv, _images, _jsonl, _parquet, _tar, _tokens, _videos
 from feedline.sources._format import Format
 from feedline.storage._paths import COMPRESSED_SUFFIXES
 
 FORMATS: dict[str, Format] = {
-    module.FORMAT.name: module.FORMAT for module in (_images, _videos, _tar, _parquet, _arrow, _jsonl, _csv, _tokens)
+    module.FORMAT.name: module.FORMAT
+    for module in (_images, _videos, _audio, _tar, _parquet, _arrow, _jsonl, _csv, _tokens)
 }
 # A suffix that two formats claim, such as .gif, goes to the first.
 BY_SUFFIX = {suffix: found for found in reversed(FORMATS.values()) for suffix in found.suffixes}

@@ -1,0 +1,55 @@
+"""Folders of sound files."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from tests.audio.sounds import FORMATS
+from tests.servers import serve_http
+from tests.support import check
+
+FILES = {"cat/a.WAV": "wav", "cat/b.mp3": "mp3 cbr", "dog/deep/c.wav": "flac"}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name, format in FILES.items():
+        (path := tmp_path / "sounds" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(FORMATS[format].write())
+        path.with_suffix(".txt").write_text(f"{format}\n")
+    return tmp_path / "sounds"
+
+
+def test_folders_are_classes_and_a_sample_names_its_file(folder):
+    sounds = fl.read_audio(folder)
+    assert sounds.classes == ["cat", "dog"] and len(sounds) == 3
+    assert sounds[2] == {"audio": str(folder / "dog/deep/c.wav"), "label": 1, "path": "dog/deep/c.wav"}
+    assert fl.read_audio(folder, class_map={"dog": 0, "cat": 5})[0]["label"] == 5
+    check(sounds.repeat(2).shuffle().map(fl.audio.Decode(seconds=0.01), field="audio"))
+
+
+@pytest.mark.parametrize("place", ["local", "zip", "http"])
+def test_files_and_sidecars_are_read_wherever_they_lie(folder, place):
+    decode = fl.audio.Decode(seconds=0.5, crop="center")
+    with serve_http(folder.parent) as server:
+        root = {"local": folder, "http": f"{server.url}/sounds"}.get(place) or shutil.make_archive(
+            folder, "zip", folder
+        )
+        sounds = fl.read_audio(root, sidecars={"text": ".txt"}).map(decode, field="audio")
+        with fl.Loader(sounds, 3, workers=1) as loader:
+            [batch] = loader
+    assert batch["text"] == list(FILES.values())
+    assert np.array_equal(batch["audio"], [decode(folder / name) for name in FILES])
+
+
+@pytest.mark.parametrize("field", ["audio", "label", "path"])
+def test_a_sidecar_cannot_take_the_name_of_another_field(folder, field):
+    with pytest.raises(fl.ConfigError, match=f"'{field}' already"):
+        fl.read_audio(folder, sidecars={field: ".txt"})
+
+
+def test_a_sample_that_is_mapped_whole_is_told_to_name_the_field(folder):
+    with pytest.raises((fl.ConfigError, fl.SampleError), match="field="):
+        fl.read_audio(folder).map(fl.audio.Decode())[0]
