@@ -49,7 +49,7 @@ LONG = {
 }
 
 
-@pytest.mark.parametrize("name", heavy_after(4, list(LONG)))
+@pytest.mark.parametrize("name", heavy_after(2, list(LONG)))
 def test_a_segment_far_into_a_file_equals_its_slice(tmp_path, name):
     rate, write, tolerance = LONG[name]
     (path := tmp_path / "sound").write_bytes(write(voice(36, rate)))

@@ -1,8 +1,11 @@
 """Folders of sound files."""
 
+import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
@@ -53,3 +56,14 @@ def test_a_sidecar_cannot_take_the_name_of_another_field(folder, field):
 def test_a_sample_that_is_mapped_whole_is_told_to_name_the_field(folder):
     with pytest.raises((fl.ConfigError, fl.SampleError), match="field="):
         fl.read_audio(folder).map(fl.audio.Decode())[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"raw": True}, {"stream": True}])
+def test_an_audio_column_of_a_hugging_face_dataset_decodes(tmp_path, options):
+    pytest.importorskip("datasets")
+    data, decode = FORMATS["flac"].write(), fl.audio.Decode(8000)
+    notes = json.dumps({"info": {"features": {"audio": {"_type": "Audio", "sampling_rate": 16_000}}}})
+    table = pa.table({"audio": [{"bytes": data, "path": "elsewhere.flac"}] * 4}, metadata={"huggingface": notes})
+    pq.write_table(table, tmp_path / "train.parquet")
+    with fl.Loader(fl.read_hf(tmp_path, **options).map(decode, field="audio"), 2, workers=0) as loader:
+        assert np.array_equal(next(iter(loader))["audio"], [decode(data)] * 2)

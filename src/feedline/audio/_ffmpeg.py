@@ -43,14 +43,15 @@ _EDGE = 16  # the packets at each end of an MP4's track that are decoded to see 
 
 
 class FfmpegRecording(Recording):
+    _container: Any = None
+    _stream: Any = None
+
     def __init__(self, contents: File | bytes, media: Media) -> None:
         library("av")
         self._contents, self._media = contents, media
         head = bytes(media.read(0, 4096))
         if head[8:12] != b"WAVE" and (declared := declared_size(media, head)) > media.size:
             raise truncated(media, media.size, declared, "bytes")
-        self._container: Any = None
-        self._stream: Any = None
         self._open()
         self.demuxer, self.codec = demuxer_of(self._container), self._stream.codec_context.name.upper()
         # Such a file is decoded whole, and so leaves no index in the cache.

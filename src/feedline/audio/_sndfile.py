@@ -20,12 +20,12 @@ _SKIP_SAMPLES = 2**18
 
 
 @functools.cache
-def _sound_file_class() -> Any:
+def _without_seeks(sound_file: type) -> Any:
     def seekable(self: Any) -> bool:
         return False
 
     # After each read of a seekable file, soundfile seeks to where it already is, which upsets the lossy decoders.
-    return type("SoundFile", (library("soundfile").SoundFile,), {"seekable": seekable})
+    return type("SoundFile", (sound_file,), {"seekable": seekable})
 
 
 class MediaView:
@@ -91,10 +91,12 @@ class SndfileRecording(Recording):
     def __init__(self, contents: File | bytes, media: Media, file: Any) -> None:
         self._contents, self._media, self._file = contents, media, file
         self._sound: Any = None
+        soundfile = library("soundfile")
         try:
             # libsndfile closes a descriptor that it fails to open, whatever it is told.
-            self._sound = _sound_file_class()(os.dup(file.fileno()) if isinstance(file, io.FileIO) else file)
-        except library("soundfile").LibsndfileError as error:
+            source = os.dup(file.fileno()) if isinstance(file, io.FileIO) else file
+            self._sound = _without_seeks(soundfile.SoundFile)(source)
+        except soundfile.LibsndfileError as error:
             self.close()
             self._raise_read_failure()
             raise Refusal(error.error_string) from None

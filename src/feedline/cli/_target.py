@@ -17,7 +17,7 @@ from feedline.errors import ConfigError, SampleError, SourceError
 from feedline.sources import _hf
 from feedline.sources._registry import BY_SUFFIX, FORMATS, format_of
 from feedline.storage._file import File, Missing
-from feedline.storage._media import Kind, ListedUrl, locate_media
+from feedline.storage._media import ListedUrl, MediaKind, locate_media
 from feedline.storage._paths import check_options, in_full, is_folder, resolve
 from feedline.storage._urls import child, is_url, plain_path, redact
 from feedline.storage._walk import walk
@@ -184,7 +184,7 @@ class Target:
             raise ConfigError(f"--path-field {field} is not a field of text; the fields are {', '.join(rows[0])}")
         kinds = set(map(guess_media_kind, paths))
         if "videos" in kinds or kinds == {"audio"}:
-            kind: Kind = "video" if "videos" in kinds else "audio"
+            kind: MediaKind = "video" if "videos" in kinds else "audio"
             self.media = {kind: "videos" if kind == "video" else kind}
             return manifest.map(functools.partial(_media_at, kind, root, self._options), field=field, out=kind)
         self.media = {"image": "images"}
@@ -201,7 +201,7 @@ class Target:
         ]
 
 
-def _media_at(kind: Kind, root: str, storage_options: dict[str, Any] | None, path: str) -> str:
+def _media_at(kind: MediaKind, root: str, storage_options: dict[str, Any] | None, path: str) -> str:
     path = path if is_url(path) or os.path.isabs(path) else child(root, path)
     path = in_full(path, Archives(storage_options or {}))
     return ListedUrl.of(locate_media(path, storage_options, kind)) if is_url(path) else path

@@ -28,6 +28,10 @@ _KINDRED = {
         ".pcx", ".qoi", ".dds", ".pfm", ".pam", ".exr", ".hdr", ".psd", ".svg", ".dcm", ".dng", ".cr2", ".cr3", ".nef",
         ".arw", ".orf", ".raf", ".rw2",
     ),
+    "sound files": (
+        ".webm", ".mp4", ".mkv", ".3gp", ".3ga", ".pcm", ".raw", ".ape", ".tta", ".spx", ".gsm", ".shn", ".dsf", ".dts",
+        ".eac3", ".mpga", ".ra", ".voc", ".wv1", ".wv2",
+    ),
     "videos": (
         ".qt", ".3g2", ".f4v", ".vob", ".m2v", ".mpe", ".divx", ".xvid", ".rm", ".rmvb", ".ogm", ".dv", ".nut", ".ivf",
         ".h264", ".264", ".h265", ".265", ".hevc", ".obu", ".mjpeg", ".mjpg", ".m3u8", ".mpd",
