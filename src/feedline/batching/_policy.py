@@ -1,4 +1,4 @@
-"""The two kinds of batching policy."""
+"""Two kinds of batching policy. `_like_samples.py` has a third, whose steps are made of whole batches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
