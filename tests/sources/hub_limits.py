@@ -7,6 +7,7 @@ import shutil
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import feedline as fl
 from tests.servers import running
@@ -45,6 +46,20 @@ def tars_with_no_cache(server):
     return found + [data[index]["cls"] for index in range(1, 40, 2)]
 
 
+def downloaded_by_timm():
+    """The names in each of the two caches that a download might go to."""
+    from feedline.compat.timm import ReaderHfids
+
+    caches = {"given": Path(os.environ["HF_HOME"], "given"), "default": Path(os.environ["HF_HUB_CACHE"])}
+    ReaderHfids("ann/carded", root=str(caches["given"]), download=True, input_key="n", target_key="n")
+    return {kind: sorted(p.name for p in cache.glob("*--carded/snapshots/*/*")) for kind, cache in caches.items()}
+
+
+def with_datasets_offline(server, work):
+    with mock.patch.dict(os.environ, HF_DATASETS_OFFLINE="1"):
+        return observed(server, lambda: numbers(work()))
+
+
 def online(server):
     import huggingface_hub
 
@@ -57,6 +72,12 @@ def online(server):
         "pattern": observed(server, lambda: fl.read_parquet(f"{folder}/train-*.parquet", stream=True) is not None),
         "limited braces": observed(server, lambda: len(fl.read_parquet(shards)), {1: LIMIT}),
         "limited read_hf": observed(server, lambda: numbers(fl.read_hf("ann/small")), {0: LIMIT}),
+    }
+    cases["timm"] = observed(server, downloaded_by_timm)
+    url, options = "hf://datasets/ann/unfetched/train-*.jsonl", {"token": server.token}  # these get a new client
+    cases["datasets offline"] = {
+        "name": with_datasets_offline(server, lambda: fl.read_hf("ann/unfetched")),
+        "url": with_datasets_offline(server, lambda: fl.read_jsonl(url, storage_options=options)),
     }
     server.large = 10_000
     cases["tars"] = observed(server, lambda: tars_with_no_cache(server)) | {"token": server.cdn_got_token}

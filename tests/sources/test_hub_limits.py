@@ -28,7 +28,9 @@ def run(tmp_path_factory):
         folder / "ann/shards/main", {f"data/train-{n:05}-of-00200.parquet": parquet([{"n": n}]) for n in range(200)}
     )
     lay_out(folder / "ann/small/main", {"README.md": CARD, **pair, **lines("other")})
-    lay_out(folder / "ann/part/main", pair)
+    lay_out(folder / "ann/carded/main", {"README.md": CARD, **pair})
+    for name in ("part", "unfetched"):
+        lay_out(folder / f"ann/{name}/main", pair)
     for name in ("loose", "listed"):
         lay_out(folder / f"ann/{name}/main", lines("train-a", "train-b", "test"))
     write_tar(lay_out(folder / "ann/private-tars/main", {"README.md": ""}) / "train.tar", numbered(40, size=70_000))
@@ -80,6 +82,18 @@ def test_a_limit_on_any_one_request_changes_nothing(run, tmp_path):
     cases = run("each_request_limited", tmp_path)
     assert len(cases) > 5
     assert [case["result"] for case in cases] == [[0, 1]] * len(cases)
+
+
+def test_a_download_into_a_given_folder_keeps_the_card_with_the_files(online):
+    files = ["README.md", "train-00000-of-00002.jsonl", "train-00001-of-00002.jsonl"]
+    assert online["timm"]["result"] == {"given": files, "default": []}
+
+
+def test_hf_datasets_offline_holds_for_a_datasets_name_and_not_for_a_url(online):
+    by_name, by_url = online["datasets offline"]["name"], online["datasets offline"]["url"]
+    assert "has no copy of 'ann/unfetched'" in by_name["result"]
+    assert not by_name["asked"]
+    assert by_url["result"] == [0, 1]
 
 
 def test_a_downloaded_dataset_is_read_offline(online, offline):

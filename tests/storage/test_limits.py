@@ -105,6 +105,20 @@ def test_a_web_address_on_the_hub_is_resolved_once_for_each_signature(tmp_path, 
     assert not hub.cdn_got_token
 
 
+def test_a_file_that_is_opened_again_is_not_read_from_the_address_of_its_old_version(tmp_path):
+    class HandsOver(servers._Handler):
+        def do_GET(self):
+            self._answer(302, {"Location": f"{cdn.url}/{self.server.version}.tar"})
+
+        do_HEAD = do_GET
+
+    with serve_http(tmp_path) as hub, serve_http(tmp_path) as cdn:
+        hub.RequestHandlerClass = HandsOver
+        for hub.version in (1, 2):
+            path = write_tar(tmp_path / f"{hub.version}.tar", numbered(2 + hub.version, size=70_000))
+            assert rows(indexed_elsewhere(f"{hub.url}/resolve/main/a.tar")) == rows(fl.read_tar(path))
+
+
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     """Its one object is `s3://bucket/a.tar`. Only the test's own files give credentials."""
@@ -120,8 +134,14 @@ def bucket(tmp_path, monkeypatch):
 
 
 GIVE_KEYS = """
-import os, sys
+import os, sys, time
 folder = os.path.dirname(__file__)
+if os.path.exists(f"{folder}/stall"):
+    os.rename(f"{folder}/stall", f"{folder}/stalling")
+    deadline = time.monotonic() + 30
+    while os.path.exists(f"{folder}/stalling") and time.monotonic() < deadline:
+        time.sleep(0.02)
+    open(f"{folder}/answered", "w").close()
 if failures := [name for name in os.listdir(folder) if name.startswith("fail")]:
     os.remove(f"{folder}/{failures[0]}")
     sys.exit("the identity service is down")
@@ -149,6 +169,16 @@ def test_a_failed_renewal_of_credentials_is_tried_again(bucket, tmp_path):
     give_keys(tmp_path, "third-key", 0)
     assert data[1] == bucket.expected[1]
     assert "Credential=third-key/" in bucket.heard[-1][2]["Authorization"]
+
+
+def test_a_renewal_of_credentials_that_stalls_is_given_up_and_tried_again(bucket, tmp_path, monkeypatch):
+    give_keys(tmp_path, "first-key", 0)
+    data = indexed_elsewhere("s3://bucket/a.tar", storage_options={"endpoint_url": bucket.url})
+    monkeypatch.setenv("FEEDLINE_READ_TIMEOUT", "1")
+    (tmp_path / "stall").touch()
+    assert data[0] == bucket.expected[0]
+    assert not (tmp_path / "answered").exists()
+    (tmp_path / "stalling").unlink()
 
 
 def test_credentials_that_were_absent_at_first_are_looked_for_again(bucket, monkeypatch):
