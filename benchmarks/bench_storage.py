@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import io
-import itertools
 import math
 import os
 import shutil
@@ -20,6 +19,7 @@ import feedline as fl
 from benchmarks.harness import CORES, Options, compare, memory_mb, throughput
 from benchmarks.photos import photo_folder, photo_paths
 from benchmarks.slow_server import serving, totals
+from benchmarks.turns import compare_in_turns, count_in_turns
 
 BATCH = 64
 OBJECTS = 4096
@@ -46,42 +46,16 @@ def run(options: Options) -> None:
         },
         unit="objects/s",
     )
-    compare(
-        "The image job behind a server that adds 50 ms",
-        options,
-        {
-            "remote, first pass (every image fetched)": (image_job, {"place": "remote"}),
-            "local": (image_job, {"place": "local"}),
-        },
-        unit="images/s",
-    )
-    compare(
-        "The image job behind that server, with a core to spare for fetching",
-        options,
-        {
-            "remote, first pass": (image_job, {"place": "remote", "workers": max(CORES - 1, 1)}),
-            "local": (image_job, {"place": "local", "workers": max(CORES - 1, 1)}),
-        },
-        unit="images/s",
-    )
-    compare(
-        "The image job on tar shards behind that server",
-        options,
-        {
-            "remote, first pass (indexed elsewhere)": (image_job, {"place": "remote", "tars": True}),
-            "local": (image_job, {"place": "local", "tars": True}),
-        },
-        unit="images/s",
-    )
-    compare(
-        "The image job on a later pass, behind that server",
-        options,
-        {
-            "remote, from the cache": (image_job, {"place": "cached"}),
-            "local": (image_job, {"place": "local", "count": 2048}),
-        },
-        unit="images/s",
-    )
+    spare = max(CORES - 1, 1)
+    for title, place, settings in [
+        ("from a folder, first pass", "http", {}),
+        ("from a folder in S3, first pass", "s3", {}),
+        ("from a folder, first pass, with a core to spare for fetching", "http", {"workers": spare}),
+        ("from tars that were indexed elsewhere, first pass", "http", {"tars": True}),
+        ("from a folder, later pass", "cached", {"count": 2048}),
+    ]:
+        sides = {name: (image_job, settings | {"place": at}) for name, at in (("remote", place), ("local", "local"))}
+        compare_in_turns(f"The image job behind a server that adds 50 ms: {title}", options, sides, "images/s")
     compare(
         "Bytes that all ranks fetch in a pass over bytes stored: 64 lanes, separate caches, shared indexes",
         once,
@@ -190,38 +164,36 @@ def s3_obstore(options: Options) -> dict[str, float]:
 
 
 def image_job(
-    options: Options, place: str, count: int | None = None, tars: bool = False, workers: int | None = None
+    options: Options, place: str, counter: str, count: int | None = None, tars: bool = False, workers: int | None = None
 ) -> dict[str, float]:
-    """`cpu_us` includes the server's share, `server_us`, which runs on the same cores."""
+    """The server runs on the same cores, and its CPU time counts against the remote side."""
     # Enough files that the first pass outlasts the measurement.
-    count = 2048 if place == "cached" else count or 1024 * math.ceil(CORES * (options.seconds + 2))
-    folder, read, field = photo_folder(options, count), fl.read_images, "image"
+    count = count or 1024 * math.ceil(CORES * (options.rounds * options.seconds + 2))
+    folder, read, field = Path(photo_folder(options, count)), fl.read_images, "image"
     if tars:
         paths = photo_paths(options)
         name = Path(options.images or "generated").name
         folder = shards(options, name, count // 256, 256, lambda number: paths[number % len(paths)].read_bytes())
         read, field = fl.read_tar, "jpg"
     decode = fl.image.Decode(224, crop="random_resized", flip=True, seek_index=False)
-    with serving(str(folder), 0.05) as url:
+    with serving(str(folder.parent), 0.05) as url:
         with empty_folder(options):  # not the loader's cache, or indexing a shard would have fetched it already
-            start = time.perf_counter()
-            data = read(folder if place == "local" else url).shuffle().map(decode, field=field)
-            opened = time.perf_counter() - start
+            if place == "s3":
+                data = read(f"s3://{folder.name}", storage_options={"key": "a", "secret": "b", "endpoint_url": url})
+            else:
+                data = read(folder if place == "local" else f"{url}/{folder.name}")
+        data = data.shuffle().map(decode, field=field)
         with empty_folder(options), fl.Loader(data, BATCH, workers=workers) as loader:
             if place == "cached":
                 sum(1 for _ in loader)
-            before, seen = totals(url), 0
 
             def counts() -> Iterator[int]:
-                nonlocal seen
-                for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
-                    seen += len(batch[field])
-                    yield len(batch[field])
+                while True:
+                    yield from (len(batch[field]) for batch in loader)
+                    if place in ("http", "s3"):
+                        raise SystemExit("the first pass ended during the measurement; the folder needs more files")
 
-            figures = throughput(counts(), options.seconds)
-        if place == "remote" and seen > count:
-            raise SystemExit("the first pass ended during the measurement; the folder needs more files")
-        return {**figures, "server_us": (totals(url)[1] - before[1]) / seen * 1e6, "open_s": opened}
+            return count_in_turns(counts(), counter, warm_up=1)
 
 
 def fetched(options: Options) -> dict[str, float]:

@@ -6,6 +6,7 @@ its folders, and checks no signature.
 """
 
 import asyncio
+import collections
 import contextlib
 import os
 import re
@@ -16,6 +17,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import parse_qsl, quote, unquote
 
 _INVENTED = re.compile(r"^/invented/\d+")
@@ -39,8 +41,11 @@ def totals(url: str) -> tuple[float, float]:
     return float(sent), float(cpu)
 
 
-class _Connection(asyncio.Protocol):
+class _Connection(asyncio.BufferedProtocol):
     sent = 0
+    buffer = memoryview(bytearray(1 << 16))
+    # All requests wait equally long, so they fall due in the order of arrival, and one timer serves them all.
+    waiting: ClassVar[collections.deque[tuple[float, "_Connection", bytes]]] = collections.deque()
 
     def __init__(self, folder: str, delay: float) -> None:
         self.folder, self.delay, self.request = folder, delay, b""
@@ -52,11 +57,26 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self.socket.close()
 
-    def data_received(self, data: bytes) -> None:
-        self.request += data
+    def get_buffer(self, hint: int) -> memoryview:
+        return self.buffer
+
+    def buffer_updated(self, size: int) -> None:
+        self.request += self.buffer[:size]
         if self.request.endswith(b"\r\n\r\n"):
-            asyncio.get_running_loop().call_later(self.delay, self.answer, self.request)
+            self.waiting.append((time.monotonic() + self.delay, self, self.request))
             self.request = b""
+            if len(self.waiting) == 1:
+                asyncio.get_running_loop().call_later(self.delay, self.answer_due)
+
+    @classmethod
+    def answer_due(cls) -> None:
+        try:
+            while cls.waiting and cls.waiting[0][0] <= time.monotonic():
+                _, connection, request = cls.waiting.popleft()
+                connection.answer(request)
+        finally:
+            if cls.waiting:
+                asyncio.get_running_loop().call_at(cls.waiting[0][0], cls.answer_due)
 
     def answer(self, request: bytes) -> None:
         path, _, query = request.split(b" ", 2)[1].decode().partition("?")
@@ -75,8 +95,11 @@ class _Connection(asyncio.Protocol):
             names = [entry.name + "/" * entry.is_dir() for entry in os.scandir(self.folder + path)]
             self.page("\n".join(f'<a href="{quote(name)}"></a>' for name in names))
         else:
-            with open(self.folder + _INVENTED.sub("/any", path), "rb", buffering=0) as file:
-                self.file(file.fileno(), _RANGE.search(request))
+            fd = os.open(self.folder + _INVENTED.sub("/any", path), os.O_RDONLY)
+            try:
+                self.file(fd, _RANGE.search(request))
+            finally:
+                os.close(fd)
 
     def bucket(self, folder: str, prefix: str) -> None:
         sizes = {str(p.relative_to(folder)): p.stat().st_size for p in Path(folder).rglob("*") if p.is_file()}
