@@ -11,6 +11,7 @@ import types
 import pytest
 
 from tests.servers import serve_http
+from tests.tars import numbered, write_tar
 
 RANK = """
 import json, sys, warnings, feedline as fl
@@ -22,9 +23,14 @@ files.list_folder = lambda path: (listed.append(path), list_folder(path))[1]
 fl.read_images
 print(flush=True)
 for line in sys.stdin:
-    root, cached = json.loads(line)
+    root, cached, shards = json.loads(line)
     listed.clear()
+    _claims._say_waiting.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
+        if shards:
+            count = len(fl.read_tar(root))
+            print(json.dumps([count, [str(warning.message) for warning in caught]]), flush=True)
+            continue
         data = fl.read_images(root)
         count = sum(path.startswith(root.encode()) for path in listed)
         data = data.cache(cache_key="rows", backend="thread") if cached else data
@@ -42,8 +48,8 @@ class Rank(subprocess.Popen):
         super().__init__([sys.executable, "-c", RANK], text=True, env=environment, **pipes)
         self.stdout.readline()
 
-    def ask(self, root, cached=False):
-        print(json.dumps([str(root), cached]), file=self.stdin, flush=True)
+    def ask(self, root, cached=False, shards=False):
+        print(json.dumps([str(root), cached, shards]), file=self.stdin, flush=True)
 
     def answer(self):
         return tuple(json.loads(self.stdout.readline() or pytest.fail(self.stderr.read())))
@@ -121,21 +127,40 @@ def test_a_file_rewritten_since_the_listing_gives_its_new_bytes(ranks, root, tex
     assert ["has another size" in message for message in warned] == [True] * (text == "longer")
 
 
+def open_together(ranks, server, url, **how):
+    """The second rank opens the folder while the first is still asking for sizes."""
+    server.requests.clear()
+    reached, opened = threading.Event(), threading.Event()
+    server.gate = types.SimpleNamespace(wait=lambda: (reached.set(), opened.wait(60)))
+    ranks[0].ask(url, **how)
+    assert reached.wait(60)
+    ranks[1].ask(url, **how)
+    while "feedline: waiting for process" not in (ranks[1].stderr.readline() or pytest.fail("it has ended")):
+        pass
+    opened.set()
+    return [rank.answer() for rank in ranks]
+
+
 def test_a_remote_listing_serves_the_ranks_that_wait_for_it_and_no_later_one(ranks, root):
     with serve_http(root) as server:
         ranks[0].open(server.url)
         (root / "dog/c.jpg").write_text("ten")
         expected = ROWS | {"dog/c.jpg": "ten"}
         assert ranks[1].open(server.url)[1] == expected
-        server.requests.clear()
-        reached, opened = threading.Event(), threading.Event()
-        server.gate = types.SimpleNamespace(wait=lambda: (reached.set(), opened.wait(60)))
-        ranks[0].ask(server.url)
-        assert reached.wait(60)
-        ranks[1].ask(server.url)
-        while "feedline: waiting for process" not in (ranks[1].stderr.readline() or pytest.fail("it has ended")):
-            pass
-        opened.set()
-        assert [rank.answer()[1] for rank in ranks] == [expected] * 2
+        assert [answer[1] for answer in open_together(ranks, server, server.url)] == [expected] * 2
         asking_for_sizes = [request for request in server.requests if request.stop < len("one")]
         assert len(asking_for_sizes) == len(ROWS)
+
+
+@pytest.mark.parametrize("pattern", ["", "*.tar"])
+def test_a_remote_folder_of_shards_is_listed_once_for_the_ranks_that_open_it_together(ranks, tmp_path, pattern):
+    for number, name in enumerate(["a.tar", "b.tar", "c.tar.part"]):
+        write_tar(tmp_path / name, numbered(2, first=2 * number))
+    with serve_http(tmp_path) as server:
+        first, second = open_together(ranks, server, f"{server.url}/{pattern}", shards=True)
+        assert first == second
+        assert (first[0], "c.tar.part" in "".join(first[1])) == (4, not pattern)
+        assert sum(request.stop == 1 for request in server.requests) == 2
+        (tmp_path / "c.tar.part").rename(tmp_path / "c.tar")
+        ranks[1].ask(f"{server.url}/{pattern}", shards=True)
+        assert ranks[1].answer() == (6, [])

@@ -29,14 +29,14 @@ class Chooser:
     """Takes the names with one of `endings`, and counts others that look like data: `kindred` suffixes among them."""
 
     def __init__(self, endings: tuple[str, ...], kindred: Sequence[str] = ()) -> None:
-        self._endings = endings
+        self.endings = endings
         self._kindred = (".zip", *kindred, *(alias for ending in endings for alias in _ALIASES.get(ending, ())))
         self._within = re.compile(f"({'|'.join(map(re.escape, endings))})[._-]")
         self.left_out: list[str] = []
         self.broken_links: list[str] = []
 
     def takes(self, name: str) -> bool:
-        return not self._endings or name.lower().endswith(self._endings)
+        return not self.endings or name.lower().endswith(self.endings)
 
     def __call__(self, name: str) -> bool:
         if self.takes(name):

@@ -279,9 +279,11 @@ def _match_walked(
     root: str, pattern: list[str], chooser: Chooser, options: Mapping[str, Any], depth: int | None
 ) -> list[File]:
     files = []
-    for folder in walk(
-        root, options, lambda name: fnmatch.fnmatchcase(name, pattern[-1]) or chooser.takes(name), depth
-    ):
+
+    def is_wanted(name: str) -> bool:
+        return fnmatch.fnmatchcase(name, pattern[-1]) or chooser.takes(name)
+
+    for folder in walk(root, options, is_wanted, depth, shared_as=(chooser.endings, pattern[-1])):
         above = folder.path.split("/")[:-1]
         inside = any(_matches(above[:count], pattern) for count in range(1, len(above) + 1))
         for file in folder.files(root, options):
@@ -300,7 +302,7 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
 
 def _list_files(root: str, chooser: Chooser, options: Mapping[str, Any]) -> list[File]:
     files = []
-    for folder in walk(root, options, chooser):
+    for folder in walk(root, options, chooser, shared_as=(chooser.endings,)):
         files += folder.files(root, options)
         chooser.broken_links += folder.broken_links
     return files

@@ -13,12 +13,16 @@ from feedline._native import files as native
 from feedline._ordered_map import ordered_map
 from feedline.errors import SourceError
 from feedline.plan._types import Ids
+from feedline.storage._cache import Key
 from feedline.storage._file import File, Missing, local_stamp, stamp_of
+from feedline.storage._offers import take_or_offer
 from feedline.storage._read import local_error
 from feedline.storage._urls import child, is_junk, is_url, redact
 from feedline.storage._zip import Archive, Archives, Inside
 
 MANY_NAMES = 512  # from here on, a stream asks for a remote file's size only when it opens the file
+# Another file system may be one process's own, and on the Hub a reader needs the commit that its own listing notes.
+_SHARED_SCHEMES = ("http://", "https://", "s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")
 _THREADS = 8
 _FINE_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.02, 2.0
 _sizes_optional = contextvars.ContextVar("sizes_optional", default=False)
@@ -56,15 +60,21 @@ class Folder(NamedTuple):
 
 
 def walk(
-    root: str, options: Mapping[str, Any], wanted: Callable[[str], bool], depth: int | None = None
+    root: str,
+    options: Mapping[str, Any],
+    wanted: Callable[[str], bool],
+    depth: int | None = None,
+    *,
+    shared_as: Key | None = None,
 ) -> Iterator[Folder]:
     """Folders in the order of their paths within each top-level folder, as torchvision's `ImageFolder` has them.
 
-    `wanted` is asked about base names. A remote walk yields no folders that hold no wanted file.
+    `wanted` is asked about base names. A remote walk yields no folders that hold no wanted file. Ranks that
+    walk a server's folder at the same time do it once between them if they give one `shared_as`, which names `wanted`.
     """
     if inside := Archives(options).find(root):
         return walk_archive(root, inside, wanted, depth)
-    return _walk_remote(root, options, wanted, depth) if is_url(root) else _walk_local(root, wanted, depth)
+    return _walk_remote(root, options, wanted, depth, shared_as) if is_url(root) else _walk_local(root, wanted, depth)
 
 
 def walk_archive(
@@ -91,13 +101,21 @@ def _order(path: str) -> tuple[str, str]:
 
 
 def _walk_remote(
-    root: str, options: Mapping[str, Any], wanted: Callable[[str], bool], depth: int | None
+    root: str, options: Mapping[str, Any], wanted: Callable[[str], bool], depth: int | None, shared_as: Key | None
 ) -> Iterator[Folder]:
     from feedline.storage import _remote
 
     _remote.connect(root, options)
     too_many = MANY_NAMES if _sizes_optional.get() else None
-    found = _remote.run(_remote.walk(root, options, lambda path: wanted(path.rpartition("/")[2]), depth, too_many))
+
+    def list_files(wanted: Callable[[str], bool]) -> Mapping[str, Sequence[int]]:
+        return _remote.run(_remote.walk(root, options, lambda path: wanted(path.rpartition("/")[2]), depth, too_many))
+
+    if shared_as is not None and root.startswith(_SHARED_SCHEMES):
+        key = (File(root, "", 0, 0, options).identity, shared_as, depth, too_many)
+        found = _list_once(key, list_files, wanted)
+    else:
+        found = list_files(wanted)
     folders: dict[str, list[str]] = {}
     for path in found:
         folder, slash, name = path.rpartition("/")
@@ -106,6 +124,26 @@ def _walk_remote(
         names = sorted(folders[folder], key=os.fsencode)
         table = np.array([found[folder + name] for name in names], np.int64)
         yield Folder(folder, names, table[:, 0], table[:, 1], bool(table[:, 2].all()))
+
+
+def _list_once(
+    key: Key,
+    list_files: Callable[[Callable[[str], bool]], Mapping[str, Sequence[int]]],
+    wanted: Callable[[str], bool],
+) -> Mapping[str, Sequence[int]]:
+    """In each rank, `wanted` hears of all the names that it refuses, since it may warn of them."""
+    refused: list[str] = []
+
+    def ask(name: str) -> bool:
+        if not (is_wanted := wanted(name)):
+            refused.append(name)
+        return is_wanted
+
+    offer = take_or_offer(key, lambda: {"files": list_files(ask), "refused": refused})
+    for name in () if refused else offer["refused"]:
+        wanted(name)
+    files: Mapping[str, Sequence[int]] = offer["files"]
+    return files
 
 
 def _walk_local(root: str, wanted: Callable[[str], bool], depth: int | None) -> Iterator[Folder]:
