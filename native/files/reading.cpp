@@ -3,11 +3,14 @@
 #include <nanobind/stl/tuple.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <memory>
 #include <numeric>
 #include <optional>
+#include <string_view>
 #include <tuple>
 
 #include "bindings.h"
@@ -151,6 +154,20 @@ nb::list read_sealed(const Paths& paths, const std::vector<int64_t>& sizes) {
   return result;
 }
 
+bool publish_sealed(int fd, const nb::bytes& data, const nb::bytes& path, const nb::bytes& target) {
+  const auto names = c_strings({path, target});
+  const std::span<const char> contents(data.c_str(), data.size());
+  nb::gil_scoped_release released;
+  uint64_t seal = checksum(contents, 0);
+  // In one call, so that the system allots the file's pages together.
+  const iovec parts[] = {{const_cast<char*>(contents.data()), contents.size()}, {&seal, sizeof seal}};
+  if (::writev(fd, parts, 2) != static_cast<ssize_t>(contents.size() + sizeof seal)) return false;
+  if (::rename(names[0], names[1]) == 0) return true;
+  const std::string_view entry = names[1];
+  ::mkdir(std::string(entry.substr(0, entry.rfind('/'))).c_str(), 0777);
+  return ::rename(names[0], names[1]) == 0;
+}
+
 uint64_t checksum_of(const nb::bytes& data, uint64_t seed) { return checksum({data.c_str(), data.size()}, seed); }
 
 // Chains the checksums of `step` bytes from each start, up to `size`.
@@ -204,6 +221,7 @@ void bind_reading(nb::module_& module) {
              nb::arg("stamps") = nb::none());
   module.def("have_versions", &have_versions);
   module.def("read_sealed", &read_sealed);
+  module.def("publish_sealed", &publish_sealed);
   module.def("checksum", &checksum_of);
   module.def("checksum_file", &checksum_file);
   module.def("map_file", &map_file);

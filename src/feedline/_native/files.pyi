@@ -31,6 +31,9 @@ def have_versions(files: Sequence[tuple[bytes, int, int]], /) -> bool:
 def read_sealed(paths: Sequence[bytes], sizes: Sequence[int], /) -> list[bytes | None]:
     """The contents of files that end with their `checksum`, which are marked as used; `None` if missing or damaged."""
 
+def publish_sealed(fd: int, data: bytes, path: bytes, target: bytes, /) -> bool:
+    """Writes what `read_sealed` reads to `fd`, an empty file at `path`, and renames it. Returns whether all worked."""
+
 def checksum(data: bytes, seed: int, /) -> int: ...
 def checksum_file(fd: int, starts: Sequence[int], step: int, size: int, seed: int, /) -> int:
     """Chains `checksum` over `step` bytes from each start, up to `size`."""

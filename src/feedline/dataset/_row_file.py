@@ -32,7 +32,7 @@ class ScratchFile:
     """
 
     def __init__(self, store: Store) -> None:
-        draft = _draft(store, f"{secrets.token_hex(16)}.{KIND}")
+        draft = store.draft(f"{secrets.token_hex(16)}.{KIND}")
         draft.give_up_claim()  # which nobody could be waiting for
         self.path = str(draft.path)
         self.write, self.tell, self.fileno = draft.write, draft.tell, draft.fileno
@@ -40,12 +40,6 @@ class ScratchFile:
 
     def publish(self, *, durable: bool = False) -> None:
         """Lets it stand in for a `Draft`."""
-
-
-def _draft(store: Store, name: str) -> Draft:
-    draft = store.draft(name)
-    assert draft is not None
-    return draft
 
 
 class RowFile:
@@ -74,7 +68,7 @@ class RowFile:
                     self.path = path
                     return found
             self.path = self._store.path(self._name)
-            with _draft(self._store, self._name) as draft:
+            with self._store.draft(self._name) as draft:
                 if (found := _entry.read(self.path)) is not None:
                     return found
                 write(draft)

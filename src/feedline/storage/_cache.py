@@ -12,7 +12,7 @@ from feedline.errors import SourceError
 from feedline.storage import _entry
 from feedline.storage._file import File, local_stamp, stamp_of
 from feedline.storage._refetching import count_made
-from feedline.storage._store import Draft, NoRoom, Store, local_store, shared_store
+from feedline.storage._store import NoRoom, Store, local_store, shared_store
 from feedline.storage._urls import is_url
 from feedline.storage._versions import check_descriptor, check_path, checksum_of, this_host
 
@@ -77,7 +77,7 @@ def _make(
 
     for store, name in places:
         try:
-            with _draft(store, name) as draft:
+            with store.draft(name) as draft:
                 if (found := _entry.read(store.path(name))) is None or not accepts(found):
                     _entry.write(draft, from_the_start(), check)
                     found = _entry.read(store.path(name), checked=False)
@@ -139,13 +139,13 @@ def file_entry(kind: str, key: Key, write: Callable[[BinaryIO], None], *, size: 
             return path
     path = store.path(name)
     store.check_fits(size or 0)
-    with _draft(store, name) as draft:
+    with store.draft(name) as draft:
         if not _use(path, size):
             write(cast(BinaryIO, draft))
             if not _seal(draft.fileno()):
                 _unsealed.add(path)
             draft.publish(durable=True)
-            count_made(name, draft.tell())
+            count_made(store, name, draft.tell())
     return path
 
 
@@ -161,12 +161,6 @@ def warn_uncached(error: NoRoom) -> None:
 @functools.cache
 def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-def _draft(store: Store, name: str) -> Draft:
-    draft = store.draft(name)
-    assert draft is not None
-    return draft
 
 
 def _use(path: str, size: int | None) -> bool:

@@ -1,7 +1,7 @@
 """The files in which cache entries are written, before they get their names.
 
 Each belongs to one writer, which makes it under a name that nobody else uses. That alone keeps entries whole: it holds
-whatever the file system's locks do. Pieces of remote files are the exception; see `Store.draft`.
+whatever the file system's locks do. Pieces of remote files are the exception; see `_sealed.py`.
 """
 
 import contextlib

@@ -6,22 +6,21 @@ read ahead reach the workers.
 
 import asyncio
 import collections
-import concurrent.futures
 import os
+import threading
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
 from feedline._native import files as native
 from feedline.plan._types import Ids
-from feedline.storage import _remote
+from feedline.storage import _remote, _sealed
 from feedline.storage._cache import entry_name, warn_uncached
+from feedline.storage._claims import Claim
 from feedline.storage._file import File
 from feedline.storage._refetching import count_made
-from feedline.storage._store import Draft, NoRoom, Store, local_store
+from feedline.storage._store import NoRoom, Store, local_store
 
-_SEAL_BYTES = 8
 # Neighbouring pieces share a request, up to these limits.
 _MAX_GAP = 4096
 _MAX_REQUEST_BYTES = 8 << 20
@@ -41,7 +40,27 @@ class Piece:
         self.name = entry_name("piece1", (file, start, stop))
 
 
-_Request: TypeAlias = "concurrent.futures.Future[dict[str, bytes]]"
+class _Request:
+    """Neighbouring pieces on their way. A `Future` would do, at several times the cost to make and to settle."""
+
+    __slots__ = ("_pending", "failure", "found", "run", "slots", "store")
+
+    def __init__(self, store: Store, run: list[Piece]) -> None:
+        self.store, self.run = store, run
+        self.slots = min(max(len(run), (run[-1].start + run[-1].size - run[0].start) // _SLOT_BYTES), _SLOTS)
+        self.found: dict[str, bytes] = {}
+        self.failure: Exception | None = None
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def finish(self) -> None:
+        self._pending.release()
+
+    def result(self) -> dict[str, bytes]:
+        with self._pending:
+            if self.failure is not None:
+                raise self.failure
+            return self.found
 
 
 class _Downloads:
@@ -51,39 +70,33 @@ class _Downloads:
         self.running: dict[str, _Request] = {}
         self.checked: set[bytes] = set()  # the paths of entries whose checksum held
         self._free = _SLOTS
-        self._waiting: collections.deque[tuple[int, Store, list[Piece], _Request]] = collections.deque()
+        self._waiting: collections.deque[_Request] = collections.deque()
         self._tasks: dict[_Request, asyncio.Task[None]] = {}  # the loop holds its tasks only weakly
 
-    async def enqueue(self, store: Store, work: list[tuple[list[Piece], _Request]]) -> None:
-        for run, request in work:
-            slots = min(max(len(run), (run[-1].start + run[-1].size - run[0].start) // _SLOT_BYTES), _SLOTS)
-            self._waiting.append((slots, store, run, request))
+    async def enqueue(self, requests: list[_Request]) -> None:
+        self._waiting += requests
         self._admit()
 
     def _admit(self) -> None:
         """First come, first served: what was asked for first is needed first."""
-        while self._waiting and self._waiting[0][0] <= self._free:
-            job = self._waiting.popleft()
-            self._free -= job[0]
-            self._tasks[job[-1]] = asyncio.create_task(self._serve(*job))
+        while self._waiting and self._waiting[0].slots <= self._free:
+            request = self._waiting.popleft()
+            self._free -= request.slots
+            self._tasks[request] = asyncio.create_task(self._serve(request))
 
-    async def _serve(self, slots: int, store: Store, run: list[Piece], request: _Request) -> None:
-        found: dict[str, bytes] = {}
-        failure, left = None, run
+    async def _serve(self, request: _Request) -> None:
+        left = request.run
         try:
-            while left := await _fetch_unclaimed(store, left, found):
+            while left := await _fetch_unclaimed(request.store, left, request.found):
                 await asyncio.sleep(_POLL_SECONDS)
         except Exception as error:
-            failure = error
+            request.failure = error
         # First, so that a reader who tries again does not find the request that has just failed.
-        for piece in run:
+        for piece in request.run:
             self.running.pop(piece.name, None)
-        if failure is None:
-            request.set_result(found)
-        else:
-            request.set_exception(failure)
+        request.finish()
         del self._tasks[request]
-        self._free += slots
+        self._free += request.slots
         self._admit()
 
 
@@ -103,7 +116,7 @@ def cut(pieces: Sequence[Piece], which: Ids, starts: Ids, stops: Ids) -> list[by
     store, checked = local_store(), _traffic[os.getpid()].checked
     paths = [os.fsencode(store.path(piece.name)) for piece in pieces]
     known = np.array([path in checked for path in paths])[which]
-    sizes = np.array([piece.size + _SEAL_BYTES for piece in pieces], np.int64)
+    sizes = np.array([piece.size + _sealed.SEAL_BYTES for piece in pieces], np.int64)
     parts, _, error = native.read_spans(paths, sizes, which[known], starts[known], stops[known])
     if error:  # evicted since
         known[:] = False
@@ -123,23 +136,15 @@ def prefetch(pieces: Sequence[Piece]) -> None:
     store = local_store()
     # In a small cache they would be evicted before their use, and fetched twice.
     if sum(piece.size for piece in pieces) * 16 <= store.limit:
-        _request(store, [piece for piece in pieces if not _exists(store, piece)])
-
-
-def _exists(store: Store, piece: Piece) -> bool:
-    return any(os.access(path, os.F_OK) for path in store.paths(piece.name))
+        _request(store, [piece for piece in pieces if not _sealed.exists(store, piece.name)])
 
 
 def _read_cached(store: Store, pieces: Sequence[Piece]) -> list[bytes | None]:
-    paths = [os.fsencode(store.path(piece.name)) for piece in pieces]
-    found = native.read_sealed(paths, [piece.size for piece in pieces])
-    if store.replaces and None in found:
-        return [own or other for own, other in zip(found, _read_cached(store.replaces, pieces), strict=True)]
-    return found
+    return _sealed.read(store, [piece.name for piece in pieces], [piece.size for piece in pieces])
 
 
 def _request(store: Store, pieces: Iterable[Piece]) -> set[_Request]:
-    """Starts to fetch what is not on its way yet. Two threads may race to start a piece: its draft lets one fetch."""
+    """Starts to fetch what is not on its way yet. Two threads may race to start a piece: its claim lets one fetch."""
     traffic = _traffic[os.getpid()]
     running = traffic.running
     requests, fresh = set(), {}
@@ -148,17 +153,14 @@ def _request(store: Store, pieces: Iterable[Piece]) -> set[_Request]:
             requests.add(request)
         else:
             fresh[piece.name] = piece
-    work: list[tuple[list[Piece], _Request]] = []
-    for run in _runs(sorted(fresh.values(), key=lambda piece: (piece.file.url, piece.start))):
+    runs = _runs(sorted(fresh.values(), key=lambda piece: (piece.file.url, piece.start)))
+    for run in runs:
         _remote.connect(run[0].file.url, run[0].file.options)
-        work.append((run, concurrent.futures.Future()))
-    for run, request in work:
-        for piece in run:
-            running[piece.name] = request
-        requests.add(request)
-    if work:
-        _remote.start(traffic.enqueue(store, work))
-    return requests
+    started = [_Request(store, run) for run in runs]
+    running.update({piece.name: request for request in started for piece in request.run})
+    if started:
+        _remote.start(traffic.enqueue(started))
+    return requests.union(started)
 
 
 def _runs(pieces: Iterable[Piece]) -> list[list[Piece]]:
@@ -180,22 +182,21 @@ def _runs(pieces: Iterable[Piece]) -> list[list[Piece]]:
 async def _fetch_unclaimed(store: Store, pieces: list[Piece], found: dict[str, bytes]) -> list[Piece]:
     """Adds to `found` the pieces that no other process is fetching, and returns the others.
 
-    No draft is held while waiting for another, so processes cannot deadlock.
+    No claim is held while waiting for another, so processes cannot deadlock.
     """
-    drafts: dict[Piece, Draft | None] = {}
+    claims: dict[Piece, Claim] = {}
     absent, left = [], []
     try:
         for piece in pieces:
             try:
-                store.check_fits(piece.size + _SEAL_BYTES)
-                if (draft := store.draft(piece.name, wait=False)) is None:
+                store.check_fits(piece.size + _sealed.SEAL_BYTES)
+                if (claim := store.claim_briefly(piece.name)) is None:
                     left.append(piece)
                     continue
+                claims[piece] = claim
             except NoRoom as error:
                 warn_uncached(error)
-                draft = None
-            drafts[piece] = draft
-            if _exists(store, piece) and (data := _read_cached(store, [piece])[0]) is not None:
+            if _sealed.exists(store, piece.name) and (data := _read_cached(store, [piece])[0]) is not None:
                 found[piece.name] = data
             else:
                 absent.append(piece)
@@ -203,21 +204,14 @@ async def _fetch_unclaimed(store: Store, pieces: list[Piece], found: dict[str, b
             first = run[0].start
             whole = await _remote.fetch(run[0].file, first, run[-1].start + run[-1].size)
             for piece in run:
-                found[piece.name] = whole[piece.start - first : piece.start - first + piece.size]
-                _keep(drafts[piece], found[piece.name])
-                count_made(piece.name, piece.size)
+                found[piece.name] = data = whole[piece.start - first : piece.start - first + piece.size]
+                count_made(store, piece.name, piece.size)
+                try:
+                    if piece in claims:
+                        _sealed.publish(store, piece.name, claims.pop(piece), data)
+                except NoRoom as error:
+                    warn_uncached(error)
     finally:
-        for draft in drafts.values():
-            if draft is not None:
-                draft.close()
+        for claim in claims.values():
+            claim.close()
     return left
-
-
-def _keep(draft: Draft | None, data: bytes) -> None:
-    if draft is not None:
-        try:
-            draft.write(data)
-            draft.write(native.checksum(data, 0).to_bytes(_SEAL_BYTES, "little"))
-            draft.publish()
-        except NoRoom as error:
-            warn_uncached(error)

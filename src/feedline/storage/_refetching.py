@@ -2,7 +2,7 @@
 
 import os
 
-from feedline.storage._store import local_store, size_text
+from feedline.storage._store import Store, local_store, size_text
 
 _MAX_RATIO = 2
 _MIN_REPEATS = 16  # a few entries may be evicted early by chance
@@ -24,15 +24,14 @@ _meters: dict[tuple[int, str, int], _Meter] = {}
 _pending: list[str] = []
 
 
-def _meter() -> _Meter:
-    store = local_store()
+def _meter(store: Store) -> _Meter:
     key = os.getpid(), store.folder, store.limit
     return _meters.get(key) or _meters.setdefault(key, _Meter())
 
 
-def count_made(name: str, size: int) -> None:
+def count_made(store: Store, name: str, size: int) -> None:
     """This process has fetched or decompressed the entry `name`."""
-    meter = _meter()
+    meter = _meter(store)
     meter.made += size
     meter.repeats += hash(name) in meter.seen
     if len(meter.seen) >= _REMEMBERED:
@@ -42,7 +41,8 @@ def count_made(name: str, size: int) -> None:
 
 def count_wanted(example: object, size: int, spans: int, *, ahead: bool = False) -> None:
     """Reads are about to take `size` bytes of such entries, among them bytes of the file `example`."""
-    meter, limit = _meter(), local_store().limit
+    store = local_store()
+    meter, limit = _meter(store), store.limit
     meter.wanted[ahead] += size + spans * _BYTES_A_SPAN
     wanted = max(meter.wanted)
     if meter.repeats >= _MIN_REPEATS and meter.made > _MAX_RATIO * wanted and not meter.has_warned:

@@ -118,22 +118,10 @@ class Store:
         """Where an entry may be read."""
         return [self.path(name), *(self.replaces.paths(name) if self.replaces else ())]
 
-    def draft(self, name: str, *, wait: bool = True) -> "Draft | None":
-        """Claims an entry, which may have appeared meanwhile.
-
-        Without `wait`, it is `None` if another has the claim, and otherwise the claim's own file is the draft, which
-        saves making a second. That is for small entries that every writer would fill alike and whose readers check
-        their length: where locks fail, two writers may share the file, and a part of it may be published.
-        """
-        if not ENTRY_NAME.fullmatch(name):
-            raise ValueError(f"{name!r} is not the name of a cache entry")
-        path, target = f"{self._drafts}/{name}{CLAIM_SUFFIX}", self.path(name)
-        if not self._swept:
-            self._swept = True
-            sweep(self._drafts)
+    def draft(self, name: str) -> "Draft":
+        """Waits for the claim on an entry, which may have appeared meanwhile."""
+        path, target = self._claim_path(name), self.path(name)
         try:
-            if not wait:
-                return Draft(self, name, found) if isinstance(found := try_claim(path, brief=True), Claim) else None
             before = inode_at(target)
             claim = wait_for_claim(path, f"writing to {self.folder}", lambda: inode_at(target) not in (None, before))
         except OSError as error:
@@ -141,6 +129,21 @@ class Store:
         if claim and claim.taken_over:
             sweep(self._drafts)
         return Draft(self, name, claim, replace=inode_at(target) is not None)
+
+    def claim_briefly(self, name: str) -> Claim | None:
+        """`None` if another has the claim. The entry may have appeared meanwhile."""
+        try:
+            return found if isinstance(found := try_claim(self._claim_path(name), brief=True), Claim) else None
+        except OSError as error:
+            raise self.refusal(error) from None
+
+    def _claim_path(self, name: str) -> str:
+        if not ENTRY_NAME.fullmatch(name):
+            raise ValueError(f"{name!r} is not the name of a cache entry")
+        if not self._swept:
+            self._swept = True
+            sweep(self._drafts)
+        return f"{self._drafts}/{name}{CLAIM_SUFFIX}"
 
     def draft_path(self, name: str) -> str:
         return f"{self._drafts}/{draft_name(name)}"
@@ -242,11 +245,10 @@ class Draft(io.RawIOBase):
 
     def __init__(self, store: Store, name: str, claim: Claim | None = None, *, replace: bool = True) -> None:
         self._store, self._name, self._claim, self._replace = store, name, claim, replace
-        self._in_claim = claim is not None and claim.brief
-        self._fd = claim.fd if claim and claim.brief else None
+        self._fd: int | None = None
         self._size = 0
         self._owner = os.getpid()
-        self.path: str | None = claim.path if claim and claim.brief else store.draft_path(name)
+        self.path: str | None = store.draft_path(name)
 
     def writable(self) -> bool:
         return True
@@ -263,7 +265,7 @@ class Draft(io.RawIOBase):
 
     def give_up_claim(self) -> None:
         if self._claim is not None:
-            self._claim.close(moved=self.path is None and self._in_claim)
+            self._claim.close()
             self._claim = None
 
     def tell(self) -> int:
@@ -313,7 +315,7 @@ class Draft(io.RawIOBase):
 
     def close(self) -> None:
         if not self.closed and self._owner == os.getpid():  # a forked child must not end its parent's draft
-            if self._fd is not None and not self._in_claim:
+            if self._fd is not None:
                 with contextlib.suppress(OSError):  # NFS reports a failed write only now
                     os.close(self._fd)
                 if self.path is not None:

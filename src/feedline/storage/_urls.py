@@ -94,13 +94,15 @@ def redact(url: str) -> str:
 
 def strip_signature(url: str) -> str:
     """`url` without credentials but with the rest of its query, which may say what file is meant."""
+    if "?" not in url and "@" not in url:
+        return f"{url}?"
     parts = split_query(url)[1][1:].split("&")
     return "?".join([redact(url), *(part for part in parts if not _SIGNATURE.fullmatch(part.split("=")[0].lower()))])
 
 
 def deciding_options(url: str, options: Mapping[str, Any]) -> str:
     """What, beside `url`, may decide which bytes it names, without any secret. Empty in the usual cases."""
-    if url.startswith(_SELF_NAMING):
+    if url.startswith(_SELF_NAMING) or (not options and is_http(url)):
         return ""
     if is_http(url):
         headers = {name.lower(): value for name, value in dict(options.get("headers") or {}).items()}
