@@ -3,14 +3,17 @@
 The recordings are generated: mono utterances of 2 to 20 seconds, equal parts FLAC, MP3 and WAV at five rates. Both
 sides take durations from a manifest, and give padded tensors with lengths and texts. Lhotse has its cuts in memory,
 its bucket bounds worked out ahead, and one DataLoader worker a core. It runs with its default resampler, a short sinc
-filter in torch, and with the one that feedline uses.
+filter in torch; with its sox resampler, which is as sharp as feedline's, where libsox is installed; and with soxr
+itself, for which it has no setting.
 """
 
+import ctypes.util
 import itertools
 import json
 import shutil
 import statistics
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -65,13 +68,13 @@ def _count(name: str, batches, counter: str) -> dict[str, float]:
     return {}
 
 
-def feedline_side(options: Options, counter: str, backend: str = "auto") -> dict[str, float]:
+def feedline_side(options: Options, counter: str) -> dict[str, float]:
     import feedline as fl
 
     rows = fl.read_jsonl(_corpus(options) / "manifest.jsonl").measure("duration").shuffle().repeat()
     speech = rows.map(fl.audio.Decode(RATE), field="audio_filepath", out="audio")
     collate = fl.pad_collate(fields={"audio": -1}, mask="mask")
-    settings = {"batch_tokens": BATCH_SECONDS, "count_padding": True, "output": "torch", "backend": backend}
+    settings = {"batch_tokens": BATCH_SECONDS, "count_padding": True, "output": "torch"}
     with fl.Loader(speech, collate=collate, **settings) as loader:
         # NumPy counts a mask faster than torch does.
         batches = ((batch["audio"], np.int64(np.count_nonzero(batch["mask"].numpy()))) for batch in loader)
@@ -94,14 +97,18 @@ def _resample_with_soxr(self, samples, *_, **__):
     return samples if rates[0] == rates[1] else soxr.resample(samples.T, *rates).T
 
 
-def lhotse_side(options: Options, counter: str, resampler: str, workers: int = CORES) -> dict[str, float]:
+def lhotse_side(options: Options, counter: str, resampler: str) -> dict[str, float]:
     import lhotse
     import torch
+    from lhotse.audio.resampling_backend import set_current_resampling_backend
     from lhotse.dataset.sampling.dynamic_bucketing import DynamicBucketingSampler, estimate_duration_buckets
 
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", ".*eagerly read CutSet")
     if resampler == "soxr":
         lhotse.augmentation.Resample.__call__ = _resample_with_soxr
+    else:
+        set_current_resampling_backend(resampler)
     rows = list(map(json.loads, (_corpus(options) / "manifest.jsonl").read_text().splitlines()))
     recordings = {path: lhotse.Recording.from_file(path) for path in {row["audio_filepath"] for row in rows}}
     cuts = [recordings[row["audio_filepath"]].resample(RATE).to_cut().with_id(str(at)) for at, row in enumerate(rows)]
@@ -110,7 +117,7 @@ def lhotse_side(options: Options, counter: str, resampler: str, workers: int = C
     bounds = estimate_duration_buckets(cuts := lhotse.CutSet.from_cuts(cuts), BUCKETS)
     sampler = DynamicBucketingSampler(cuts, max_duration=BATCH_SECONDS, duration_bins=bounds, shuffle=True)
     loader = torch.utils.data.DataLoader(
-        _Utterances(), None, sampler=sampler, num_workers=workers, persistent_workers=True
+        _Utterances(), None, sampler=sampler, num_workers=CORES, persistent_workers=True
     )
     batches = (batch[:2] for _ in itertools.count() for batch in loader)
     return _count(f"Lhotse with {resampler}", batches, counter)
@@ -133,7 +140,8 @@ def _segments(options: Options) -> None:
     times: dict[str, list[float]] = {name: [] for name in sides}
     for start in np.random.default_rng(0).integers(60 * LONG_MINUTES - SEGMENT_SECONDS, size=100).tolist():
         results = []
-        for name, side in sides.items():
+        bare(start)  # or the first side would pay for the disk
+        for name, side in list(sides.items())[:: 1 if start % 2 else -1]:
             began = time.perf_counter()
             results.append(side(start))
             times[name].append(time.perf_counter() - began)
@@ -148,9 +156,11 @@ def run(options: Options) -> None:
     _corpus(options)
     sides = {
         "feedline": (feedline_side, {}),
-        "Lhotse, with soxr": (lhotse_side, {"resampler": "soxr"}),
-        "Lhotse, with its default resampler": (lhotse_side, {"resampler": "its default resampler"}),
+        "Lhotse, with its default resampler": (lhotse_side, {"resampler": "default"}),
+        "Lhotse, patched to use soxr": (lhotse_side, {"resampler": "soxr"}),
     }
+    if ctypes.util.find_library("sox"):
+        sides["Lhotse, with its sox resampler"] = (lhotse_side, {"resampler": "sox"})
     compare_in_turns("mixed speech to 16 kHz", options, sides, "audio s/s")
     if options.wants("segments of a long FLAC"):
         _segments(options)

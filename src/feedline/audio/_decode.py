@@ -88,6 +88,8 @@ class Decode(Transform):
             slack = max(stop - start - size, 0)
             start += fold(key, "start") % (slack + 1) if self.random else slack // 2
             samples = read_converted(recording, media, start, min(start + size, stop), rate, self._channels).T
+        if out is None and samples.shape[1] == size:
+            return np.ascontiguousarray(samples)
         if out is None:
             out = np.empty((len(samples), size), np.float32)
         out[:, : samples.shape[1]] = samples

@@ -2,12 +2,12 @@
 
 import contextlib
 
-from feedline.audio import _ogg
+from feedline.audio import _flac, _ogg
 from feedline.audio._headers import UNCOMPRESSED, check_size
 from feedline.audio._mp3 import Mp3Recording
 from feedline.audio._mp3_frames import find_frames, skip_tags, starts_frames
 from feedline.audio._recording import Recording, bad_audio, truncated
-from feedline.audio._sndfile import FlacRecording, Refusal, SndfileRecording, as_file
+from feedline.audio._sndfile import Refusal, SndfileRecording, as_file
 from feedline.storage._file import LFS_MAGIC, File
 from feedline.storage._media import Media
 
@@ -36,9 +36,8 @@ def open_recording(contents: File | bytes, media: Media) -> Recording:
 
 def _open_with_libsndfile(contents: File | bytes, media: Media, offset: int) -> Recording | None:
     head = bytes(media.read(offset, 26))
-    if head.startswith(b"fLaC"):
-        has_length = int.from_bytes(head[21:26]) % 2**36  # none where it was written to a pipe
-        return FlacRecording(contents, media, as_file(contents, media, offset)) if has_length else None
+    if head.startswith(_flac.MARK):
+        return _flac.FlacRecording(contents, media, offset) if _flac.states_length(head) else None
     if head.startswith(_ogg.MARK) and not offset:
         return _ogg.OggRecording(contents, media, as_file(contents, media)) if _ogg.is_one_stream(media) else None
     if not UNCOMPRESSED.match(head):

@@ -150,19 +150,3 @@ class SndfileRecording(Recording):
             raise self._file.failure
         if isinstance(self._contents, File):
             check_unchanged(self._contents)
-
-
-class FlacRecording(SndfileRecording):
-    def read(self, start: int, stop: int) -> Samples:
-        # Only its last frame shows that a file is whole, and a header's length must not be trusted with memory.
-        if stop < self.length or (stop - start) * self.channels > 16 * self._media.size:
-            try:
-                self._sound.seek(self.length - 1)
-            except library("soundfile").LibsndfileError:
-                self._raise_read_failure()
-                problem = f"is truncated or damaged: the last of its {self.length:,} samples is missing"
-                raise bad_audio(self._media, problem) from None
-            if not start:
-                with self._naming_failures():
-                    self._sound.seek(0)
-        return super().read(start, stop)
