@@ -181,7 +181,7 @@ def image_job(
             if place == "s3":
                 data = read(f"s3://{folder.name}", storage_options={"key": "a", "secret": "b", "endpoint_url": url})
             else:
-                data = read(folder if place == "local" else f"{url}/{folder.name}")
+                data = read(folder if place == "local" else f"{url}/{folder.name}/")
         data = data.shuffle().map(decode, field=field)
         with empty_folder(options), fl.Loader(data, BATCH, workers=workers) as loader:
             if place == "cached":
