@@ -40,7 +40,7 @@ class Piece:
         self.name = entry_name("piece1", (file, start, stop))
 
 
-class _Request:
+class _PieceRequest:
     """Neighbouring pieces on their way. A `Future` would do, at several times the cost to make and to settle."""
 
     __slots__ = ("_pending", "failure", "found", "run", "slots", "store")
@@ -67,13 +67,13 @@ class _Downloads:
     """This process's requests."""
 
     def __init__(self) -> None:
-        self.running: dict[str, _Request] = {}
+        self.running: dict[str, _PieceRequest] = {}
         self.checked: set[bytes] = set()  # the paths of entries whose checksum held
         self._free = _SLOTS
-        self._waiting: collections.deque[_Request] = collections.deque()
-        self._tasks: dict[_Request, asyncio.Task[None]] = {}  # the loop holds its tasks only weakly
+        self._waiting: collections.deque[_PieceRequest] = collections.deque()
+        self._tasks: dict[_PieceRequest, asyncio.Task[None]] = {}  # the loop holds its tasks only weakly
 
-    async def enqueue(self, requests: list[_Request]) -> None:
+    async def enqueue(self, requests: list[_PieceRequest]) -> None:
         self._waiting += requests
         self._admit()
 
@@ -84,7 +84,7 @@ class _Downloads:
             self._free -= request.slots
             self._tasks[request] = asyncio.create_task(self._serve(request))
 
-    async def _serve(self, request: _Request) -> None:
+    async def _serve(self, request: _PieceRequest) -> None:
         left = request.run
         try:
             while left := await _fetch_unclaimed(request.store, left, request.found):
@@ -143,7 +143,7 @@ def _read_cached(store: Store, pieces: Sequence[Piece]) -> list[bytes | None]:
     return _sealed.read(store, [piece.name for piece in pieces], [piece.size for piece in pieces])
 
 
-def _request(store: Store, pieces: Iterable[Piece]) -> set[_Request]:
+def _request(store: Store, pieces: Iterable[Piece]) -> set[_PieceRequest]:
     """Starts to fetch what is not on its way yet. Two threads may race to start a piece: its claim lets one fetch."""
     traffic = _traffic[os.getpid()]
     running = traffic.running
@@ -156,7 +156,7 @@ def _request(store: Store, pieces: Iterable[Piece]) -> set[_Request]:
     runs = _runs(sorted(fresh.values(), key=lambda piece: (piece.file.url, piece.start)))
     for run in runs:
         _remote.connect(run[0].file.url, run[0].file.options)
-    started = [_Request(store, run) for run in runs]
+    started = [_PieceRequest(store, run) for run in runs]
     running.update({piece.name: request for request in started for piece in request.run})
     if started:
         _remote.start(traffic.enqueue(started))
