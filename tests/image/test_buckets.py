@@ -1,4 +1,5 @@
 import itertools
+import zlib
 from fractions import Fraction
 
 import numpy as np
@@ -131,6 +132,20 @@ def test_rows_of_several_buckets_are_whole_and_their_batch_points_to_group_by(ki
     assert all(np.array_equal(row, decode(file)) for row, file in zip(rows, files, strict=True))
     with fl.Loader(data, 6, workers=0) as loader, pytest.raises(fl.SampleError, match=r"sample 2 .*group_by="):
         next(iter(loader))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("backend", ["thread", "process"])
+def test_large_batches_that_workers_share_are_whole_though_their_shapes_change(backend):
+    buckets, shapes = I.Buckets(), [(60, 90), (90, 60), (70, 70)] * 16
+    files = [encoded(picture(width, height, seed=seed)) for seed, (height, width) in enumerate(shapes)]
+    data = fl.from_sequence(files).shuffle().map(I.Decode(buckets, crop="random", dtype="float32"))
+
+    def checksums(**options):
+        with fl.Loader(data, 8, group_by=buckets.assign(shapes), **options) as loader:
+            return [(batch.shape, zlib.crc32(batch)) for batch in loader]
+
+    assert checksums(backend=backend, workers=8) == checksums(workers=0)
 
 
 def test_unreadable_pictures_are_shared_among_the_buckets_of_the_others():

@@ -49,6 +49,10 @@ Recipe any_recipe(FuzzedDataProvider& input) {
   }
   const bool resizes = rule.crop == Crop::kCenter || rule.crop == Crop::kRandom;
   if (resizes && input.ConsumeBool()) rule.resize = std::minmax({up_to(60), up_to(60)});
+  if ((resizes || rule.crop == Crop::kPad) && !rule.resize.first && input.ConsumeBool()) {
+    rule.size = {};
+    rule.buckets = {{up_to(20), 20 + up_to(20)}, {20, 20}, {20 + up_to(20), up_to(20)}};
+  }
   recipe.interpolation = static_cast<Interpolation>(up_to(6) - 1);
   recipe.element = 1 << (up_to(3) - 1);
   recipe.gain.assign(3, 0.5f), recipe.bias.assign(3, -1), recipe.halves.assign(3 * 256, 1);

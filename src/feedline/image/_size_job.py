@@ -95,7 +95,7 @@ class SizeJob(ScanJob):
 
     def __init__(self, content: Content, field: Any, orient: bool) -> None:
         PassJob.__init__(self, SizeStage(content, field, orient), "sizes")
-        self.fn, self.filters = int, False
+        self.fn, self.filters = int, False  # no function of the user's, whose changes the cache would warn of
 
     def _result(self, ids: Ids, values: list[Any]) -> Ids:
         return np.array([UNREADABLE if isinstance(value, SampleError) else value for value in values], np.int64)

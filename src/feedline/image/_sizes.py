@@ -29,12 +29,7 @@ from feedline.image._headers import measure_image
 from feedline.image._inputs import is_image_list
 from feedline.image._joint import Joint
 from feedline.image._named_files import NamedFiles, PathReader, PlainPaths, get_path
-from feedline.image._size_job import (
-    NAMES_A_FILE,
-    SizeJob,
-    SizeStage,
-    fetch_values,
-)
+from feedline.image._size_job import NAMES_A_FILE, SizeJob, SizeStage, fetch_values
 from feedline.plan._types import Ids
 from feedline.workers._context import current
 from feedline.workers._generators import preserve_globals
@@ -117,11 +112,11 @@ def _look_below(place: _Place) -> _Place | None:
     below = place._replace(content=node.children[0])
     if isinstance(node, Measured):
         return below
+    # A subclass of `Joint`, `Decode` or `ReadFile` may do more to the picture, so it is run.
     if type(node.fn) is Joint and node.out is None:
         return below._replace(orient=place.orient and node.fn._decode._decoder_.orient)
     if node.out == field and type(node.fn) is Decode:
         return below._replace(field=node.field, orient=place.orient and node.fn._decoder_.orient)
-    # A subclass of either may do more to the picture, so it is run.
     if node.out == field and "_find_" in vars(type(node.fn)) and place.reader is None:
         return below._replace(field=node.field, reader=node.fn)
     names_others = isinstance(node.out, str) and isinstance(field, str)
