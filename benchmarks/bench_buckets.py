@@ -120,4 +120,5 @@ def run(options: Options) -> None:
             compare_in_turns(title, options, {"feedline": (ours, job), PILLOW: (pillow, job)}, "images/s")
     if options.wants(title := f"The sizes of {MEASURED_FILES:,} JPEGs"):
         job = {"folder": photo_folder(options, MEASURED_FILES)}
-        compare(title, options, {"feedline": (our_sizes, job), "a loop over Image.open": (pillow_sizes, job)}, unit="files/s")
+        sides = {"feedline": (our_sizes, job), "a loop over Image.open": (pillow_sizes, job)}
+        compare(title, options, sides, unit="files/s")

@@ -11,7 +11,7 @@ from feedline import image as I
 from tests.image.jpegs import encoded, exif, picture
 from tests.image.references import apply, assert_uniform, coordinates, distance, stored
 
-SMALL = I.Buckets(64**2, step=8, max_ratio=3)
+SMALL = I.Buckets(area=64**2, step=8, max_ratio=3)
 
 
 def every_bucket(buckets):
@@ -34,7 +34,7 @@ def test_the_default_buckets_are_the_usual_ones_of_a_megapixel():
 
 @pytest.mark.parametrize(("area", "step", "ratio"), [(64**2, 8, 3), (5000, 7, 2.5), (300**2, 16, 1), (64**2, 64, 4)])
 def test_each_picture_gets_the_bucket_that_crops_least(area, step, ratio):
-    buckets = I.Buckets(area, step=step, max_ratio=ratio)
+    buckets = I.Buckets(area=area, step=step, max_ratio=ratio)
     shapes = every_bucket(buckets)
     assert all(h * w <= area and h % step == w % step == 0 and max(h, w) <= ratio * min(h, w) for h, w in shapes)
     sizes = [*itertools.product(range(1, 16), repeat=2), (1, 2**31 - 1), (2**31 - 1, 1), (2**31 - 1, 2**31 - 2)]
@@ -103,7 +103,7 @@ def test_masks_boxes_and_larger_partners_follow_the_bucket():
 
 
 def test_crops_gives_each_name_its_own_bucket():
-    crops = I.Crops(large=I.Decode(I.Buckets(128**2, step=16)), small=I.Decode(SMALL), square=I.Decode(8))
+    crops = I.Crops(large=I.Decode(I.Buckets(area=128**2, step=16)), small=I.Decode(SMALL), square=I.Decode(8))
     result = crops(encoded(picture(300, 200)))
     assert [result[name].shape[1:] for name in result] == [(96, 160), (48, 80), (8, 8)]
 
@@ -167,7 +167,7 @@ def test_fit_tells_its_sizes_ahead_too():
         (lambda: I.Decode(SMALL, crop="random_resized"), 'leave out crop="random_resized"'),
         (lambda: I.Decode(SMALL, resize=80), "leave out resize=80"),
         (lambda: I.Decode(SMALL, crop_fraction=0.5), "leave out crop_fraction"),
-        (lambda: I.Buckets(1024), r"area=1024\*\*2"),
+        (lambda: I.Buckets(area=1024), r"area=1024\*\*2"),
         (lambda: I.Buckets(step=0), "step"),
         (lambda: I.Buckets(max_ratio=0.5), "max_ratio"),
         (lambda: SMALL.assign([3, 4]), r"shape \(2,\)"),

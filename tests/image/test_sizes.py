@@ -118,7 +118,7 @@ def test_decoded_pictures_and_paths_are_measured_too(folder):
     pictures = [np.zeros((5, 7), np.uint8), np.zeros((3, 8, 9), np.uint8), turned, {"bytes": photo(4, 6), "path": "x"}]
     pictures += [str(folder / "001.jpg"), folder / "002.jpg", {"bytes": None, "path": str(folder / "003.jpg")}]
     expected = [(5, 7), (8, 9), SHAPES[0], (4, 6), *SHAPES[1:4]]
-    assert rows(I.sizes(pictures)) == rows(I.sizes(fl.from_sequence(pictures), None)) == expected
+    assert rows(I.sizes(pictures)) == rows(I.sizes(fl.from_sequence(pictures), field=None)) == expected
     assert I.sizes([]).shape == (0, 2)
 
 
@@ -152,15 +152,20 @@ def open_as(kind, folder):
     return (data.map(fl.ReadFile(folder), field="cell", out="image"), "image") if kind == "ReadFile" else (data, "cell")
 
 
+def measured(kind, folder):
+    data, field = open_as(kind, folder)
+    return I.sizes(data, field=field)
+
+
 @pytest.mark.parametrize(
     "kind", ["folder", "zip", "tar", "tar.gz", "parquet", "hf folder", "hf column", "hf paths", "paths", "ReadFile"]
 )
 def test_every_source_is_measured_and_a_changed_file_gives_a_new_answer(folder, kind):
-    assert rows(I.sizes(*open_as(kind, folder))) == SHAPES
+    assert rows(measured(kind, folder)) == SHAPES
     before = (changed := folder / "002.jpg").stat()
     changed.write_bytes(changed.read_bytes().replace(exif(6), exif(1)))
     os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert rows(I.sizes(*open_as(kind, folder))) == [*SHAPES[:2], SHAPES[2][::-1], *SHAPES[3:]]
+    assert rows(measured(kind, folder)) == [*SHAPES[:2], SHAPES[2][::-1], *SHAPES[3:]]
 
 
 def test_rows_are_in_stored_order_through_subsets_joins_and_maps(folder):
@@ -171,7 +176,7 @@ def test_rows_are_in_stored_order_through_subsets_joins_and_maps(folder):
     backwards = fl.concat([some, data.select([]), data]).select(slice(None, None, -1))
     assert rows(I.sizes(backwards))[::-1] == chosen + SHAPES
     assert rows(I.sizes(fl.mix({"a": some.shuffle(), "b": data.shuffle()}))) == chosen + SHAPES
-    assert rows(I.sizes(fl.zip(a=fl.from_sequence(range(4)), b=some), "b.image")) == chosen
+    assert rows(I.sizes(fl.zip(a=fl.from_sequence(range(4)), b=some), field="b.image")) == chosen
     assert I.sizes(data.select([])).shape == (0, 2)
     later = data.measure(lambda _: 1).random_map(lambda *_: 1 / 0, field="path")
     assert rows(I.sizes(later.map(I.Decode(8, flip=True), field="image"))) == SHAPES
@@ -226,7 +231,7 @@ def test_an_unreadable_picture_gets_zeros_and_a_warning_on_every_call(folder, ki
     data, field = open_as(kind, folder)
     for _ in range(2):
         with pytest.warns(UserWarning, match=r"(?s)1 of 8 pictures.*sample 3 .*not an image"):
-            assert rows(I.sizes(data, field)) == [*SHAPES[:3], (0, 0), *SHAPES[4:]]
+            assert rows(I.sizes(data, field=field)) == [*SHAPES[:3], (0, 0), *SHAPES[4:]]
 
 
 def test_a_missing_file_is_measured_once_it_is_there(folder):
@@ -245,7 +250,7 @@ def test_a_missing_file_is_measured_once_it_is_there(folder):
 def test_bucketed_training_goes_on_past_unreadable_pictures(tmp_path):
     files = [photo(*shape) for shape in [(30, 60), (60, 30)] * 6]
     files[2], files[5], files[7] = b"", b"junk", encoded(picture(30, 60))[:-300]
-    data, buckets = fl.read_images(write(tmp_path / "photos", files)), I.Buckets(32**2, step=8)
+    data, buckets = fl.read_images(write(tmp_path / "photos", files)), I.Buckets(area=32**2, step=8)
     groups = buckets.assign(I.sizes(data))
     data = data.shuffle().map(I.Decode(buckets), field="image")
     with fl.Loader(data, 2, group_by=groups, on_error="replace", workers=0) as loader:
@@ -255,8 +260,8 @@ def test_bucketed_training_goes_on_past_unreadable_pictures(tmp_path):
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda data: I.sizes(data, "photo"), "none of the 8 samples.*\n.*has no field 'photo'"),
-        (lambda data: I.sizes(data, ["image"]), "must name one field"),
+        (lambda data: I.sizes(data, field="photo"), "none of the 8 samples.*\n.*has no field 'photo'"),
+        (lambda data: I.sizes(data, field=["image"]), "must name one field"),
         (lambda data: I.sizes(data.random_map(lambda sample, rng: sample)), "before that transform"),
         (lambda data: I.sizes(data.map(lambda image: [image], field="image")), "list of pictures"),
         (lambda data: I.sizes(fl.from_iterable(lambda: iter([1]))), "a stream"),

@@ -40,7 +40,7 @@ _NAMED = 3  # unreadable pictures in a warning
 _PATHS_AT_ONCE = 1024
 
 
-def sizes(ds: Dataset | Sequence[Any], field: str | int | None = "image", *, orient: bool = True) -> NDArray[np.int64]:
+def sizes(ds: Dataset | Sequence[Any], *, field: str | int | None = "image", orient: bool = True) -> NDArray[np.int64]:
     """The upright height and width of each sample's picture, from its headers, as an (n, 2) array.
 
     The rows are in stored order, as `group_by` takes them, and are cached for that version of the files. The field
@@ -58,7 +58,7 @@ def sizes(ds: Dataset | Sequence[Any], field: str | int | None = "image", *, ori
         raise ConfigError(f"field={field!r} must name one field, or be None if each sample is a picture")
     found, causes = np.zeros((ds._content.size, 2), np.int64), list[str]()
     every = np.arange(len(found))
-    for place, rows in _trace(_Place(ds._content, every, field, orient), every) if len(found) else ():
+    for place, rows in _trace(_Pictures(ds._content, every, field, orient), every) if len(found) else ():
         ids, inverse = np.unique(place.ids, return_inverse=True)
         found[rows] = _measure(place._replace(ids=ids), causes)[inverse]
     if count := int((found[:, 0] == 0).sum()):
@@ -73,7 +73,7 @@ def sizes(ds: Dataset | Sequence[Any], field: str | int | None = "image", *, ori
     return found
 
 
-class _Place(NamedTuple):
+class _Pictures(NamedTuple):
     """Where some pictures are. With a `reader`, the field holds their paths."""
 
     content: Content
@@ -83,7 +83,7 @@ class _Place(NamedTuple):
     reader: PathReader | None = None
 
 
-def _trace(place: _Place, rows: Ids) -> Iterator[tuple[_Place, Ids]]:
+def _trace(place: _Pictures, rows: Ids) -> Iterator[tuple[_Pictures, Ids]]:
     """The nodes that store or make the field, each with its entries of `rows`."""
     if isinstance(place.content, Subset | Concatenated):
         for holder, ids, own in resolve_ids(place.content, place.ids, rows):
@@ -99,7 +99,7 @@ def _trace(place: _Place, rows: Ids) -> Iterator[tuple[_Place, Ids]]:
         yield place, rows
 
 
-def _look_below(place: _Place) -> _Place | None:
+def _look_below(place: _Pictures) -> _Pictures | None:
     """The same pictures one node further down, unless this node may change them."""
     node, field = place.content, place.field
     if isinstance(node, Zipped):
@@ -123,7 +123,7 @@ def _look_below(place: _Place) -> _Place | None:
     return below if names_others and node.out not in (field, field.partition(".")[0]) else None
 
 
-def _measure(place: _Place, causes: list[str]) -> Ids:
+def _measure(place: _Pictures, causes: list[str]) -> Ids:
     """For sorted ids without repeats. It adds to `causes` why the first few unreadable pictures are so."""
     node, ids, field, orient, reader = place
     content = node if len(ids) == node.size else Subset(node, ids)
@@ -140,7 +140,7 @@ def _measure(place: _Place, causes: list[str]) -> Ids:
     if len(rows := np.flatnonzero(found[:, 0] == NAMES_A_FILE[0])):
         paths = list(_read_values(content, field, rows))
         files = Read(NamedFiles(paths if reader else list(map(get_path, paths)), reader or PlainPaths()))
-        found[rows] = _measure(_Place(files, np.arange(len(rows)), "image", orient), causes)
+        found[rows] = _measure(_Pictures(files, np.arange(len(rows)), "image", orient), causes)
     return found
 
 
