@@ -78,14 +78,17 @@ class MemoryBudget:
         cost, self._size, batch = max(self._recent)
         self.most_yields = self._share // max(self._size, 1)
         self.large = self._size > self._share and not (self._given and self._prefetch >= self.workers)
+        seen = len(self._recent)
+        if self._is_first:  # it was made with no memory laid out for it, and so may have cost more than later ones
+            self._recent.clear()
         self._is_first, self.tasks, self.fitting = False, self._prefetch, self._prefetch
         if self._given:
             return
         if self.large:
             self.fitting = min(self._prefetch, max(2, (BYTES - _HELD * batch) // cost))
             self.tasks = min(self.fitting, self.active.count + max(2, self.active.count // 2))
-        elif len(self._recent) < _GROWTH:
-            affordable = BYTES * len(self._recent) // (_GROWTH * max(cost, 1))
+        elif seen < _GROWTH:
+            affordable = BYTES * seen // (_GROWTH * max(cost, 1))
             self.tasks = min(self._prefetch, max(affordable, _FEW_WORKERS + 2))
 
 

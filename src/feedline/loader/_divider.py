@@ -62,7 +62,7 @@ class Divider:
         if (footprint := result.footprint) is None:
             return
         budget, mode = self.budget, (self.budget.divides, self.budget.large)
-        self._arrays, self._is_apart = footprint.arrays, footprint.inputs > 0
+        self._arrays, self._is_apart = footprint.arrays, footprint.inputs >= LARGE_ARRAY
         self.copies.note_batch(footprint, was_cut=len(result.traces) > 1)
         if budget.divides:
             budget.active.note(result.traces)
@@ -132,7 +132,7 @@ class _Division:
         if not slices:
             self._load_whole()
             return
-        self._most_copied, self._is_first = slices[0].most_copied, divider.memory.is_new
+        self._most_copied = slices[0].most_copied
         slices, self._blocks, self._room = divider.memory.furnish(slices, divider.pool.memory, divider.copies.size or 0)
         self._pending += [divider.pool.submit(one, among=divider.budget.slicers) for one in slices]
         for future in self._pending[:] if divider.watches_notes else ():
@@ -181,7 +181,7 @@ class _Division:
         if items := self._task.rows.items:  # one stays, to carry its class to a worker process
             rows = self._task.rows._replace(items=dict([next(iter(items.items()))]), replacements=None)
             join = join._replace(task=self._task._replace(rows=rows), has_items=False)
-        return self._submit(join._replace(blocks=self._blocks, is_first=self._is_first), self._joined)
+        return self._submit(join._replace(blocks=self._blocks), self._joined)
 
     def _submit(self, join: Join, step: "Callable[[Future[Any]], None]") -> None:
         divider = self._divider

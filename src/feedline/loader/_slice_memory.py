@@ -39,10 +39,6 @@ class SliceMemory:
         self._recent: collections.deque[_Needs] = collections.deque(maxlen=_REMEMBERED)
         self._lasting = frozenset([0])
 
-    @property
-    def is_new(self) -> bool:
-        return not self._recent
-
     def note(self, results: list[SliceResult]) -> None:
         keys, rows = _usual([result.keys for result in results]), sum(result.trace.rows for result in results)
         heaviest = max(result.nbytes / result.trace.rows for result in results if result.keys >= keys)
@@ -60,7 +56,9 @@ class SliceMemory:
         keys = sorted(usual, key=lambda key: key.ordinal)[:MOST_BLOCKS]
         blocks = {key: memory.empty((total, *key.shape), key.dtype) for key in keys}
         in_blocks = sum(block[0].nbytes for block in blocks.values())
-        rest = max((one.nbytes - in_blocks * one.rows for one in self._recent if one.keys >= usual), default=guess)
+        # Until the blocks have proved right, the rooms can take those fields too. Pages that stay unused cost nothing.
+        is_sure = len(self._recent) > 1 and all(needs.keys >= usual for needs in self._recent)
+        rest = max((needs.nbytes - is_sure * in_blocks * needs.rows for needs in self._recent), default=guess)
         # Anything under `SMALL` would reach a process as a copy.
         sizes = [math.ceil(rest * 17 / 16 * len(one.task.rows.ids) / total / SMALL) * SMALL for one in slices]
         rooms = [NO_ROOM] * len(slices)

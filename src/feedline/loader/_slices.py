@@ -75,7 +75,6 @@ class Join(NamedTuple):
     keep: int | None = None
     blocks: list[NDArray[Any]] | None = None
     spares: list[NDArray[Any]] | None = None
-    is_first: bool = False  # its slices had no blocks only because nothing was known yet
     has_items: bool = True  # whether a stream's task is complete, and so can be loaded again
 
 
@@ -186,14 +185,13 @@ class SliceJob:
             """`collate` and `map_batch` may change the samples, so only the first try can use them."""
             nonlocal reused
             slices, joiner = [] if context.careful else work.samples[:], SliceJoiner(blocks)
-            is_apart = not blocks and not work.is_first
             work.samples.clear()
             blocks.clear()
             if slices:
                 attempt.replaced += earlier.replaced
                 slices = slices if work.keep is None else list(map(context.unpack, slices))
                 attempt.finish(
-                    self._samples(slices, joiner, has_replaced=bool(earlier.replaced)), joiner, is_apart=is_apart
+                    self._samples(slices, joiner, has_replaced=bool(earlier.replaced)), joiner, is_apart=True
                 )
                 reused = joiner.count_reused(attempt.batches[0])
             elif work.has_items:
