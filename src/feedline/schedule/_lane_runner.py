@@ -63,7 +63,7 @@ class _Yield:
     def __init__(self) -> None:
         self.chunk_bytes = 2 * _SMALLEST_CHUNK
         self.count_per_byte: float | None = None
-        self.most_records = _FIRST_RECORDS
+        self.most_records = _FIRST_RECORDS  # it limits a chunk whose stages make small records large
         self._bytes = self._records = self._count = self._result_bytes = self._seconds = 0.0
 
     def note(self, place: ChunkPlace, rows: ChunkRows, seconds: float, lanes: int, workers: int) -> None:
@@ -75,10 +75,8 @@ class _Yield:
             most = min(_CHUNK_BYTES / max(lanes, workers), _LARGEST_CHUNK)
             fits = min(place.size * min(allowed / max(seconds, 1e-6), most / max(rows.nbytes, 1)), _LARGEST_CHUNK)
             self.chunk_bytes = int(max(_SMALLEST_CHUNK, min((self.chunk_bytes + fits) / 2, 2 * self.chunk_bytes)))
-            self._records, self._result_bytes = (
-                0.9 * self._records + place.records,
-                0.9 * self._result_bytes + rows.nbytes,
-            )
+            self._records = 0.9 * self._records + place.records
+            self._result_bytes = 0.9 * self._result_bytes + rows.nbytes
             self.most_records = max(1, int(most * self._records / max(self._result_bytes, 1)))
 
     def chunk_count(self) -> float:

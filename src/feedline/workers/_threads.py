@@ -136,9 +136,10 @@ class ThreadPool:
     def _wake_next(self) -> None:
         """It changes nothing, so it needs no lock. A worker that takes a task calls it again, for the rest."""
         for waiting in self._queues:
-            for worker in self._workers[: waiting.among] if waiting.tasks else ():
+            for worker in self._workers if waiting.tasks else ():
                 if worker.is_idle:
-                    worker.bell.put(None)
+                    if worker.worker < waiting.among and worker.bell.empty():
+                        worker.bell.put(None)
                     break
 
     def _wake_all(self) -> None:
