@@ -109,7 +109,7 @@ def _seconds(value: Mapping[str, Any], key: str, name: str) -> float | None:
 
 
 def _fetch(file: File, start: int, stop: int) -> bytes:
-    """`read_range` is made for many ranges, and for one of a sound local file it costs ten times the read itself."""
+    """`read_range` is made for many ranges. For one range of a local file, it costs more than the read itself."""
     if file.recipe is None and not file.remote:
         with contextlib.suppress(OSError), open(file.url, "rb", buffering=0) as stream:
             data = os.pread(stream.fileno(), stop - start, start)

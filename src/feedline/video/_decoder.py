@@ -12,6 +12,7 @@ from feedline.video._cautions import caution
 from feedline.video._container import bad_video, naming_failures, open_container, packets_of, prepare_decoder, pyav
 from feedline.video._index import VideoHeader, VideoIndex
 from feedline.video._pixels import checksum
+from feedline.workers._heap import keep_memory
 
 # A flush leaves nothing of a stream in dav1d, so it can serve any video that is encoded alike, with its memory warm.
 # FFmpeg's own decoders keep parameter sets and pictures, so each seek takes a new one.
@@ -168,6 +169,7 @@ class FrameCursor:
     def __init__(self, media: Media, index: VideoIndex) -> None:
         self._media, self._index = media, index
         self._run: _PacketDecoder | None = None
+        keep_memory()  # outside a loader, each new decoder's pictures would be faulted in anew
 
     def close(self) -> None:
         run, self._run = self._run, None
