@@ -150,6 +150,7 @@ def test_what_cannot_work_is_refused(attempt, message):
     [
         ({"collate": fl.pad_collate()}, "pass count_padding=True"),
         ({"collate": fl.pad_collate(multiple_of=8), "count_padding": True}, "round the lengths up"),
+        ({"collate": fl.pad_collate(length=8), "count_padding": True}, "round the lengths up"),
         ({"accumulate": 2}, "some batches will have zero rows"),
     ],
 )
@@ -175,3 +176,32 @@ def test_audio_is_padded_on_its_last_axis_beside_text_and_fields_that_do_not_sta
     assert ragged["audio_mask"][1].tolist() == [True, True, True, False, False][:: 1 if side == "right" else -1]
     assert np.array_equal(ragged["text"] == 7, ragged["text_mask"]) and ragged["text_mask"].sum(1).tolist() == [1, 3]
     assert type(ragged["words"]) is type(tied["words"]) is list and tied["rate"].tolist() == [16, 16]
+
+
+def test_a_length_that_is_itself_rounded_up_gets_a_warning():
+    with pytest.warns(UserWarning, match="round the lengths up"):
+        len(make(measured([4]), batch_tokens=16, count_padding=True, collate=fl.pad_collate(length=4, multiple_of=8)))
+
+
+@pytest.mark.parametrize("lengths", [np.ma.array([1, 2], mask=[False, True]), np.ones(2, "m8[s]")])
+def test_gaps_and_time_spans_are_no_lengths(lengths):
+    with pytest.raises(fl.ConfigError, match=r"for sample \d; a length is a number"):
+        measured(lengths)
+
+
+@pytest.mark.parametrize("build", [lambda ds, fn: ds.map(fn).measure("s"), lambda ds, fn: ds.measure("s").map(fn)])
+def test_a_map_that_raises_the_measured_column_gets_a_warning_and_one_that_lowers_it_none(build, recwarn):
+    data = fl.from_arrays(s=np.full(4, 1.5))
+    list(make(build(data, lambda sample: {"s": sample["s"] / 2}), batch_tokens=3))
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"raised a sample's 's' to 3\.0, but batch_tokens counted it as 1\.5"):
+        list(make(build(data, lambda sample: {"s": sample["s"] * 2}), batch_tokens=3))
+
+
+def test_a_trainer_that_asks_for_each_length_and_keeps_the_first_gets_a_warning():
+    data = measured([1] * 12)
+    loader = make(data, run(data, 1, batch_tokens=6)[1], batch_tokens=2)
+    assert len(loader) == 4 and len(list(loader)) == 3 and len(loader) == 6
+    list(zip(range(4), loader, strict=False))
+    with pytest.warns(UserWarning, match="epoch 1 stopped after the 4 steps"):
+        loader.sampler.set_epoch(2)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from tests.batching.test_like_samples import MODES, Case, ids_of, make, run
+from tests.batching.test_like_samples import MODES, Case, batches_of, ids_of, make, run
 from tests.support import Blocks, flat, numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -25,6 +25,7 @@ def never(sample):
         np.array([0.5, 1.5, np.nan])[GROUPS],
         [["en", "de", None][group] for group in GROUPS],
         np.array(["en", "de", "fr"])[GROUPS],
+        np.ma.array(GROUPS % 2, mask=GROUPS == 2),
         [(512, 64 * group) for group in GROUPS],
         [[512, 64 * group] for group in GROUPS],
         np.array([[512, 768], [768, 512], [512, 512]])[GROUPS],
@@ -151,11 +152,12 @@ def test_a_run_may_take_up_groups_and_then_a_limit_in_the_middle_of_an_epoch():
     assert sorted(seen) == list(range(150))
 
 
-def test_a_trainers_phantom_epoch_loses_no_rows():
-    options = {"batch_size": 4, "group_by": GROUPS, "steps_per_epoch": 2}
-    _, state = run(numbers(30).shuffle(), **options)
-    (loader := make(numbers(30).shuffle(), state, **options)).sampler.set_epoch(2)
-    assert next(iter(loader))[1].ids.tolist() == run(numbers(30).shuffle(), 1, state, **options)[0][0].loaded[0]
+@pytest.mark.parametrize("options", [{"batch_size": 4, "group_by": GROUPS}, {"global_batch_tokens": 4}])
+def test_a_trainers_phantom_epoch_loses_no_rows(options):
+    data, options = numbers(30).measure([1] * 30).shuffle(), options | {"steps_per_epoch": 2}
+    _, state = run(data, **options)
+    (loader := make(data, state, **options)).sampler.set_epoch(2)
+    assert next(iter(loader))[1].ids.tolist() == run(data, 1, state, **options)[0][0].loaded[0]
 
 
 @pytest.mark.heavy
@@ -191,6 +193,8 @@ def test_a_bad_sample_that_is_alone_in_its_group_is_an_error():
     [
         (numbers(30).repeat(2), {"group_by": [0] * 60}, "60 values for 30 samples"),
         (numbers(30), {"group_by": len}, "a column's name, or a list or array"),
+        (fl.zip(a=numbers(3).random_map(lambda _, rng: rng.random())), {"group_by": "a"}, "may change every pass"),
+        (fl.from_arrays(a=[1]).random_map(lambda *_: {"b": 1}).map(dict), {"group_by": "b"}, "may change every pass"),
         (numbers(2), {"group_by": [{1}, {2}]}, "a group is a number"),
         (fl.from_arrays(a=[1]).map(dict), {"group_by": "b"}, r"group_by='b'.*no field 'b'; it has \['a'\]"),
         (fl.from_iterable(lambda: iter(range(3))), {"group_by": "a"}, "which a stream cannot tell"),
@@ -213,9 +217,32 @@ def test_small_groups_get_a_warning(options, message):
         len(make(numbers(30), batch_size=2, world_size=2, group_by=GROUPS, **options))
 
 
-def test_a_column_of_the_shuffled_dataset_gets_a_warning():
-    data = fl.from_arrays(group=GROUPS).shuffle()
+def test_pandas_missing_strings_make_one_group():
+    values = pytest.importorskip("pandas").Series(["en", None] * 2, dtype="string")
+    assert batches_of(run(numbers(4), batch_size=4, group_by=values)[0]) == [[0, 2], [1, 3]]
+
+
+def test_values_that_are_nearly_all_distinct_get_a_warning():
+    with pytest.warns(UserWarning, match="100 groups that do not fill one step, with 1.0 samples"):
+        len(make(numbers(100), batch_size=8, group_by=np.linspace(0, 1, 100)))
+
+
+def test_values_made_from_a_column_of_the_shuffled_dataset_get_a_warning():
+    stored = fl.from_arrays(group=GROUPS)
+    data = stored.shuffle()
     with pytest.warns(UserWarning, match="pass the column's name") as caught:
-        fl.Loader(data.map(dict), 4, group_by=data.column("group"))
-        fl.Loader(data, 4, group_by=GROUPS)
-    assert [warning.filename for warning in caught] == [__file__]
+        values = data.column("group") // 2
+        fl.Loader(data.map(dict).repeat(), 4, group_by=values)
+        fl.Loader(fl.mix({"only": data}), 4, group_by=values)
+        stored.measure(values)
+        fl.Loader(data, 4, group_by="group")
+        fl.Loader(data, 4, group_by=stored.column("group"))
+    assert [warning.filename for warning in caught] == [__file__] * 3
+
+
+def test_a_map_that_splits_a_group_gets_a_warning_and_one_that_renames_it_none(recwarn):
+    data = fl.from_arrays(group=GROUPS, row=np.arange(30))
+    list(make(data.map(lambda sample: {"group": "abc"[sample["group"]]}), batch_size=4, group_by="group"))
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"one group the values 0 and 1.*map\(fn, out='group'\)"):
+        list(make(data.map(lambda sample: {"group": sample["row"] % 2}), batch_size=4, group_by="group"))

@@ -81,8 +81,7 @@ def test_each_validation_after_the_sanity_check_counts_every_sample_once(ranks, 
     assert full == [[*sanity, [8, 9, 10, 11], [12]]] * count
 
 
-@pytest.mark.parametrize("steps_per_epoch", [None, 5])
-def test_a_checkpoint_that_would_lose_a_batch_gets_a_warning(steps_per_epoch, tmp_path):
+def warnings_of_fit(loader, **options):
     import lightning
     import torch
 
@@ -97,12 +96,26 @@ def test_a_checkpoint_that_would_lose_a_batch_gets_a_warning(steps_per_epoch, tm
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0)
 
-    data = fl.from_sequence(range(9)).repeat()
-    trainer = lightning.Trainer(max_steps=3, accelerator="cpu", logger=False, default_root_dir=tmp_path)
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, **options)
     with warnings.catch_warnings(record=True) as shown:
         warnings.simplefilter("always")
-        trainer.fit(Model(), fl.Loader(data, 2, output="torch", workers=0, steps_per_epoch=steps_per_epoch))
-    assert any("one batch ahead" in str(warning.message) for warning in shown) == (steps_per_epoch is None)
+        trainer.fit(Model(), loader)
+    return " ".join(str(warning.message) for warning in shown)
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 5])
+def test_a_checkpoint_that_would_lose_a_batch_gets_a_warning(steps_per_epoch, tmp_path):
+    loader = fl.Loader(
+        fl.from_sequence(range(9)).repeat(), 2, output="torch", workers=0, steps_per_epoch=steps_per_epoch
+    )
+    shown = warnings_of_fit(loader, max_steps=3, default_root_dir=tmp_path)
+    assert ("one batch ahead" in shown) == (steps_per_epoch is None)
+
+
+def test_an_epoch_that_stops_at_the_length_of_the_first_gets_a_warning(tmp_path):
+    data = fl.from_sequence(range(4)).measure([1, 1, 2, 2]).order(lambda epoch, *_: [0, 2, 1, 3] if epoch else range(4))
+    loader = fl.Loader(data, batch_tokens=2, output="torch", workers=0)
+    assert "epoch 1 stopped after the 3 steps" in warnings_of_fit(loader, max_epochs=3, default_root_dir=tmp_path)
 
 
 def test_lightnings_ranks_divide_the_cpus(ranks):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from feedline.dataset._content import Content
 from feedline.dataset._field_values import find_column
+from feedline.dataset._lengths import unwrap_array
 from feedline.errors import ConfigError
 from feedline.plan._types import Ids
 
@@ -18,8 +19,7 @@ _AT_ONCE = 1 << 16
 def number_groups(content: Content, group_by: Any) -> NDArray[Any]:
     """Small whole numbers, by id, that are equal where the values are. Nothing depends on which group gets which."""
     values = find_column(content, group_by, f"group_by={group_by!r}") if isinstance(group_by, str) else group_by
-    if hasattr(values, "__array__"):
-        values = np.asarray(values)
+    values = unwrap_array(values)
     is_listed = values.ndim if isinstance(values, np.ndarray) else isinstance(values, Sequence)
     if not is_listed or isinstance(values, bytes):
         raise ConfigError(
@@ -28,7 +28,8 @@ def number_groups(content: Content, group_by: Any) -> NDArray[Any]:
     if len(values) != content.size:
         raise ConfigError(
             f"group_by has {len(values):,} values for {content.size:,} samples; give one for each sample as it is "
-            "before shuffle, order and repeat, with the sources of a mix end to end"
+            "before shuffle, order and repeat, with the sources of a mix end to end. To group by several columns, "
+            "give a tuple of their values for each sample"
         )
     if not content.size:
         return np.empty(0, np.uint8)
@@ -63,20 +64,23 @@ def _number_objects(values: Any) -> Ids:
         try:
             distinct = dict.fromkeys(part)
         except TypeError:
-            distinct = dict.fromkeys(part := list(map(_plain, part)))
-        own = {value: known.setdefault(_plain(value), len(known)) for value in distinct}
+            distinct = dict.fromkeys(part := list(map(make_hashable, part)))
+        own = {value: known.setdefault(make_hashable(value), len(known)) for value in distinct}
         numbers[start : start + len(part)] = list(map(own.__getitem__, part))
     return numbers
 
 
-def _plain(value: Any) -> Any:
+def make_hashable(value: Any) -> Any:
     """A value that hashes by its content, as a list or a tensor does not."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return tuple(map(_plain, value))
+        return tuple(map(make_hashable, value))
     if isinstance(value, Mapping):
-        return frozenset((name, _plain(part)) for name, part in value.items())
+        return frozenset((name, make_hashable(part)) for name, part in value.items())
     if type(value).__hash__ is None:
         raise ConfigError(f"group_by holds {value!r:.60}; a group is a number, a string, or a tuple of those")
-    return None if value != value else value
+    try:
+        return None if value != value else value
+    except TypeError:  # pandas' NA, whose comparisons are neither true nor false
+        return None

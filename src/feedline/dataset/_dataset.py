@@ -12,7 +12,7 @@ from feedline._checks import check_callable, check_int
 from feedline.dataset import _subset
 from feedline.dataset._content import Content
 from feedline.dataset._fetch import fetch_samples
-from feedline.dataset._field_values import find_column, note_listed, read_column
+from feedline.dataset._field_values import find_column, note_listed, read_column, warn_if_listed_shuffled
 from feedline.dataset._lengths import Measured, check_lengths
 from feedline.dataset._map import make_map
 from feedline.dataset._order import Order, Stored
@@ -108,9 +108,8 @@ class Dataset:
     def column(self, name: str | int) -> Any:
         """One field of every sample, in the order of `ds[i]`: an array of numbers, or else a list."""
         self._finite("column")
-        values = read_column(self._content, self._order, name, f"column({name!r})")
-        note_listed(self._order, values)
-        return values
+        note_listed(self._content, self._order)
+        return read_column(self._content, self._order, name, f"column({name!r})")
 
     def shuffle(self, *, lanes: int | None = None, window: int | None = None) -> "Dataset":
         """A new order every pass, from the loader's seed. `lanes` and `window` trade randomness for local reads."""
@@ -184,9 +183,11 @@ class Dataset:
     ) -> "Dataset":
         """The same samples with a length for each, for `pack` and token budgets: `fn(sample)`, a column or an array."""
         content = self._stored_content("measure")
+        if isinstance(fn, str):
+            return self._of(Measured(content, check_lengths(content, find_column(content, fn, f"measure({fn!r})")), fn))
         if not callable(fn):
-            lengths = find_column(content, fn, f"measure({fn!r})") if isinstance(fn, str) else fn
-            return self._of(Measured(content, check_lengths(content, lengths)))
+            warn_if_listed_shuffled(content, "measure", stacklevel=2)
+            return self._of(Measured(content, check_lengths(content, fn)))
         from feedline.dataset._scan import measure_samples
 
         return self._of(measure_samples(content, fn, cache_key, backend))

@@ -1,5 +1,6 @@
 """One field of every sample."""
 
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from feedline.dataset._columns import Columns, would_round
 from feedline.dataset._content import Content
 from feedline.dataset._fetch import fetch_samples
 from feedline.dataset._form import Listed, field_form
-from feedline.dataset._joined import Concatenated
+from feedline.dataset._joined import Concatenated, Zipped
 from feedline.dataset._lengths import Measured, resolve_ids
 from feedline.dataset._map import MapEach, MapMany
 from feedline.dataset._order import Order, Stored
@@ -20,8 +21,8 @@ from feedline.dataset._tree import field_of, is_tensor
 from feedline.errors import ConfigError
 
 _COLUMN_ROWS = 4096  # read at a time
-_OUTLINE = 256  # values
-_LISTED: weakref.WeakKeyDictionary[Order, set[tuple[str, ...]]] = weakref.WeakKeyDictionary()
+_LISTED_SHUFFLED: weakref.WeakSet[Content] = weakref.WeakSet()
+_RANDOM = "a field that is made by or after a random transform may change every pass, so make it before the transform"
 
 
 def read_column(content: Content, order: Order, name: str | int, asked: str) -> Any:
@@ -69,32 +70,39 @@ def _find(content: Content, ids: Any, name: str, asked: str) -> Any:
         if content.out != name:
             try:
                 return _find(content.children[0], ids, name, asked)
-            except ConfigError:
-                if content.out is not None or content.is_random:
+            except ConfigError as error:
+                if content.out is not None or content.children[0].is_random:
                     raise
+                if content.is_random:
+                    raise ConfigError(f"{error}; {_RANDOM}") from None
         elif content.is_random:
-            raise ConfigError(
-                f"{asked}: that field is made by or after a random transform, so it may change every pass; "
-                "make it before the transform"
-            )
+            raise ConfigError(f"{asked}: {_RANDOM}")
+    if isinstance(content, Zipped) and name in content.names and content.children[content.names.index(name)].is_random:
+        raise ConfigError(f"{asked}: {_RANDOM}")
     for chosen in (Subset(content, ids[:1]), Subset(content, ids)):  # a wrong name then costs one sample
         values = read_column(chosen, Stored(chosen), name, asked)
     return values
 
 
-def note_listed(order: Order, values: Any) -> None:
-    """Remembers a column that was listed in a shuffled order, where it is easily mistaken for one by id."""
-    if order.shuffled and len(set(outline := _outline(values))) > 1:
-        _LISTED.setdefault(order, set()).add(outline)
+def may_be_overwritten(content: Content, name: str) -> bool:
+    """Whether a `map` may give a field other values than `find_column` found."""
+    return any(isinstance(node, MapEach | MapMany) and node.out in (None, name) for node in content.walk())
 
 
-def was_listed(order: Order, values: Any) -> bool:
-    return order in _LISTED and isinstance(values, list | np.ndarray) and _outline(values) in _LISTED[order]
+def note_listed(content: Content, order: Order) -> None:
+    """Remembers whether a column was last listed in a shuffled order, which is easily mistaken for the stored one."""
+    (_LISTED_SHUFFLED.add if order.shuffled else _LISTED_SHUFFLED.discard)(content)
 
 
-def _outline(values: Any) -> tuple[str, ...]:
-    some = values[:: len(values) // _OUTLINE + 1]
-    return tuple(str(value)[:40] if isinstance(value, str | int | np.number) else "" for value in some)
+def warn_if_listed_shuffled(content: Content, option: str, stacklevel: int) -> None:
+    """For values by id. Anything may have been computed from the column, so the values themselves show nothing."""
+    if any(node in _LISTED_SHUFFLED for node in content.walk()):
+        warnings.warn(
+            f"{option} takes values in stored order, and `column` has listed these samples in a shuffled one; if the "
+            "values come from that, they are those of other samples. Call `column` before `shuffle`, or pass the "
+            "column's name",
+            stacklevel=stacklevel + 1,
+        )
 
 
 def _as_column(parts: Sequence[Any]) -> Any:

@@ -45,25 +45,35 @@ class Unchanged(Content):
 class Measured(Unchanged):
     """Its lengths are int64 or, for `batch_tokens` alone, float64."""
 
-    def __init__(self, child: Content, lengths: Any) -> None:
+    def __init__(self, child: Content, lengths: Any, column: str | None = None) -> None:
         super().__init__(child)
-        self._lengths = lengths
+        self._lengths, self.column = lengths, column
 
     def lengths(self, field: str | None) -> Ids:
         return np.asarray(self._lengths)
 
 
+def unwrap_array(values: Any) -> Any:
+    """Any kind of array as NumPy's, or as a list with `None` in its gaps if it is masked. The rest stays as it is."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        return values.tolist()
+    return np.asarray(values) if hasattr(values, "__array__") else values
+
+
+def _is_number(kind: type) -> bool:
+    return kind is not np.timedelta64 and issubclass(kind, numbers.Real)  # a time span's unit would be a guess
+
+
 def check_lengths(content: Content, values: Any) -> NDArray[Any]:
     """`values` as a new vector with a length for each sample."""
-    if hasattr(values, "__array__"):
-        values = np.asarray(values)
+    values = unwrap_array(values)
     if not (values.ndim if isinstance(values, np.ndarray) else isinstance(values, list | tuple | range)):
         raise ConfigError(f"measure takes a function, a column's name or an array of lengths; got {values!r:.60}")
     if len(values) != content.size:
         raise ConfigError(f"measure got {len(values):,} lengths for {content.size:,} samples")
     if not (isinstance(values, np.ndarray) and values.dtype.kind in "iuf" and values.ndim == 1):
-        if not all(issubclass(kind, numbers.Real) for kind in set(map(type, values))):
-            wrong = next(index for index, value in enumerate(values) if not isinstance(value, numbers.Real))
+        if not all(map(_is_number, set(map(type, values)))):
+            wrong = next(index for index, value in enumerate(values) if not _is_number(type(value)))
             raise _no_length(content, wrong, values[wrong])
         values = np.array(list(values))
     if not (fits := (values >= 0) & (values < np.float64(LONGEST))).all():

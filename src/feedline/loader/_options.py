@@ -1,7 +1,6 @@
 """A loader's arguments, checked and with their defaults settled, and the schedule that they give on a topology."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,13 +9,13 @@ from feedline.batching._groups import number_groups
 from feedline.batching._like_samples import LikeSamples, SampleTraits
 from feedline.batching._policy import FixedSize, PoolPolicy
 from feedline.batching._replacements import LikeReplacements
-from feedline.dataset._field_values import was_listed
+from feedline.dataset._field_values import warn_if_listed_shuffled
 from feedline.dataset._protocols import declares
 from feedline.dataset._stream_stages import Gathering, is_laid_out
 from feedline.delivery._open import make_delivery
 from feedline.errors import ConfigError
 from feedline.loader._info import KeyedBatchInfo
-from feedline.loader._row_checks import require_recorded_lengths
+from feedline.loader._row_checks import require_recorded_lengths, watch_grouped_column, watch_measured_columns
 from feedline.plan._mesh import Mesh
 from feedline.schedule._base import Schedule
 from feedline.schedule._open import make_schedule
@@ -143,16 +142,14 @@ class LoaderOptions:
                 f"{option} needs each sample's {needs} before it is read, which a stream cannot tell; read the files "
                 "with one of the fl.read_* functions, without stream=True" + (", or pack them" * (needs == "length"))
             )
-        if was_listed(self.dataset._order, self.group_by):
-            warnings.warn(
-                "group_by takes values in stored order, and these are a column of the shuffled dataset, which lists "
-                "them in another; pass the column's name",
-                stacklevel=5,
-            )
+        if not isinstance(self.group_by, str | None):
+            warn_if_listed_shuffled(content, "group_by", stacklevel=5)
         groups = None if self.group_by is None else number_groups(content, self.group_by)
         traits = SampleTraits(content, groups, self.batch_tokens, padded=bool(self.count_padding))
         if self.batch_tokens is not None:
-            content = require_recorded_lengths(content, "batch_tokens")
+            content = watch_measured_columns(require_recorded_lengths(content, "batch_tokens"))
+        if groups is not None and isinstance(self.group_by, str):
+            content = watch_grouped_column(content, self.group_by, groups)
         if self.on_error == "replace":
             content = LikeReplacements(content, groups)
         self.dataset = self.dataset._with_content(content)

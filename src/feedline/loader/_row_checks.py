@@ -1,25 +1,31 @@
 """Stages that a loader puts last, to hold each row to what was planned for it."""
 
 import collections
+import contextlib
+import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from feedline.batching._groups import make_hashable
 from feedline.dataset._columns import Columns
 from feedline.dataset._content import Content
 from feedline.dataset._fetch import fetch_examples
-from feedline.dataset._lengths import Unchanged, find_recorders, length_lookup, resolve_recorders
+from feedline.dataset._field_values import may_be_overwritten
+from feedline.dataset._lengths import Measured, Unchanged, find_recorders, length_lookup, resolve_recorders
 from feedline.dataset._request import Request
 from feedline.dataset._runner import StageRunner
 from feedline.dataset._tree import get_children, is_tensor
-from feedline.errors import SampleError
+from feedline.errors import ConfigError, SampleError
 from feedline.plan._types import Ids
 from feedline.report._trace import COLLATE, STAGE_LABELS
 
 _VOTERS = 255  # samples whose fields decide the usual ones
 _TOKEN_FIELDS = ("tokens", "input_ids")
 _SPECIAL_TOKENS = 2  # a BOS and an EOS, which pass a budget by so little that the batches can still be used
+_ROUNDING = 1.01  # how much a `map` may raise a column of lengths unnoticed
 
 
 class _RowCheck(Unchanged):
@@ -144,3 +150,62 @@ class _RecordedLengths(_RowCheck):
 def require_recorded_lengths(content: Content, option: str = "global_batch_tokens") -> Content:
     """Makes a sample fail if a `map` has made it longer than a token budget takes it to be."""
     return _RecordedLengths(content, option) if _find_counting(content) else content
+
+
+class _GroupedColumn(_RowCheck):
+    """A `map` may rename the groups, as by turning names into numbers, but not split one."""
+
+    def __init__(self, child: Content, name: str, groups: NDArray[Any]) -> None:
+        super().__init__(child)
+        self._name, self._groups, self._values = name, groups, dict[int, Any]()
+
+    def _expectations(self, ids: Ids) -> Iterable[Any]:
+        groups: list[int] = self._groups[ids].tolist()
+        return groups
+
+    def _check(self, sample: Any, expected: Any, runner: StageRunner) -> None:
+        if self._name not in (fields := get_children(sample) or {}):
+            return
+        with contextlib.suppress(ConfigError):  # the value could not name a group
+            if (value := make_hashable(fields[self._name])) != (first := self._values.setdefault(expected, value)):
+                runner.context.warn(
+                    "groups",
+                    f"group_by={self._name!r} takes that column as it is stored, and a `map` has given samples of one "
+                    f"group the values {first!r:.40} and {value!r:.40}; to group by what the `map` makes, "
+                    f"write map(fn, out={self._name!r})",
+                )
+
+
+class _MeasuredColumn(_RowCheck):
+    """Only warns, since the column may just have been given another unit."""
+
+    def __init__(self, child: Content) -> None:
+        super().__init__(child)
+        self._lengths = length_lookup(child)
+
+    def _expectations(self, ids: Ids) -> Iterable[Any]:
+        assert self._lengths is not None
+        names = np.full(len(ids), None)
+        for recorder, rows in resolve_recorders(self.children[0], ids, mapped=True):
+            names[rows] = recorder.column if isinstance(recorder, Measured) else None
+        return zip(names.tolist(), self._lengths(ids).tolist(), strict=True)
+
+    def _check(self, sample: Any, expected: Any, runner: StageRunner) -> None:
+        name, length = expected
+        value = (get_children(sample) or {}).get(name)
+        number = value.item() if value is not None and getattr(value, "ndim", None) == 0 else value
+        if isinstance(number, numbers.Real) and float(number) > length * _ROUNDING:
+            runner.context.warn(
+                "measured column",
+                f"a `map` has raised a sample's {name!r} to {number}, but batch_tokens counted it as {length}, so "
+                f"batches may be over the limit; make the column with map(fn, out={name!r}), and then `measure` it",
+            )
+
+
+def watch_grouped_column(content: Content, name: str, groups: NDArray[Any]) -> Content:
+    return _GroupedColumn(content, name, groups) if may_be_overwritten(content, name) else content
+
+
+def watch_measured_columns(content: Content) -> Content:
+    names = {node.column for node in content.walk() if isinstance(node, Measured) and node.column is not None}
+    return _MeasuredColumn(content) if any(may_be_overwritten(content, name) for name in names) else content

@@ -55,7 +55,8 @@ class LoaderSession:
         self._failures = 0  # in this epoch
         self._warned = False
         self._loaded: tuple[Schedule, Any] | None = None  # the last state loaded, and the schedule that it gave
-        self._told_steps: int | None = None  # the last answer to `len`
+        # All answers to `len`, since Lightning asks in every epoch and yet stops each at the first answer.
+        self._told_steps: set[int | None] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | dict.fromkeys(("executor", "_prefetcher", "_poster", "_sent")) | {"recorder": Recorder()}
@@ -84,8 +85,8 @@ class LoaderSession:
             warn_of_surprises(self.schedule, shard_spec, self.options.collate, pairs_rows=pairs_rows)
 
     def length(self) -> int | None:
-        self._told_steps = self.schedule.length(self.cursor.epoch)
-        return self._told_steps
+        self._told_steps.add(steps := self.schedule.length(self.cursor.epoch))
+        return steps
 
     def state(self, after: Cursor | None = None) -> dict[str, Any]:
         if self.shard_spec is None:
@@ -107,11 +108,11 @@ class LoaderSession:
         if epoch == self.cursor.epoch:
             return
         if not self.schedule.endless or (self.schedule.steps_per_epoch and not epoch):
-            if (epoch - 1, self._told_steps) == self.cursor[:2] and self.cursor.step:
+            if epoch - 1 == self.cursor.epoch and self.cursor.step and self.cursor.step in self._told_steps:
                 warnings.warn(
-                    f"epoch {epoch - 1} stopped after the {self._told_steps} steps that len(loader) gave for another "
-                    "epoch, so its last samples are left out; under a token budget, epochs differ in length: "
-                    "ask for it in every epoch, or give steps_per_epoch=",
+                    f"epoch {epoch - 1} stopped after the {self.cursor.step} steps that len(loader) gave for another "
+                    "epoch, so its last samples are left out; epochs differ in length under a token budget, and after "
+                    "a resume with steps of another size: use each epoch's own length, or give steps_per_epoch=",
                     stacklevel=3,
                 )
             self._go_to(self.schedule.starting_epoch(epoch), Cursor(epoch, 0, 0))

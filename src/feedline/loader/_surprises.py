@@ -15,6 +15,7 @@ from feedline.topology._shard import ShardSpec
 _OTHER_TAILS = 'tail="drop", or tail="pad" and with_info=True'
 _ZERO_ROWS = f"some batches will have zero rows; if the training step cannot take them, use {_OTHER_TAILS}"
 _LENGTHS_SEEN = 4096
+_MANY_GROUPS = 32
 
 
 def warn_of_surprises(schedule: Schedule, shard_spec: ShardSpec, collate: object, *, pairs_rows: bool) -> None:
@@ -35,7 +36,7 @@ def warn_of_surprises(schedule: Schedule, shard_spec: ShardSpec, collate: object
             )
     elif isinstance(schedule, LikeSchedule):
         if schedule.policy.is_grouped:
-            messages += _find_lost_groups(schedule)
+            messages += _find_small_groups(schedule)
         if schedule.policy.traits.limit:
             messages += _find_token_surprises(schedule, collate, shares)
         else:
@@ -59,12 +60,19 @@ def _describe_uneven(rows: int, shares: int) -> str:
     )
 
 
-def _find_lost_groups(schedule: LikeSchedule) -> Iterator[str]:
-    turns = schedule.get_turns() if schedule.policy.tail == "drop" else None
-    if turns is not None and len(turns.starts) and len(lost := turns.small_groups):  # with no step, an error follows
+def _find_small_groups(schedule: LikeSchedule) -> Iterator[str]:
+    turns = schedule.get_turns()
+    small = turns.small_groups
+    if schedule.policy.tail == "drop":
+        if len(turns.starts) and len(small):  # with no step, an error follows
+            yield (
+                f'tail="drop" leaves out {len(small):,} whole group(s), of {small.sum():,} samples in all, since they '
+                'do not fill one step; use smaller steps or fewer groups, or tail="pad" and with_info=True'
+            )
+    elif len(small) >= _MANY_GROUPS and 2 * small.sum() > len(turns.members):
         yield (
-            f'tail="drop" leaves out {len(lost):,} whole group(s), of {lost.sum():,} samples in all, since they '
-            'do not fill one step; use smaller steps or fewer groups, or tail="pad" and with_info=True'
+            f"group_by puts most samples into {len(small):,} groups that do not fill one step, with "
+            f"{small.mean():.1f} samples on average; use fewer groups, as by rounding the values"
         )
 
 
@@ -93,7 +101,9 @@ def _find_token_surprises(schedule: LikeSchedule, collate: object, shares: int) 
     if not traits.padded:
         if lengths.min() < lengths.max():
             yield "pad_collate's padding may take a batch far past batch_tokens; pass count_padding=True"
-    elif not traits.lengths_of.is_fractional and (lengths % (collate.length or collate.multiple_of)).any():
+    elif not traits.lengths_of.is_fractional and (
+        (lengths % collate.multiple_of).any() or lengths.min() < (collate.length or 0)
+    ):
         yield (
             "batch_tokens counts rows x longest, and pad_collate's length or multiple_of pads further; "
             "for the limit to cover that, round the lengths up in `measure`"

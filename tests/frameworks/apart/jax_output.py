@@ -91,3 +91,8 @@ def test_whole_floats_that_jax_would_round_are_warned_of():
 def test_a_bad_device_is_refused_at_once(device, message):
     with pytest.raises(fl.ConfigError, match=message):
         fl.Loader(rows(), 2, output="jax", device=device)
+
+
+def test_batch_tokens_refuses_a_sharding():
+    with pytest.raises(fl.ConfigError, match="equally many rows"):
+        fl.Loader(rows(4).measure([1] * 4), batch_tokens=2, output="jax", device=sharding(["dp"], dp=4))
