@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from feedline.image._synthetic import write_photos
+from tests.video.layouts import write_kinetics, write_lerobot
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,6 +30,9 @@ def cases():
 @pytest.mark.parametrize("page", list(cases()))
 def test_a_pages_examples_run(page, tmp_path):
     write_photos(tmp_path / "photos", 24, classes=3)
+    if "lerobot" in script(page):
+        write_lerobot(tmp_path / "lerobot")
+        write_kinetics(tmp_path / "kinetics")
     (tmp_path / "page.py").write_text(script(page))
     result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

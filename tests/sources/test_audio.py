@@ -67,3 +67,35 @@ def test_an_audio_column_of_a_hugging_face_dataset_decodes(tmp_path, options):
     pq.write_table(table, tmp_path / "train.parquet")
     with fl.Loader(fl.read_hf(tmp_path, **options).map(decode, field="audio"), 2, workers=0) as loader:
         assert np.array_equal(next(iter(loader))["audio"], [decode(data)] * 2)
+
+
+def test_a_hugging_face_audio_folder_is_labelled_by_its_folders(folder):
+    pytest.importorskip("datasets")
+    for text in folder.rglob("*.txt"):
+        text.unlink()
+    (folder / "dog/deep/c.wav").rename(folder / "dog/c.wav")
+    sounds = fl.read_hf(folder)
+    assert sounds.classes == ["cat", "dog"] and len(sounds) == 3
+    assert sounds[2] == {"audio": {"bytes": None, "path": str(folder / "dog/c.wav")}, "label": 1}
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("metadata.csv", "file_name,text\ncat/b.mp3,one\ncat/a.WAV,two\n"),
+        ("metadata.jsonl", '{"file_name": "cat/b.mp3", "text": "one"}\n{"file_name": "cat/a.WAV", "text": "two"}\n'),
+    ],
+    ids=["csv", "jsonl"],
+)
+def test_a_metadata_table_describes_the_files_of_a_hugging_face_audio_folder(folder, name, table, zipped):
+    pytest.importorskip("datasets")
+    for text in folder.rglob("*.txt"):
+        text.unlink()
+    (folder / name).write_text(table)
+    with pytest.warns(UserWarning, match="left out 1 of 3 sound files"):
+        sounds = fl.read_hf(shutil.make_archive(folder, "zip", folder) if zipped else folder)
+    decode = fl.audio.Decode(seconds=1, crop="center")
+    [batch] = fl.Loader(sounds.map(decode, field="audio"), 2, workers=0)
+    assert batch["text"] == ["one", "two"]
+    assert np.array_equal(batch["audio"], [decode(folder / "cat/b.mp3"), decode(folder / "cat/a.WAV")])

@@ -13,10 +13,10 @@ from feedline.errors import ConfigError, SampleError
 from feedline.image import Decode
 from feedline.image._cautions import LATER_FRAMES
 from feedline.storage._file import File
+from feedline.storage._media import Media, contents_of
 from feedline.storage._read import read_all
 from feedline.video._cautions import DOUBT, FAULTS, warn_of_findings
 from feedline.video._decoder import FrameCursor
-from feedline.video._media import Media, as_video
 from feedline.video._pixels import to_rgb
 from feedline.video._scan import index_of
 from feedline.workers._context import collect_notes, current
@@ -63,13 +63,13 @@ def _describe(value: Any, field: str) -> str:
 
 
 def _image_at(path: str) -> bytes:
-    file = as_video(path)
+    file = contents_of(path, "video")
     assert isinstance(file, File)
     return read_all(file)
 
 
 def _decode_video(value: Any) -> None:
-    video = as_video(value)
+    video = contents_of(value, "video")
     index, media = index_of(video), Media(video)
     with collect_notes() as notes, contextlib.closing(FrameCursor(media, index)) as cursor:
         warn_of_findings(media, index)

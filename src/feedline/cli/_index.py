@@ -14,7 +14,7 @@ from feedline.cli._text import format_count, format_size, say
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError
 from feedline.image import _seek
-from feedline.video._media import as_video
+from feedline.storage._media import contents_of
 from feedline.video._scan import adopt, cache_key, index_of
 
 
@@ -59,7 +59,9 @@ def _index_videos(dataset: Dataset, media: MediaFields, args: argparse.Namespace
 
 
 def _video_indexes(media: MediaFields, samples: Sequence[Any]) -> list[Any]:
-    videos = [as_video(value) for sample in samples for _, kind, value in media.of(sample) if kind == "videos"]
+    videos = [
+        contents_of(value, "video") for sample in samples for _, kind, value in media.of(sample) if kind == "videos"
+    ]
     return [(cache_key(video), index_of(video)) for video in videos]
 
 

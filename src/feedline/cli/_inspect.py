@@ -17,8 +17,8 @@ from feedline.cli._text import format_count, format_size, say
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError, SampleError
 from feedline.image import _pillow
+from feedline.storage._media import Media, contents_of
 from feedline.video._cautions import warn_of_findings
-from feedline.video._media import Media, as_video
 from feedline.video._scan import index_of
 
 _LONGEST_VALUE = 100
@@ -130,7 +130,7 @@ def _about_image(data: bytes) -> str:
 
 def _about_video(value: Any) -> str:
     try:
-        index = index_of(video := as_video(value))
+        index = index_of(video := contents_of(value, "video"))
     except (SampleError, TypeError) as error:
         return f"unreadable: {error}"
     except ConfigError as error:  # the rest of the report needs no PyAV

@@ -64,4 +64,4 @@ def read_audio(
     return Dataset(AudioSource(listing, fields))
 
 
-FORMAT = Format("audio", "audio folders", read_audio, _SUFFIXES, file_per_sample=True)
+FORMAT = Format("audio", "audio folders", read_audio, _SUFFIXES, file_per_sample=True, hf_builder="audiofolder")

@@ -36,7 +36,7 @@ class FileTree(NamedTuple):
 
     def data_paths(self, builder: Any) -> list[str]:
         taken = (path.removeprefix(f"{self.root}/") for paths in _files_of(builder).values() for path in paths)
-        return data_paths({*self.paths, *taken}, images=builder.name == "imagefolder")
+        return data_paths({*self.paths, *taken}, builder.name)
 
 
 class _NoConfig(ConfigError):

@@ -1,4 +1,4 @@
-"""The image files of a Hugging Face split, which may lie in a folder and in zip archives."""
+"""The image or sound files of a Hugging Face split, which may lie in a folder and in zip archives."""
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from feedline.plan._types import Ids
+from feedline.sources._audio import AudioSource
 from feedline.sources._class_map import canonical
 from feedline.sources._folders import Listing
 from feedline.sources._images import ImageSource
 from feedline.storage._file import File
+from feedline.storage._media import ListedUrl
 from feedline.storage._paths import resolve
 from feedline.storage._read import read_all
 from feedline.storage._urls import is_junk
@@ -29,15 +31,17 @@ class _Unlabelled(Listing):
 class ImageFiles:
     """Numbers the images of several roots in turn. `groups` has the images below each root.
 
-    A listing leaves out a few images beside class folders. Those are the `strays`, and come last.
+    A listing leaves out a few images beside class folders. Those are the `strays`, and come last. With `by_path`,
+    a cell names its file and does not hold it.
     """
 
-    def __init__(self, groups: Mapping[str, Sequence[str]], options: Mapping[str, Any]) -> None:
+    def __init__(self, groups: Mapping[str, Sequence[str]], options: Mapping[str, Any], *, by_path: bool) -> None:
+        self._by_path = by_path
         self._listings = [
             _Unlabelled(root, sorted({posixpath.splitext(path)[1] for path in paths}), None, options)
             for root, paths in groups.items()
         ]
-        self._sources = [ImageSource(listing) for listing in self._listings]
+        self._sources = [AudioSource(listing, {}) if by_path else ImageSource(listing) for listing in self._listings]
         self._starts = np.cumsum([0, *map(len, self._listings)])
         self.strays: list[File] = []
         listed = self.places()
@@ -73,6 +77,9 @@ class ImageFiles:
         return [found[row] for row in sorted(found)]
 
     def read(self, places: Ids) -> list[dict[str, Any] | None]:
+        if self._by_path:
+            paths = (ListedUrl.of(file) if file.remote else file.url for file in self.files(places))
+            return [{"bytes": None, "path": next(paths)} if place >= 0 else None for place in places.tolist()]
         cells: list[dict[str, Any] | None] = [None] * len(places)
         for number, rows, ids in self._by_root(places):
             if number < len(self._sources):

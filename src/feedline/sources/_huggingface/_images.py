@@ -1,4 +1,4 @@
-"""Hugging Face's "imagefolder" layout: images labelled by their folders, or described by a metadata table."""
+"""Hugging Face's "imagefolder" and "audiofolder": files labelled by their folders, or described by a metadata table."""
 
 import itertools
 import posixpath
@@ -49,21 +49,25 @@ def _folders(images: Sequence[str]) -> list[str]:
 
 
 class HfImageSource(Source):
-    """`open_table(paths)` reads metadata files. An image is `{"bytes", "path"}`, as in Hugging Face's other formats."""
+    """`open_table(paths)` reads metadata files. A file is `{"bytes", "path"}`, as in Hugging Face's other formats."""
 
     releases_gil = True
 
     def __init__(self, split: Split, open_table: Callable[[list[str]], HfTable]) -> None:
+        is_audio = split.format == "audiofolder"
+        self._field, self._one, many = (
+            ("audio", "a sound file", "sound files") if is_audio else ("image", "an image", "images")
+        )
         groups = _unpacked(split.paths, split)
         paths = [path for group in groups.values() for path in group]
         if not (images := _images(paths, split)):
-            raise SourceError(f"{split.paths[0]} has no images in or beside it")
+            raise SourceError(f"{split.paths[0]} has no {many} in or beside it")
         roots = {
             archive or posixpath.commonprefix(group).rpartition("/")[0]: own
             for archive, group in groups.items()
             if (own := _images(group, split))
         }
-        self._images = ImageFiles(roots, split.storage_options)
+        self._images = ImageFiles(roots, split.storage_options, by_path=is_audio)
         places = self._images.places()
 
         self.table: HfTable | None = None
@@ -86,11 +90,11 @@ class HfImageSource(Source):
             unused = [path for path, place in found.items() if place >= self._images.listed]
             cause = "lie in no class folder"
             found = {path: place for path, place in found.items() if place < self._images.listed}
-            self._places["image"] = np.array(list(found.values()), np.int64)
+            self._places[self._field] = np.array(list(found.values()), np.int64)
             self._label(_folders(list(found)), split)
-            self.names = ["image"] if self._labels is None else ["image", "label"]
+            self.names = [self._field] if self._labels is None else [self._field, "label"]
         if unused:
-            warn_caller(f"left out {len(unused):,} of {len(images):,} images, such as {unused[0]}, which {cause}")
+            warn_caller(f"left out {len(unused):,} of {len(images):,} {many}, such as {unused[0]}, which {cause}")
         first = self._images.files(next(iter(self._places.values())))
         self.fingerprint = fingerprint(first, self.classes, self.table and self.table.fingerprint)
 
@@ -120,7 +124,7 @@ class HfImageSource(Source):
         renamed = {
             name: name.removesuffix(suffix).removesuffix("_") or default
             for name, column in table.types.items()
-            for suffix, default, kind in (("file_name", "image", "text"), ("file_names", "images", "list"))
+            for suffix, default, kind in (("file_name", self._field, "text"), ("file_names", f"{self._field}s", "list"))
             if column.kind == kind and (column.item or column).kind == "text" and f"_{name}".endswith(f"_{suffix}")
         }
         if not renamed:
@@ -136,7 +140,7 @@ class HfImageSource(Source):
                         path = _below(folders[table.file_of(row)], inner)
                         found.append(places.get(canonical(path), _NO_FILE) if value else _NO_NAME)
                         if found[-1] == _NO_FILE and not fault:
-                            fault = f"{table.describe(row)} names {value!r}, which is not an image of the dataset"
+                            fault = f"{table.describe(row)} names {value!r}, which is not {self._one} of the dataset"
                     edges.append(len(found))
             self._places[column] = np.array(found, np.int64)
             if is_list:
@@ -148,7 +152,7 @@ class HfImageSource(Source):
         return [renamed.get(name, name) for name in table.types]
 
     def __len__(self) -> int:
-        return len(self._places["image"] if self.table is None else self.table)
+        return len(self._places[self._field] if self.table is None else self.table)
 
     def _places_of(self, name: str, ids: Ids) -> Ids:
         if (edges := self._edges.get(name)) is None:
@@ -164,7 +168,7 @@ class HfImageSource(Source):
             columns["label"] = self._labels[ids]
         for name in self._places.keys() & names:
             if _NO_FILE in (places := self._places_of(name, ids)):
-                raise FileNotFoundError(f"the file that the row names for {name!r} is not an image of the dataset")
+                raise FileNotFoundError(f"the file that the row names for {name!r} is not {self._one} of the dataset")
             columns[name] = self._images.read(places)
             if (edges := self._edges.get(name)) is not None:
                 cells = iter(columns[name])

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Collection, Iterable
 
-from feedline.sources import _images
+from feedline.sources import _audio, _images
 from feedline.storage._urls import is_junk
 
 _KEYWORDS = {
@@ -15,6 +15,7 @@ _KEYWORDS = {
 _SPLITS = {split: re.compile(rf"(?:^|[-._ 0-9])(?:{words})(?:$|[-._ 0-9])") for split, words in _KEYWORDS.items()}
 _NO_DATA = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _IMAGES = (*_images.FORMAT.suffixes, ".heic", ".heif", ".hif", ".jxl")
+_SAMPLES = {"imagefolder": _IMAGES, "audiofolder": _audio.FORMAT.suffixes}
 _ROWS = re.compile(r"\.(parquet|arrow|feather|jsonl?|ndjson|[ct]sv|tar|tgz|zip)(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
 
 
@@ -22,7 +23,7 @@ def _split_in(path: str) -> tuple[str | None, list[str]]:
     """The split that a path is named for, and the folders above that name."""
     parts = path.split("/")
     # An image called `train_1.jpg` says nothing about its folder, which is a class.
-    for depth, part in enumerate(parts[:-1] if path.lower().endswith(_IMAGES) else parts):
+    for depth, part in enumerate(parts[:-1] if path.lower().endswith((*_IMAGES, *_audio.FORMAT.suffixes)) else parts):
         if split := next((split for split, words in _SPLITS.items() if words.search(part)), None):
             return split, parts[:depth]
     return None, []
@@ -32,12 +33,12 @@ def is_split_name(name: str) -> bool:
     return any(words.search(name) for words in _SPLITS.values())
 
 
-def data_paths(paths: Iterable[str], *, images: bool) -> list[str]:
-    """Those that could be rows of a dataset. Beside tables, images are rather what the rows refer to."""
+def data_paths(paths: Iterable[str], builder: str) -> list[str]:
+    """Those that could be rows of a dataset. Beside tables, images and sounds are rather what the rows refer to."""
     kept = []
     for path in paths:
         name = posixpath.basename(path)
-        is_data = _ROWS.search(name) or (images and name.lower().endswith(_IMAGES))
+        is_data = _ROWS.search(name) or name.lower().endswith(_SAMPLES.get(builder, ()))
         if is_data and name not in _NO_DATA and not any(map(is_junk, path.split("/"))):
             kept.append(path)
     return kept
