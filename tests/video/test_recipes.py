@@ -11,8 +11,8 @@ from tests.video.layouts import CAMERAS, TASKS, write_lerobot
 
 
 def test_lerobot_windows_stay_in_their_episode_and_show_its_frames(tmp_path, monkeypatch):
-    pages = "\n".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("recipe*.md"))
-    (code,) = re.findall(r"^```python\n((?:(?!```).)*def with_windows.*?)^with fl\.Loader", pages, re.S | re.M)
+    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    (code,) = re.findall(r"^```python\n((?:(?!```).)*def with_windows.*?)^with fl\.Loader", page, re.S | re.M)
     write_lerobot(tmp_path / "lerobot", lengths=(12, 9, 15))
     monkeypatch.chdir(tmp_path)
     exec(code, recipe := {"fl": fl, "np": np})
