@@ -102,8 +102,8 @@ def test_many_remote_shards_are_opened_only_by_the_ranks_that_read_them(pattern,
         resumed.load_state_dict(state)
         with pytest.raises(fl.StateError, match=r"\.tar had 10,240 bytes when the state was saved"):
             next(iter(resumed))
-    kept = {path.suffix for path in (tmp_path / "cache").rglob("*") if path.is_file()}
-    assert kept <= {".listed1"}  # the folder's listing, for the other ranks
+    kept = {path.suffix or path.name for path in (tmp_path / "cache").rglob("*") if path.is_file()}
+    assert kept <= {".listed1", "usage"}  # the folder's listing, for the other ranks, and its size
 
 
 def test_a_listed_shard_that_is_missing_is_an_error_whatever_on_error_says(tmp_path):
