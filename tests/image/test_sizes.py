@@ -183,6 +183,14 @@ def test_rows_are_in_stored_order_through_subsets_joins_and_maps(folder):
     assert rows(I.sizes(later.map(I.Joint(I.Decode(8, flip=True, orient=False))))) == [s[::-1] for s in SHAPES]
 
 
+def test_sizes_are_those_that_the_last_decoder_of_the_field_takes(folder):
+    data = fl.read_images(folder)
+    resized = data.map(I.Decode((9, 5), layout="HWC"), field="image")
+    for twice in (resized.map(I.Decode(8), field="image"), resized.map(I.Joint(I.Decode(8)))):
+        assert rows(I.sizes(twice)) == [(9, 5)] * len(SHAPES)
+    assert rows(I.sizes(data.map(I.Joint(I.Decode(8, orient=False), image="other")))) == SHAPES
+
+
 def test_pictures_that_a_function_makes_are_measured_anew_each_time(folder):
     for side in (5, 6):
         made = fl.read_images(folder).map(lambda _, side=side: np.zeros((side, 9), np.uint8), field="image")

@@ -52,10 +52,12 @@ def write_video(path, count=40, *, codec="libx264", options=None, times=None, mu
     return path
 
 
-def remux(source, target, change):
-    """Copies the packets that `change(list of packets)` returns."""
+def remux(source, target, change=list, **settings):
+    """Copies the packets that `change(list of packets)` returns. `settings` go into the new container."""
     with av.open(str(source)) as old, av.open(str(target), "w") as new:
-        stream = new.add_stream_from_template(old.streams.video[0])
+        stream = new.add_stream_from_template(old.streams.video[0], opaque=True)
+        for name, value in settings.items():
+            setattr(stream.codec_context, name, value)
         for packet in change([packet for packet in old.demux(video=0) if packet.size]):
             packet.stream = stream
             new.mux(packet)

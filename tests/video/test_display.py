@@ -69,7 +69,7 @@ def whole_clip(path, frames=4):
 def forget_the_display(path):
     """Leaves the cache as the first release would have."""
     key = (contents_of(path, "video"),)
-    entry = {name: value for name, value in _cache.lookup("video1", key).items() if name != "display"}
+    entry = {name: value for name, value in _cache.lookup("video1", key).items() if name not in ("display", "end")}
     _cache.discard("video1", key)
     _cache.arrays("video1", key, lambda: entry)
     fl.video._recent._recent.clear()

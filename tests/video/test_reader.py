@@ -324,3 +324,15 @@ def test_idle_readers_hold_few_decoders_and_do_no_work(video, decoded_packets):
     assert process.memory_info().rss - before[0] < 30e6
     assert process.num_fds() <= before[1]
     assert process.num_threads() <= before[2]
+
+
+@pytest.mark.filterwarnings("ignore:.*BT.2020")
+def test_videos_that_are_encoded_alike_keep_the_colours_of_their_own_containers(tmp_path):
+    plain = write_video(tmp_path / "plain.mp4", 4, **AV1)
+    tagged = [
+        remux(plain, tmp_path / f"{matrix}.mp4", colorspace=matrix, color_primaries=1, color_trc=1) for matrix in (1, 9)
+    ]
+    expected = {path: np.stack(list(sequential(path))) for path in (plain, *tagged)}
+    assert len({frames.tobytes() for frames in expected.values()}) == 3
+    for path in [*expected] * 2:
+        np.testing.assert_array_equal(fl.video.Reader(path)[:], expected[path])

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from feedline.storage import _cache
+from feedline.storage._media import contents_of
 from feedline.video import Clip, Reader
 from tests.video.clips import av, number_in, picture, remux, write_video
 from tests.video.test_reader import KINDS, UNEVEN, _trimmed_by_an_edit_list
@@ -116,7 +118,8 @@ def test_no_frame_of_a_clip_lies_outside_its_segment(case, settings):
     for key in range(6):
         start = rng.integers(1100) / 1000 + 0.0005
         end = min(start + rng.choice([0.17, 0.3, 1.2]), times[-1])
-        inside = first + np.flatnonzero((start <= times) & (times < end))
+        stays = np.r_[times[1:], 0] > start + 0.1
+        inside = first + np.flatnonzero(((start <= times) | stays) & (times < end))
         found = taken({"path": path, "start": start, "end": end}, 4, key, **settings)
         assert set(found) <= set(inside) and found == sorted(found)
 
@@ -165,7 +168,7 @@ def test_the_frames_of_a_segment(video, segment, settings, expected):
         ({"start": 1, "end": 0.5}, "has nothing in the segment from 1 s to 0.5 s"),
         ({"end": 0}, "has nothing in the segment from the start to 0 s"),
         ({"start": -1}, 'has "start": -1'),
-        ({"end": float("nan")}, 'has "end": nan'),
+        ({"end": float("inf")}, 'has "end": inf'),
         ({"start": "0:01"}, "has \"start\": '0:01'"),
     ],
 )
@@ -174,6 +177,76 @@ def test_a_bad_segment_names_its_sample_and_can_be_replaced(video, segment, prob
     with pytest.raises(fl.SampleError, match=rf"sample 1 .*b-frames\.mp4 {problem}"):
         list(fl.Loader(clips, 2, workers=0))
     assert next(iter(fl.Loader(clips, 2, workers=0, on_error="replace"))).shape == (2, 2, 3, 48, 64)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "path,start,end\n{0},1.5,\n{0},,\n"),
+        ("a.jsonl", '{{"path": "{0}", "start": 1.5, "end": 1.6}}\n{{"path": "{0}"}}\n'),
+    ],
+)
+def test_an_empty_cell_of_a_manifest_is_the_videos_own_start_or_end(video, tmp_path, name, text):
+    (tmp_path / name).write_text(text.format(video))
+    rows = (fl.read_csv if name == "a.csv" else fl.read_jsonl)(tmp_path / name)
+    assert [numbers(clip) for clip in rows.map(Clip(2, sample="uniform", layout="THWC"))] == [[38, 39], [10, 30]]
+
+
+def test_a_still_that_began_before_a_segment_is_shown_in_it(tmp_path):
+    path = write_video(tmp_path / "slides.mkv", times=[0, 25, 200, 225, 226])
+    segment = {"path": path, "start": 5, "end": 9}
+    assert taken(segment, 8, fps=2, sample="center") == [1, 1, 1, 1, 1, 1, 2, 2]
+    assert {tuple(taken(segment, 2, key, fps=2)) for key in range(40)} == {(1, 1), (1, 2), (2, 2)}
+    assert taken(segment, 2) == [1, 2]
+    assert taken({"path": path, "start": 7.95, "end": 9}, 2) == [2, 2]
+
+
+def ending_with_a_still(path, **settings):
+    """Ten frames, of which the last is shown from 0.36 s to 8.36 s."""
+
+    def hold(packets):
+        last = max(packets, key=lambda packet: packet.pts)
+        last.duration = round(8 / last.time_base)
+        return packets
+
+    return remux(write_video(path.with_stem("plain"), 10, **settings), path, hold)
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_the_last_frame_lasts_as_long_as_the_file_states(tmp_path, suffix):
+    path = ending_with_a_still(tmp_path / f"still.{suffix}", **KINDS["no-b-frames.mp4"])
+    assert taken({"path": path, "start": 5, "end": 8.4}, 2, fps=8) == numbers(Reader(path).at([1, 8.3])) == [9, 9]
+    with pytest.raises(fl.SampleError, match=r"lasts 8\.36 s"):
+        taken({"path": path, "start": 5, "end": 9}, 2)
+    with pytest.raises(fl.SampleError, match=r"runs from 0 s to 8\.36 s"):
+        Reader(path).at(8.4)
+
+
+def test_an_index_without_the_stated_end_is_completed_without_a_scan(tmp_path, monkeypatch):
+    path = ending_with_a_still(tmp_path / "still.mp4", **KINDS["no-b-frames.mp4"])
+    Reader(path)
+    key = (contents_of(path, "video"),)
+    entry = {name: value for name, value in _cache.lookup("video1", key).items() if name != "end"}
+    _cache.discard("video1", key)
+    _cache.arrays("video1", key, lambda: entry)
+    fl.video._recent._recent.clear()
+    monkeypatch.delattr(fl.video._scan, "_scan")
+    assert number_in(Reader(path).at(8.3)) == 9
+
+
+def test_times_on_the_other_clock_get_an_error_that_says_so(tmp_path):
+    path = write_video(tmp_path / "late.mkv", times=range(200, 204))
+    for tolerance in (None, 0.01):
+        with pytest.raises(fl.SampleError, match=r"add timestamps\[0\]"):
+            Reader(path).at(0.04, tolerance)
+    with pytest.raises(fl.SampleError, match="count from its first frame and not from 8 s before it"):
+        taken({"path": path, "start": 8.04}, 2)
+
+
+def test_a_reader_refuses_a_segment(video):
+    with pytest.raises(fl.ConfigError, match=r"takes all of .*frames\.mp4, not the segment from 1 s"):
+        Reader({"path": video, "start": 1})
+    assert len(Reader({"path": video, "start": None})) == 40
 
 
 def test_a_segment_of_a_truncated_or_undecodable_file_names_its_sample(tmp_path):

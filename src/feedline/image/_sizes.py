@@ -74,13 +74,14 @@ def sizes(ds: Dataset | Sequence[Any], *, field: str | int | None = "image", ori
 
 
 class _Pictures(NamedTuple):
-    """Where some pictures are. With a `reader`, the field holds their paths."""
+    """Where some pictures are. With a `reader`, the field holds their paths; with `is_input`, what a decoder takes."""
 
     content: Content
     ids: Ids
     field: Any
     orient: bool
     reader: PathReader | None = None
+    is_input: bool = False
 
 
 def _trace(place: _Pictures, rows: Ids) -> Iterator[tuple[_Pictures, Ids]]:
@@ -114,18 +115,25 @@ def _look_below(place: _Pictures) -> _Pictures | None:
         return below
     # A subclass of `Joint`, `Decode` or `ReadFile` may do more to the picture, so it is run.
     if type(node.fn) is Joint and node.out is None:
-        return below._replace(orient=place.orient and node.fn._decode._decoder_.orient)
+        if field not in (node.fn._image, *node.fn._images, *node.fn._masks):
+            return below
+        return _look_below_decoder(below, node.fn._decode)
     if node.out == field and type(node.fn) is Decode:
-        return below._replace(field=node.field, orient=place.orient and node.fn._decoder_.orient)
+        return _look_below_decoder(below._replace(field=node.field), node.fn)
     if node.out == field and "_find_" in vars(type(node.fn)) and place.reader is None:
         return below._replace(field=node.field, reader=node.fn)
     names_others = isinstance(node.out, str) and isinstance(field, str)
     return below if names_others and node.out not in (field, field.partition(".")[0]) else None
 
 
+def _look_below_decoder(below: _Pictures, decode: Decode) -> _Pictures | None:
+    """Only below the last one, since an earlier one's results are what that one chooses its bucket by."""
+    return None if below.is_input else below._replace(orient=below.orient and decode._decoder_.orient, is_input=True)
+
+
 def _measure(place: _Pictures, causes: list[str]) -> Ids:
     """For sorted ids without repeats. It adds to `causes` why the first few unreadable pictures are so."""
-    node, ids, field, orient, reader = place
+    node, ids, field, orient, reader, _ = place
     content = node if len(ids) == node.size else Subset(node, ids)
     if reader is not None:
         found = np.full((len(ids), 2), NAMES_A_FILE)

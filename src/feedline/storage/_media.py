@@ -100,10 +100,13 @@ def segment_of(value: Any, name: str) -> Segment:
 
 
 def _seconds(value: Mapping[str, Any], key: str, name: str) -> float | None:
-    if (given := value.get(key)) is None:
-        return None
+    given: Any = value.get(key)
     number = given.item() if getattr(given, "ndim", None) == 0 else given
-    if isinstance(number, bool) or not isinstance(number, Real | Decimal) or not 0 <= float(number) < math.inf:
+    is_number = isinstance(number, Real | Decimal) and not isinstance(number, bool)
+    # A table's empty cell is NaN among numbers, and "" where its whole column is empty.
+    if number is None or (isinstance(number, str) and not number) or (is_number and math.isnan(number)):
+        return None
+    if not is_number or not 0 <= float(number) < math.inf:
         raise SampleError(f'{name} has "{key}": {given!r}; give seconds from 0 up, or None for its own {key}')
     return float(number)
 

@@ -145,7 +145,7 @@ class Clip(Transform):
             return [middles[clip::clips] for clip in range(clips)]
         if self._fps is not None:
             starts = self._starts(timeline.count_starts(inside, segment, (frames - 1) / self._fps) - 1, key)
-            return [timeline.sample(inside, start, frames, self._fps) for start in starts]
+            return [timeline.sample(inside, segment, start, frames, self._fps) for start in starts]
         starts = self._starts(max(count - 1 - (frames - 1) * self._stride, 0), key)
         return [[inside[min(start + step * self._stride, count - 1)] for step in range(frames)] for start in starts]
 

@@ -18,20 +18,28 @@ from feedline.workers._heap import keep_memory
 # FFmpeg's own decoders keep parameter sets and pictures, so each seek takes a new one.
 _REUSABLE = "libdav1d"
 _spare: collections.deque[tuple[str, Any]] = collections.deque(maxlen=8)
+_UNSPECIFIED = 2
 
 
 def _open_decoder(header: VideoHeader) -> Any:
+    if (context := _take_spare(header)) is None:
+        context = pyav().CodecContext.create(header.decoder, "r")
+        context.extradata = bytes.fromhex(header.extradata) or None
+        context.reorder_depth = header.reorder_depth
+        prepare_decoder(context, header.options)
+    # Frames that declare no colours get the context's, and a spare one still has those of its last video.
+    context.colorspace, context.color_range = header.colorspace, header.color_range
+    context.color_primaries = context.color_trc = _UNSPECIFIED
+    return context
+
+
+def _take_spare(header: VideoHeader) -> Any:
     if header.decoder == _REUSABLE:
         with contextlib.suppress(IndexError):
             extradata, context = _spare.pop()
             if extradata == header.extradata:
                 return context
-    context = pyav().CodecContext.create(header.decoder, "r")
-    context.extradata = bytes.fromhex(header.extradata) or None
-    context.reorder_depth = header.reorder_depth
-    context.colorspace, context.color_range = header.colorspace, header.color_range
-    prepare_decoder(context, header.options)
-    return context
+    return None
 
 
 def decode_in_order(context: Any, packet: Any, *, started: bool) -> list[Any]:

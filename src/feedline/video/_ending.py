@@ -1,7 +1,8 @@
-"""Finds signs that a file was cut short, where its container does not state its length."""
+"""How a video ends: at the time that its container states, or with signs that it was cut short."""
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,19 @@ _DV_FRAME_BYTES = (120_000, 144_000)
 _MXF_HEADER = bytes.fromhex("060e2b34020501010d0102010102")
 _NUT_INDEX = bytes.fromhex("4e58dd672f23e64e")
 _LAST_FRAMES = 8
+
+
+def stated_end(container: Any, stream: Any) -> float | None:
+    """In seconds, which alone tells how long the last frame is shown. Other containers' times may be estimates."""
+    demuxer = demuxer_of(container)
+    if demuxer in ("mov", "gif") and stream.duration:
+        return float(((stream.start_time or 0) + stream.duration) * stream.time_base)
+    if demuxer == "matroska" and container.duration:
+        longest = float(container.duration / pyav().time_base)  # of all its streams
+        if tag := re.fullmatch(r"(\d{1,9}):(\d\d):(\d\d\.\d+)", stream.metadata.get("DURATION", "")):
+            return min(int(tag[1]) * 3600 + int(tag[2]) * 60 + float(tag[3]), longest)
+        return longest if len(container.streams) == 1 else None
+    return None
 
 
 def signs_of_a_cut(media: Media, demuxer: str, index: VideoIndex) -> dict[str, str]:

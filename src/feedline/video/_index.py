@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 KIND = "video1"
 # Holds the `Display` of a video whose entry was written without one.
 DISPLAY_KIND = "display1"
+# Likewise for `VideoIndex.stated_end`.
+END_KIND = "end1"
 
 # One for each packet, in decoding order.
 PACKET = np.dtype(
@@ -68,6 +70,7 @@ class VideoIndex:
     packets: NDArray[np.void]
     frames: NDArray[np.void]
     display: Display
+    stated_end: float | None  # when the container says that the last frame ends, on the clock of the frames
 
     @property
     def upright_size(self) -> tuple[int, int]:
@@ -87,9 +90,10 @@ class VideoIndex:
 
     def to_entry(self) -> dict[str, Any]:
         tables = {"packets": self.packets.view(np.uint8), "frames": self.frames.view(np.uint8)}
-        return {"header": dataclasses.asdict(self.header), "display": dataclasses.asdict(self.display), **tables}
+        header, display = dataclasses.asdict(self.header), dataclasses.asdict(self.display)
+        return {"header": header, "display": display, "end": self.stated_end, **tables}
 
     @staticmethod
     def from_entry(entry: dict[str, Any]) -> "VideoIndex":
         packets, frames = entry["packets"].view(PACKET), entry["frames"].view(FRAME)
-        return VideoIndex(VideoHeader(**entry["header"]), packets, frames, Display(**entry["display"]))
+        return VideoIndex(VideoHeader(**entry["header"]), packets, frames, Display(**entry["display"]), entry["end"])

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline._checks import check_amount
-from feedline.storage._media import Media, contents_of
+from feedline.errors import ConfigError
+from feedline.storage._media import Media, Segment, contents_of, segment_of
 from feedline.video._cautions import warn_of_findings
 from feedline.video._container import pyav
 from feedline.video._decoder import FrameCursor
@@ -52,7 +53,12 @@ class Reader:
     def __init__(self, path_or_bytes: str | os.PathLike[str] | bytes) -> None:
         pyav()
         self._handle = IndexHandle(contents_of(path_or_bytes, "video"))
-        warn_of_findings(Media(self._handle.video), self._index)
+        media = Media(self._handle.video)
+        if (segment := segment_of(path_or_bytes, media.name)) != Segment():
+            raise ConfigError(
+                f"a Reader takes all of {media.name}, not {segment}; give its path, and the times to at()"
+            )
+        warn_of_findings(media, self._index)
         self._claim()
 
     @property

@@ -23,8 +23,8 @@ from feedline.video._container import (
 )
 from feedline.video._decoder import decode_in_order
 from feedline.video._display import demuxer_of, read_display, video_streams
-from feedline.video._ending import signs_of_a_cut
-from feedline.video._index import DISPLAY_KIND, FRAME, KIND, PACKET, Display, VideoHeader, VideoIndex
+from feedline.video._ending import signs_of_a_cut, stated_end
+from feedline.video._index import DISPLAY_KIND, END_KIND, FRAME, KIND, PACKET, Display, VideoHeader, VideoIndex
 from feedline.video._nal import UnitScan
 from feedline.video._pixels import checksum, orientation
 
@@ -59,14 +59,21 @@ def index_of(video: File | bytes, key: _cache.Key | None = None) -> VideoIndex:
     """From the cache, where the first use puts it. A long video's tables are mapped from there."""
     key = key or cache_key(video)
     entry = _cache.arrays(KIND, key, lambda: _scan(Media(video)).to_entry())
+    if "end" not in entry:
+        entry = entry | _cache.arrays(END_KIND, key, lambda: _end_for(Media(video)))
     if "display" not in entry:
-        return VideoIndex.from_entry(entry | _cache.arrays(DISPLAY_KIND, key, lambda: _display_for(video, entry)))
+        entry = entry | _cache.arrays(DISPLAY_KIND, key, lambda: _display_for(video, entry))
     return VideoIndex.from_entry(entry)
 
 
 def adopt(key: _cache.Key, index: VideoIndex) -> None:
     """Keeps an index that another process built."""
     _cache.arrays(KIND, key, index.to_entry)
+
+
+def _end_for(media: Media) -> dict[str, Any]:
+    with naming_failures(media), open_container(media) as container:
+        return {"end": stated_end(container, _video_stream(media, container))}
 
 
 def _display_for(video: File | bytes, entry: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +102,7 @@ def _scan(media: Media) -> VideoIndex:
     check_whole(media)
     with naming_failures(media), open_container(media) as container:
         stream = _video_stream(media, container)
-        context = stream.codec_context
+        context, end = stream.codec_context, stated_end(container, stream)
         scan = _scan_packets(media, container, stream)
         timed = _times_name_frames(container, context, scan)
         frames = _frames_by_time(scan) if timed else _frames_by_decoding(media, stream.index, scan)
@@ -129,7 +136,7 @@ def _scan(media: Media) -> VideoIndex:
     packets["frame"][frames["packet"][known]] = known
     if timed and scan.units:
         packets["unreferenced"] = scan.units.unreferenced()
-    return _with_ending(media, demuxer, VideoIndex(header, packets, frames, display))
+    return _with_ending(media, demuxer, VideoIndex(header, packets, frames, display, end))
 
 
 def _video_stream(media: Media, container: Any) -> Any:
