@@ -1,10 +1,13 @@
 """Whole files equal the reference decoder's samples, and segments equal those slices."""
 
+import functools
+import io
+
 import numpy as np
 import pytest
 
 import feedline as fl
-from tests.audio.sounds import FORMATS, by_ffmpeg, by_libsndfile, id3, libsndfile_reads, voice
+from tests.audio.sounds import FORMATS, by_ffmpeg, by_libsndfile, id3, libsndfile_reads, soundfile, voice
 from tests.support import heavy_after
 
 decode = fl.audio.Decode(channels=None)
@@ -45,6 +48,7 @@ LONG = {
     "adts": (8000, lambda x: by_ffmpeg(x, 8000, "adts", "aac", **NO_NOISE), 0),
     "mpeg-ts": (8000, lambda x: by_ffmpeg(x, 8000, "mpegts", "aac", video=True, **NO_NOISE), 0),
     "webm": (48_000, lambda x: by_ffmpeg(x, 48_000, "webm", "libopus", bit_rate=96_000, piped=True), 0),
+    "adpcm": (8000, lambda x: by_ffmpeg(x, 8000, "wav", "adpcm_yamaha"), 0),
     "opus speech": (RATE, lambda x: by_ffmpeg(x, RATE, "ogg", "libopus", bit_rate=14_000), 0.02),
 }
 
@@ -76,12 +80,40 @@ def test_a_wav_from_a_pipe_loads_whatever_size_its_header_has():
         assert np.array_equal(decode({"bytes": piped, "start": 0.5}), libsndfile_reads(data)[:, RATE // 2 :])
 
 
+@pytest.mark.parametrize("format", ["WAV", "RF64", "W64", "AIFF", "AU", "CAF", "NIST"])
+def test_a_recording_whose_header_was_never_completed_keeps_all_its_sound(format):
+    samples = voice(1, RATE)
+    with soundfile.SoundFile(file := io.BytesIO(), "w", RATE, 1, format=format) as recorder:
+        recorder.write(samples)
+        unclosed = file.getvalue()
+    whole = libsndfile_reads(closed := file.getvalue())
+    # A recorder may also have brought its header up to date at some earlier time.
+    earlier = by_libsndfile(samples[:1000], RATE, format)[:-2000]
+    for data in (unclosed, earlier + closed[len(earlier) :]):
+        assert np.array_equal(decode(data), whole)
+        assert np.array_equal(decode({"bytes": data, "start": 0.5}), whole[:, RATE // 2 :])
+
+
+def test_an_rf64_file_from_a_pipe_keeps_its_sound():
+    write = functools.partial(by_ffmpeg, voice(1, RATE), RATE, "wav", "pcm_s16le", muxer={"rf64": "always"})
+    assert np.array_equal(decode(write(piped=True)), libsndfile_reads(write()))
+
+
+@pytest.mark.parametrize(("format", "outer"), [("WAV", "little"), ("AIFF", "big"), ("CAF", None)])
+def test_a_large_chunk_after_the_samples_is_not_sound(format, outer):
+    data = by_libsndfile(voice(1, RATE), RATE, format)
+    longer = data + b"uuid" + (9000).to_bytes(4 if outer else 8, outer or "big") + b"x" * 9000
+    longer = longer[:4] + (len(longer) - 8).to_bytes(4, outer) + longer[8:] if outer else longer
+    assert np.array_equal(decode(longer), libsndfile_reads(data))
+
+
 def test_tags_and_cover_art_are_not_sound():
     art = id3(np.random.default_rng(0).bytes(300_000))
     for name in ("wav", "flac", "flac of unknown length", "mp3 vbr", "mp3 vbr without a header", "adts"):
         data = FORMATS[name].write()
         assert np.array_equal(decode(art + data + b"TAG" + bytes(125)), decode(data)), name
-    for name in ("wav", "mp3 vbr"):
+    assert np.array_equal(decode((data := FORMATS["mp2"].write()) + bytes(300)), decode(data))
+    for name in ("wav", "mp3 vbr", "rf64", "aiff", "au", "caf"):
         data = FORMATS[name].write()
         assert np.array_equal(decode(data + art), decode(data)), name
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -36,7 +37,10 @@ from feedline.video._framing import declared_size
 _DEMUXERS = (
     "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,au,caf,asf,wv,amr,ac3,eac3,nistsphere,avi,flv,mpegts,mpeg,nut,mxf"
 )
-_EQUAL_FRAMES = ("mp3", "ac3", "eac3")  # "mp3" also reads MP2
+_BARE_STREAMS = ("mp3", "ac3", "eac3")  # "mp3" also reads MP2
+_TAG_OR_PADDING = re.compile(rb"\0*(TAG|APETAGEX|ID3|LYRICSBEGIN|\Z)")
+# Decoders that find their way again after a seek. Others, such as those of ADPCM, may stay wrong for good.
+_RECOVERING = re.compile("PCM|FLAC|ALAC|WAVPACK|AAC|(LIB)?(OPUS|VORBIS)|MP[123]|E?AC3|WMA")
 _KIND = "audiopackets1"
 _NO_TIME = -(2**63)
 _EDGE = 16  # the packets at each end of an MP4's track that are decoded to see what its edit list trims
@@ -64,6 +68,8 @@ class FfmpegRecording(Recording):
         if shown is None:
             raise self._no_sound()
         self.rate, self.channels = shown.sample_rate, shown.layout.nb_channels
+        if len(head) == media.size and head.endswith(b"data\0\0\0\0"):  # a whole WAV with no samples
+            self._is_short, self._whole = True, np.empty((0, self.channels), np.float32)
 
     def _no_sound(self) -> SampleError:
         return bad_audio(self._media, "is damaged: none of its sound can be decoded")
@@ -109,7 +115,7 @@ class FfmpegRecording(Recording):
         if self._is_short:
             return self._whole[start:stop]
         times, ends = self._index["times"], self._index["ends"]
-        may_seek = self._index["seekable"] and start > NEAR_START_SECONDS * self.rate
+        may_seek = self._index["seekable"] and _RECOVERING.match(self.codec) and start > NEAR_START_SECONDS * self.rate
         needed = int(np.searchsorted(ends, start - LEAD_SECONDS * self.rate, "right")) - 1
         with naming_failures(self._media):
             # A demuxer may land later than it was asked to. The last resort is the start.
@@ -168,8 +174,11 @@ class FfmpegRecording(Recording):
         before = 0
         with contextlib.closing(packets_of(self._container, self._stream)) as packets:
             for number, packet in enumerate(packets):
-                # A bare stream of equal frames shows a cut only by a shorter last one.
-                is_last = self.demuxer in _EQUAL_FRAMES and (packet.pos or 0) + packet.size == self._media.size
+                is_last = self.demuxer in _BARE_STREAMS and (packet.pos or 0) + packet.size == self._media.size
+                if is_last and _TAG_OR_PADDING.match(bytes(packet)):
+                    break
+                # A bare stream of equal frames shows a cut only by a shorter last one. Those of MP3 may vary.
+                is_last = is_last and not self.codec.startswith("MP3")
                 is_cut, before = packet.is_corrupt or (is_last and packet.size < before - 2), packet.size
                 if is_cut and number >= forgiven and not self.codec.startswith("PCM"):
                     raise bad_audio(self._media, "is truncated or damaged: a packet of its sound is incomplete")

@@ -1,25 +1,56 @@
 """Compares the size in an uncompressed file's header with the file. libsndfile takes the smaller, and says nothing."""
 
 import re
-from typing import Literal
+from typing import Literal, NamedTuple, TypeAlias
 
 from feedline.audio._recording import truncated
 from feedline.storage._media import Media
 
 UNCOMPRESSED = re.compile(rb"(RIFF|RIFX|RF64)....WAVE|riff\x2e\x91|FORM....AIF[FC]|\.snd|caff|NIST_1A", re.S)
 
-_CHUNK_OR_TAG = re.compile(rb"\0?(ID3|TAG|APETAGEX|LIST|RIFF|id3 )")
+ByteOrder: TypeAlias = Literal["little", "big"]
+
+_CHUNK_KIND = re.compile(rb"[ -~]{4}")
+_CAF_CHUNK = re.compile(rb"[a-z]{4}\0\0\0.{5}", re.S)
+_CHUNK_OR_TAG = re.compile(rb"\0?(ID3|TAG|APETAGEX|LIST|RIFF|id3 |FORM|[a-z]{4}\0{4})")  # the last is CAF's
 _LONGEST_PADDING = 4096
 _MOST_CHUNKS = 4096
+
+
+class SizeField(NamedTuple):
+    """A number in a header, which says how many bytes follow `start`. Places count from the start of the file."""
+
+    at: int
+    width: int
+    start: int
 
 
 def check_size(media: Media, offset: int) -> bytes:
     """Raises if the file, which starts at `offset`, is truncated. Returns a header to use for one with a wrong size."""
     head = bytes(media.read(offset, 1024))
-    if head.startswith((b"RIFF", b"RIFX")):
-        return _check_wav(media, offset, "little" if head.startswith(b"RIFF") else "big")
     _require(media, offset + _declared_size(media, head))
-    return b""
+    order: ByteOrder = "little" if head.startswith((b"RIFF", b"RF64")) else "big"
+    outer, empty = None, 0
+    if head.startswith(b".snd"):
+        inner: SizeField | None = SizeField(offset + 8, 4, offset + max(int.from_bytes(head[4:8]), 24))
+    elif head.startswith(b"caff"):
+        inner, empty = _find_chunk(media, offset + 8, b"data", 8, order), 4
+    elif head.startswith(b"FORM"):
+        inner, empty = _find_chunk(media, offset + 12, b"SSND", 4, order), 8
+        outer = SizeField(offset + 4, 4, offset + 8)
+    elif head.startswith(b"RF64"):
+        chunk = _find_chunk(media, offset + 12, b"data", 4, order) if head[12:16] == b"ds64" else None
+        inner, outer = chunk and SizeField(offset + 28, 8, chunk.start), SizeField(offset + 20, 8, offset + 8)
+    elif head.startswith(b"RIF"):
+        inner, outer = _find_chunk(media, offset + 12, b"data", 4, order), SizeField(offset + 4, 4, offset + 8)
+    else:  # libsndfile reads the others to the end of the file
+        return b""
+    if inner is None or not _is_unfinished(media, inner, outer, order, empty):
+        return b""
+    mended = bytearray(media.read(offset, inner.start - offset))
+    for at, width, start in filter(None, (inner, outer)):
+        mended[at - offset : at - offset + width] = min(media.size - start, 256**width - 1).to_bytes(width, order)
+    return bytes(mended)
 
 
 def _require(media: Media, size: int) -> None:
@@ -28,36 +59,34 @@ def _require(media: Media, size: int) -> None:
 
 
 def _is_placeholder(size: int) -> bool:
-    """A writer that cannot seek back leaves a size close to the largest that 31 or 32 bits hold."""
-    return 0x7F000000 <= size <= 0x80010000 or size >= 0xFFFF0000
+    """A writer that cannot seek back leaves a size close to the largest that 31, 32 or 63 bits hold."""
+    return 0x7F000000 <= size <= 0x80010000 or 0xFFFF0000 <= size <= 0xFFFFFFFF or size >= 2**62
 
 
-def _check_wav(media: Media, offset: int, order: Literal["little", "big"]) -> bytes:
-    start = offset + 12
+def _find_chunk(media: Media, start: int, kind: bytes, width: int, order: ByteOrder) -> SizeField | None:
+    """A chunk is a kind, a size and the contents. Those with narrow sizes are padded to an even length."""
     for _ in range(_MOST_CHUNKS):
-        _require(media, start + 8)
-        header, start = bytes(media.read(start, 8)), start + 8
+        _require(media, start + 4 + width)
+        header, start = bytes(media.read(start, 4 + width)), start + 4 + width
+        if header.startswith(kind):
+            return SizeField(start - width, width, start)
+        if not _CHUNK_KIND.match(header):
+            break  # libsndfile finds its way past a chunk that lacks its padding
         size = int.from_bytes(header[4:], order)
-        if header.startswith(b"data"):
-            break
-        start += size + size % 2
-        if not re.fullmatch(rb"[ -~]{4}", header[:4]):
-            return b""  # libsndfile finds its way past a chunk that lacks its padding
-    else:
-        return b""
-    if not _is_placeholder(size):
-        _require(media, start + size)
-    rest = media.size - start - size
-    if rest <= (_LONGEST_PADDING if size else 0) or _CHUNK_OR_TAG.match(media.read(start + size, 9)):
-        return b""
-    outer = int.from_bytes(media.read(offset + 4, 4), order)
-    if size and offset + outer > start + size:  # the header counts what follows the samples as other chunks
-        return b""
-    # The header went out before the samples did.
-    head = bytearray(media.read(offset, start - offset))
-    head[4:8] = min(media.size - offset - 8, 0xFFFFFFFF).to_bytes(4, order)
-    head[-4:] = min(media.size - start, 0xFFFFFFFF).to_bytes(4, order)
-    return bytes(head)
+        start += size + size % 2 * (width == 4)
+    return None
+
+
+def _is_unfinished(media: Media, inner: SizeField, outer: SizeField | None, order: ByteOrder, empty: int) -> bool:
+    """Whether the header went out before the samples did, so that more follow than it states. Raises if fewer do."""
+    size = int.from_bytes(media.read(inner.at, inner.width), order)
+    end, has_samples = inner.start + size, size > empty
+    _require(media, inner.start if _is_placeholder(size) else end)
+    if media.size - end <= _LONGEST_PADDING * has_samples or _CHUNK_OR_TAG.match(media.read(end, 9)):
+        return False
+    # The size of the whole counts what follows the samples as other chunks.
+    counted = outer.start + int.from_bytes(media.read(outer.at, outer.width), order) if outer else 0
+    return not (has_samples and counted > end + 8)
 
 
 def _declared_size(media: Media, head: bytes) -> int:
@@ -68,10 +97,10 @@ def _declared_size(media: Media, head: bytes) -> int:
         return _known(int.from_bytes(head[16:24], "little", signed=True))
     if head.startswith(b"FORM"):  # some writers count these first 8 bytes too
         return 0 if _is_placeholder(size := int.from_bytes(head[4:8])) else size
-    if head.startswith(b".snd"):
-        return 0 if _is_placeholder(size := int.from_bytes(head[8:12])) else int.from_bytes(head[4:8]) + size
     if head.startswith(b"caff"):
         return _end_of_caf(media)
+    if not head.startswith(b"NIST"):
+        return 0
     fields = dict(re.findall(rb"sample_(count|n_bytes) -\w+ (\d{1,18})", head))
     channels = re.search(rb"channel_count -i (\d{1,4})", head)
     if len(fields) < 2 or channels is None or b"embedded-" in head:  # which means compressed
@@ -84,8 +113,8 @@ def _known(size: int) -> int:
 
 
 def _end_of_caf(media: Media) -> int:
-    """A chunk is a kind, a size and the contents. The last may have the size -1."""
+    """Where its chunks end. The last may have the size -1, or be followed by samples that it does not count."""
     end = 8
-    while end + 12 <= media.size and (size := int.from_bytes(media.read(end + 4, 8), signed=True)) >= 0:
-        end += 12 + size
+    while _CAF_CHUNK.match(header := media.read(end, 12)):
+        end += 12 + int.from_bytes(header[4:])
     return end
