@@ -146,3 +146,17 @@ def test_the_libraries_are_imported_at_first_use_and_a_missing_one_gets_its_inst
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.startswith("set()\n") and 'pip install ".[audio]"' in printed
+
+
+def test_a_loader_warns_of_files_that_keep_different_rates():
+    files = fl.from_sequence([WAV, by_libsndfile(RAMP, 2 * RATE, "WAV")])
+    with pytest.warns(UserWarning, match="give fl.audio.Decode a rate"), fl.Loader(files.map(Decode()), 2) as loader:
+        list(loader)
+
+
+def test_a_segment_in_other_words_is_not_taken_for_the_whole_file():
+    for times in ({"offset": 1, "duration": 1}, {"offset": 1}, {"start": 1, "duration": 1}):
+        with pytest.raises(fl.ConfigError, match='given by "start" and "end"'):
+            Decode()({"bytes": WAV} | times)
+    for times in ({"duration": 3}, {"offset": 0}, {"start": 0, "end": None, "offset": 5, "duration": 3}):
+        assert np.array_equal(Decode()({"bytes": WAV} | times), RAMP.T)

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -18,9 +19,12 @@ from feedline.errors import ConfigError
 from feedline.plan._keys import fold
 from feedline.plan._types import Keys
 from feedline.storage._media import Media, Segment, contents_of, segment_of
+from feedline.workers._context import current
 
 # Manifests round their durations, and some tools count an encoder's padding.
 _END_TOLERANCE_SECONDS = 0.1
+# Kept outside the transforms, since their attributes are part of a cache's key.
+_first_rates: "weakref.WeakKeyDictionary[Decode, int]" = weakref.WeakKeyDictionary()
 
 
 class Decode(Transform):
@@ -78,9 +82,10 @@ class Decode(Transform):
     def _decode(self, value: Any, key: int, out: NDArray[np.float32] | None) -> NDArray[np.float32]:
         contents = contents_of(value, "audio")
         media = Media(contents, "audio")
+        _refuse_other_times(value)
         segment = segment_of(value, media.name)
         with contextlib.closing(open_recording(contents, media)) as recording:
-            rate = self._rate or recording.rate
+            rate = self._rate or self._note_rate(recording.rate, media)
             if self._seconds is None and not segment.start and segment.end is None:
                 return np.ascontiguousarray(convert(recording.read_all(), recording, media, rate, self._channels).T)
             start, stop = _span(segment, recording, media, rate)
@@ -95,6 +100,26 @@ class Decode(Transform):
         out[:, : samples.shape[1]] = samples
         out[:, samples.shape[1] :] = 0
         return out
+
+    def _note_rate(self, rate: int, media: Media) -> int:
+        if current().notes is not None and (first := _first_rates.setdefault(self, rate)) != rate:
+            current().warn(
+                "audio rates",
+                f"{media.name} has {rate:,} samples a second and an earlier file {first:,}, which the arrays do not "
+                "show; give fl.audio.Decode a rate",
+            )
+        return rate
+
+
+def _refuse_other_times(value: Any) -> None:
+    """NeMo and Lhotse state a segment in other words, and to pass over them would give the wrong part of the file."""
+    if not isinstance(value, Mapping):
+        return
+    if (value.get("offset") and "start" not in value) or ({"start", "duration"} <= value.keys() and "end" not in value):
+        raise ConfigError(
+            f'a segment is given by "start" and "end" in seconds, but this value has {list(value)}; add them in a map '
+            "before Decode, with None for the file's own start or end"
+        )
 
 
 def _span(segment: Segment, recording: Recording, media: Media, rate: int) -> tuple[int, int]:
