@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from tests.audio.sounds import FORMATS
 from tests.cli.test_dataset_commands import feedline, jpeg, write, write_tar  # noqa: F401
 from tests.sources.test_table_logs import overwritten
 from tests.video.clips import av, write_video
@@ -101,7 +102,25 @@ def test_a_wav_that_was_written_to_a_pipe_is_sound(check, tmp_path):
 def test_without_its_library_audio_is_not_checked(check, tmp_path, monkeypatch):
     write_tar(tmp_path / "a.tar", {"a.flac": wav()})
     monkeypatch.setitem(sys.modules, "soundfile", None)
+    monkeypatch.setitem(sys.modules, "av", None)
     assert re.match(r"not checked: audio in the field flac.*pip install soundfile", check("a.tar")[0])
+
+
+def test_pyav_alone_is_enough_to_check_audio(check, tmp_path, monkeypatch):
+    sounds = [FORMATS[name].write() for name in ("wav", "aiff", "flac", "mp3 at 8 kHz", "vorbis", "m4a")]
+    good = [*sounds, sounds[3] + bytes(300), sounds[0][:4] + b"\x24\0\0\0" + sounds[0][8:40] + bytes(4)]
+    files = [data[:-1001] for data in sounds] + good
+    write_tar(tmp_path / "a.tar", {f"{number:02}.flac": data for number, data in enumerate(files)})
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    *lines, summary = check("a.tar", status=1)
+    assert [line.split()[1] for line in lines] == list("012345") and summary == "checked 14 samples: 6 unreadable"
+
+
+def test_a_manifest_is_the_dataset_though_its_sound_files_are_larger(check, tmp_path):
+    write(tmp_path / "speech/a.wav", wav())
+    write(tmp_path / "speech/list.csv", b"file\na.wav\na.wav\n")
+    lines = check("speech", "--path-field=file", f"--root={tmp_path / 'speech'}")
+    assert lines[-1] == "checked 2 samples: none unreadable"
 
 
 @pytest.mark.parametrize("field", ["file", "image"])

@@ -1,9 +1,10 @@
 """What the commands find out about a sound file."""
 
 import contextlib
+import importlib.util
 from typing import Any
 
-from feedline.audio._open import open_recording
+from feedline.audio._open import open_recording, open_without_libsndfile
 from feedline.audio._recording import Recording
 from feedline.cli._text import format_count
 from feedline.errors import ConfigError, SampleError, SourceError
@@ -25,8 +26,11 @@ def is_only_audio(value: Any) -> bool:
 
 
 def _open(value: Any) -> contextlib.closing[Recording]:
+    """PyAV alone can judge a file too, so the `video` extra is enough for the commands."""
     contents = contents_of(value, "audio")
-    return contextlib.closing(open_recording(contents, Media(contents, "audio")))
+    only_pyav = not importlib.util.find_spec("soundfile") and importlib.util.find_spec("av")
+    opener = open_without_libsndfile if only_pyav else open_recording
+    return contextlib.closing(opener(contents, Media(contents, "audio")))
 
 
 def decode_audio(value: Any) -> None:

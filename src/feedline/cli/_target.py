@@ -131,7 +131,8 @@ class Target:
         if not self.tallies:
             shown = ", ".join(map(redact, self._paths))
             raise SourceError(f"no file of {shown} has a suffix that feedline knows; name the files and give --format")
-        return max(self.tallies, key=lambda name: self.tallies[name].size)
+        # A manifest, a table or videos are the dataset, however large the sound files beside them.
+        return max(self.tallies, key=lambda name: (name != "audio", self.tallies[name].size))
 
     def files(self) -> list[File]:
         reader = _FORMATS[self.format]
