@@ -10,6 +10,7 @@ import random
 import signal
 import threading
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -122,10 +123,13 @@ class Refills(fl.Transform):
     releases_gil = True
     scratch = threading.local()
 
+    def __init__(self, wrap):
+        self.wrap = wrap
+
     def apply(self, samples, keys):
         rows = vars(self.scratch).setdefault("rows", np.empty((ROWS, 3), int))
         rows[: len(samples)] = np.array(samples)[:, None]
-        return [{"own": rows[row], **picture(index)} for row, index in enumerate(samples)]
+        return [{"own": self.wrap(rows[row]), **picture(index)} for row, index in enumerate(samples)]
 
 
 def ragged(index):
@@ -201,9 +205,56 @@ def test_slices_are_written_into_a_few_buffers_that_become_the_batches(backend):
         assert all(rows == list(range(start, start + ROWS * 65536, 65536)) for start, rows, _ in seen[5:])
 
 
-def test_rows_of_a_buffer_that_the_next_slice_refills_are_right():
-    with sharing(numbers(12 * ROWS).map(Refills()), "thread") as loader:
-        assert [row for batch in loader for row in batch["own"][:, 0].tolist()] == list(range(12 * ROWS))
+class Stacks(fl.Transform):
+    def apply(self, samples, keys):
+        return np.stack(samples)
+
+
+def read_own(samples):
+    return stack_images(samples)[0], [int(np.ravel(getattr(one["own"], "row", one["own"]))[-1]) for one in samples]
+
+
+@pytest.mark.filterwarnings("ignore:only . of the 6 workers")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda data: data.map(Refills(lambda row: row)),
+        lambda data: data.map(Refills(lambda row: row)).map(Stacks(), field="image"),
+        lambda data: data.map(Refills(lambda row: np.lib.stride_tricks.sliding_window_view(row, 2))),
+        lambda data: data.map(Refills(lambda row: types.SimpleNamespace(row=row))),
+        lambda data: data.map(Refills(memoryview)),
+    ],
+    ids=["an array", "in a column", "read-only", "in an object", "a memoryview"],
+)
+def test_rows_of_a_buffer_that_the_next_slice_refills_are_right(make):
+    with sharing(make(numbers(12 * ROWS)), "thread", collate=read_own) as loader:
+        assert [row for _, rows in loader for row in rows] == list(range(12 * ROWS))
+
+
+def test_rows_of_a_refilled_buffer_are_right_in_a_batch_that_is_loaded_row_by_row():
+    data = numbers(ROWS).map(Refills(lambda row: row)).map(lambda one: one if one["label"] != 5 else 1 / 0)
+    [batch] = fl.Loader(data, ROWS, workers=0, on_error="replace")
+    assert 5 not in batch["label"]
+    assert batch["own"][:, 0].tolist() == batch["label"].tolist()
+
+
+@THREADS_OR_HEAVY
+def test_keeping_a_small_field_pins_no_other(backend):
+    def load(index):
+        return {"image": np.full(1 << 16, index, np.float32), "masks": [np.full(5000, index)]}
+
+    def collate(samples):
+        return np.stack([one["image"] for one in samples]), [one["masks"] for one in samples]
+
+    def count_pinned(array):
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        return array.nbytes
+
+    with sharing(numbers(6 * ROWS).map(load), backend, collate=collate) as loader:
+        kept = [mask for _, masks in loader for [mask] in masks]
+    assert [mask.max() for mask in kept] == list(range(6 * ROWS))
+    assert max(map(count_pinned, kept)) <= 4 * kept[0].nbytes
 
 
 def test_small_batches_reach_the_users_code_whole_on_any_worker_count():
@@ -377,6 +428,33 @@ def test_a_thread_that_was_given_up_on_cannot_write_to_a_batch(tmp_path):
         go_on.set()
         assert written.wait(60)
         assert (batch == 2).all()
+
+
+@pytest.mark.parametrize("place", ["a block", "a room"])
+def test_a_stalled_thread_cannot_overwrite_the_samples_of_its_rerun(place):
+    """It wakes between the rerun and the collation, and gives other values."""
+    go_on, stalled = threading.Event(), []
+
+    class Stalls(fl.Transform):
+        def apply(self, samples, keys):
+            if stalls := 139 in samples and not stalled:
+                stalled.append(threading.current_thread())
+            shape = len(samples), *SHAPE
+            out = self.allocate(shape, np.float32) if place == "a block" else np.empty(shape, np.float32)
+            if stalls:
+                go_on.wait(60)
+            out[...] = -1 if stalls else np.array(samples)[:, None, None, None]
+            return list(out)
+
+    def collate(samples):
+        if samples[0].max() == 128:
+            go_on.set()
+            stalled[0].join(60)
+        return np.stack(samples)
+
+    with sharing(numbers(5 * ROWS).map(Stalls()), "thread", collate=collate, timeout=0.5) as loader:
+        assert [row.min() for batch in loader for row in batch] == list(range(5 * ROWS))
+    assert not stalled[0].is_alive()
 
 
 def test_rows_that_a_worker_keeps_are_not_overwritten():

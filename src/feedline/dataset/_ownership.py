@@ -6,13 +6,13 @@ as it does for NumPy's own reuse of temporaries. A stray reference, such as a de
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 
 from feedline.dataset._columns import Columns
-from feedline.dataset._tree import map_leaves
+from feedline.dataset._tree import is_tensor, map_leaves
 from feedline.workers._buffers import Lease
 
 _BOXED = object()
@@ -20,7 +20,42 @@ _BOXED = object()
 
 def own_result(call: Callable[[], Any]) -> Any:
     """What `call` returns, with a copy in place of each stacked array that anything else can still reach."""
-    return _own([call()])
+    result = _own([call()])
+    # A batch that is loaded row by row takes many calls, and each may fill the same row of a buffer.
+    return copy_arrays(result, is_part_of_buffer) if type(result) is list and len(result) == 1 else result
+
+
+def is_part_of_buffer(value: Any) -> bool:
+    """Whether it is an array or tensor that views some of a larger one, which its maker can fill again."""
+    if is_tensor(value):
+        return value._base is not None and bool(value._base.numel() > value.numel())
+    if not isinstance(value, np.ndarray):
+        return False
+    whole: Any = value
+    while isinstance(base := getattr(whole, "base", None), np.ndarray) or hasattr(base, "base"):  # as `as_strided` has
+        whole = base
+    if not isinstance(whole, np.ndarray) or isinstance(whole.base, Lease):
+        return False
+    return whole.flags.writeable and whole.nbytes > value.nbytes
+
+
+def copy_arrays(tree: Any, which: Callable[[Any], bool]) -> Any:
+    """`tree` with copies of the arrays and tensors that `which` picks among its leaves. Containers keep their types."""
+    copies: dict[int, tuple[Any, Any]] = {}  # each is kept beside its copy, so that ids stay unique
+
+    def copy(leaf: Any) -> Any:
+        if id(leaf) not in copies and which(leaf):
+            copies[id(leaf)] = leaf, leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf.clone()
+        return copies[id(leaf)][1] if id(leaf) in copies else leaf
+
+    result = map_leaves(copy, tree, whole=_cannot_be_rebuilt)
+    return result if copies else tree
+
+
+def _cannot_be_rebuilt(node: Any) -> bool:
+    if isinstance(node, tuple):
+        return type(node) is not tuple and not hasattr(node, "_fields")
+    return isinstance(node, Mapping) and not isinstance(node, MutableMapping)
 
 
 def own_mapped_batch(call: Callable[[], Any], batch: Any) -> Any:

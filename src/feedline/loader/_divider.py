@@ -15,7 +15,7 @@ from feedline.loader._budget import CopyLimit, MemoryBudget
 from feedline.loader._footprint import LARGE_ARRAY, weigh_rows
 from feedline.loader._job import LoadJob
 from feedline.loader._slice_memory import MOST_BLOCKS, SliceMemory
-from feedline.loader._slices import Join, Slice, SliceJob, SliceResult, cut, gather
+from feedline.loader._slices import NO_ROOM, Join, Slice, SliceJob, SliceResult, cut, gather
 from feedline.loader._task import LoadResult, LoadTask
 from feedline.report._trace import MAP_BATCH, STAGE_LABELS
 from feedline.workers._buffers import buffer_size, serves
@@ -123,7 +123,7 @@ class _Division:
         self._pending: list[Future[Any]] = []
         self._results: list[SliceResult] = []
         self._blocks: list[NDArray[Any]] = []
-        self._room = self._nbytes = 0
+        self._room, self._nbytes = NO_ROOM, 0
         self._failure: str | None = None
         self._notes: dict[str, str] = {}
         self.future = new_future()
@@ -181,15 +181,15 @@ class _Division:
         if items := self._task.rows.items:  # one stays, to carry its class to a worker process
             rows = self._task.rows._replace(items=dict([next(iter(items.items()))]), replacements=None)
             join = join._replace(task=self._task._replace(rows=rows), has_items=False)
-        return self._submit(join._replace(blocks=self._blocks), self._joined)
+        return self._submit(join._replace(blocks=self._blocks, rooms=[self._room]), self._joined)
 
     def _submit(self, join: Join, step: "Callable[[Future[Any]], None]") -> None:
         divider = self._divider
         among = divider.joiners if join.samples else None
         join = join._replace(
-            keep=divider.budget.keep(divider.budget.workers), spares=divider.spares(join.blocks or [], self._room)
+            keep=divider.budget.keep(divider.budget.workers), spares=divider.spares(join.blocks or [], len(self._room))
         )
-        self._results, self._blocks, self._room = [], [], 0
+        self._results, self._blocks, self._room = [], [], NO_ROOM
         _cancel(self._pending)
         self._pending.append(future := divider.pool.submit(join, first=True, among=among))
         self._when_done(future, step)
@@ -219,7 +219,7 @@ class _Division:
         self._load_whole()
 
     def _load_whole(self) -> None:
-        self._room = 0
+        self._room = NO_ROOM
         self._submit(Join(self._task, []), self._loaded_whole)
 
     def _loaded_whole(self, future: "Future[Any]") -> None:

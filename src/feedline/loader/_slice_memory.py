@@ -36,19 +36,19 @@ class SliceMemory:
     """
 
     def __init__(self) -> None:
-        self._recent: collections.deque[_Needs] = collections.deque(maxlen=_REMEMBERED)
+        self._recent: tuple[_Needs, ...] = ()  # never changed in place, since `note` runs on other threads
         self._lasting = frozenset([0])
 
     def note(self, results: list[SliceResult]) -> None:
         keys, rows = _usual([result.keys for result in results]), sum(result.trace.rows for result in results)
         heaviest = max(result.nbytes / result.trace.rows for result in results if result.keys >= keys)
-        self._recent.append(_Needs(keys, rows, math.ceil(heaviest * rows)))
+        self._recent = (*self._recent, _Needs(keys, rows, math.ceil(heaviest * rows)))[-_REMEMBERED:]
         self._lasting = frozenset(key.ordinal for key in keys or results[0].keys)
 
     def furnish(
         self, slices: list[Slice], memory: PoolBuffers[Any], guess: int
-    ) -> tuple[list[Slice], list[NDArray[Any]], int]:
-        """The slices with memory to write to, the blocks among that, and the bytes of the rest.
+    ) -> tuple[list[Slice], list[NDArray[Any]], NDArray[np.uint8]]:
+        """The slices with memory to write to, the blocks among that, and the rest as one array.
 
         `guess` is the bytes of the samples, for the time until some slices have been seen.
         """
@@ -61,11 +61,12 @@ class SliceMemory:
         rest = max((needs.nbytes - is_sure * in_blocks * needs.rows for needs in self._recent), default=guess)
         # Anything under `SMALL` would reach a process as a copy.
         sizes = [math.ceil(rest * 17 / 16 * len(one.task.rows.ids) / total / SMALL) * SMALL for one in slices]
-        rooms = [NO_ROOM] * len(slices)
+        whole, rooms = NO_ROOM, [NO_ROOM] * len(slices)
         if max(sizes) > SMALL:
-            rooms = np.split(memory.empty((sum(sizes),), np.uint8), list(itertools.accumulate(sizes[:-1])))
+            whole = memory.empty((sum(sizes),), np.uint8)
+            rooms = np.split(whole, list(itertools.accumulate(sizes[:-1])))
         furnished = [
             one._replace(blocks=blocks, lasting=self._lasting, room=room)
             for one, room in zip(slices, rooms, strict=True)
         ]
-        return furnished, list(blocks.values()), sum(map(len, rooms))
+        return furnished, list(blocks.values()), whole

@@ -26,7 +26,7 @@ from feedline.dataset._read import Read, ReadItems
 from feedline.loader._active_workers import WaitTimer
 from feedline.loader._footprint import LARGE_ARRAY
 from feedline.loader._job import LoadAttempt, LoadJob
-from feedline.loader._room import move_to_room
+from feedline.loader._room import find_span, leave_room, move_to_room
 from feedline.loader._task import BatchSpec, LoadResult, LoadTask, Replacement
 from feedline.report._trace import Trace
 from feedline.workers._buffers import Buffer, aligned
@@ -74,6 +74,7 @@ class Join(NamedTuple):
     earlier: LoadResult | None = None  # the slices' replacements, traces and notes
     keep: int | None = None
     blocks: list[NDArray[Any]] | None = None
+    rooms: list[NDArray[Any]] | None = None  # one array, which holds those of all slices
     spares: list[NDArray[Any]] | None = None
     has_items: bool = True  # whether a stream's task is complete, and so can be loaded again
 
@@ -163,9 +164,7 @@ class SliceJob:
             if work.keep is not None and context.has_own_process:
                 samples, copied = context.pack(samples, *places)
             elif work.keep is not None:
-                # This thread's next call may fill the same arrays again.
-                may_change = self.calls_user_on_many and isinstance(samples, list)
-                samples, copied = move_to_room(samples, *places, copies_all=may_change)
+                samples, copied = move_to_room(samples, *places, copies_all=self.calls_user_on_many)
             return samples, keys, copied, copied + sum(home.nbytes for home in allocator.homes)
 
         found, (_, replaced, [trace], notes, _) = self._job.run(work.task, load)
@@ -178,6 +177,7 @@ class SliceJob:
         blocks, reused = work.blocks or [], 0
         if work.keep is not None:
             context.borrow(work.keep, alone=True)
+        room = find_span(work.rooms.pop()) if work.rooms else range(0)
         if work.spares:
             work.spares.clear()
 
@@ -193,6 +193,7 @@ class SliceJob:
                 attempt.finish(
                     self._samples(slices, joiner, has_replaced=bool(earlier.replaced)), joiner, is_apart=True
                 )
+                attempt.batches[0] = leave_room(attempt.batches[0], room, len(work.task.rows.ids))
                 reused = joiner.count_reused(attempt.batches[0])
             elif work.has_items:
                 attempt.load()
