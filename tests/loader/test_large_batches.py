@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 import types
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +79,10 @@ def assert_same_as_inline(data, backend, **options):
         found = list(loader)
     assert plain(found) == plain(list(fl.Loader(data, ROWS, workers=0, **options)))
     return loader
+
+
+def find_owner(array):
+    return find_owner(array.base) if isinstance(array.base, np.ndarray) else array
 
 
 def first_time(path):
@@ -246,15 +251,10 @@ def test_keeping_a_small_field_pins_no_other(backend):
     def collate(samples):
         return np.stack([one["image"] for one in samples]), [one["masks"] for one in samples]
 
-    def count_pinned(array):
-        while isinstance(array.base, np.ndarray):
-            array = array.base
-        return array.nbytes
-
     with sharing(numbers(6 * ROWS).map(load), backend, collate=collate) as loader:
         kept = [mask for _, masks in loader for [mask] in masks]
     assert [mask.max() for mask in kept] == list(range(6 * ROWS))
-    assert max(map(count_pinned, kept)) <= 4 * kept[0].nbytes
+    assert max(find_owner(mask).nbytes for mask in kept) <= 4 * kept[0].nbytes
 
 
 def test_small_batches_reach_the_users_code_whole_on_any_worker_count():
@@ -432,7 +432,7 @@ def test_a_thread_that_was_given_up_on_cannot_write_to_a_batch(tmp_path):
 
 @pytest.mark.parametrize("place", ["a block", "a room"])
 def test_a_stalled_thread_cannot_overwrite_the_samples_of_its_rerun(place):
-    """It wakes between the rerun and the collation, and gives other values."""
+    """It wakes after the rerun, while the batch is being made, and gives other values."""
     go_on, stalled = threading.Event(), []
 
     class Stalls(fl.Transform):
@@ -446,13 +446,14 @@ def test_a_stalled_thread_cannot_overwrite_the_samples_of_its_rerun(place):
             out[...] = -1 if stalls else np.array(samples)[:, None, None, None]
             return list(out)
 
-    def collate(samples):
+    def wake(samples, *_):
         if samples[0].max() == 128:
             go_on.set()
             stalled[0].join(60)
         return np.stack(samples)
 
-    with sharing(numbers(5 * ROWS).map(Stalls()), "thread", collate=collate, timeout=0.5) as loader:
+    options = {"map_batch" if place == "a block" else "collate": wake}
+    with sharing(numbers(5 * ROWS).map(Stalls()), "thread", timeout=0.5, **options) as loader:
         assert [row.min() for batch in loader for row in batch] == list(range(5 * ROWS))
     assert not stalled[0].is_alive()
 
@@ -483,6 +484,16 @@ def test_closing_frees_the_shared_memory_but_for_the_batches_that_are_held():
     finally:
         gc.enable()
     assert batch["image"][:, 0, 0, 0].tolist() == list(range(5 * ROWS, 6 * ROWS))
+
+
+@THREADS_OR_HEAVY
+def test_the_loader_lets_go_of_the_memory_of_batches_that_were_kept_for_long(backend):
+    with sharing(numbers(50 * ROWS).map(picture), backend) as loader:
+        kept = [batch["image"] for batch in loader]
+        assert [images[0].min() for images in kept] == list(range(0, 50 * ROWS, ROWS))
+        buffers = [weakref.ref(find_owner(images).base.buffer) for images in kept[5:15]]
+        del kept
+        eventually(lambda: not any(buffer() for buffer in buffers))
 
 
 class PadsToLongest(fl.Transform):

@@ -22,6 +22,7 @@ from feedline.workers._buffers import buffer_size, serves
 from feedline.workers._future import new_future
 from feedline.workers._pool import LendingPool
 
+_MOST_HELD = 16  # batches; the memory of one that the trainer holds for longer is freed when it lets go
 _MOST_REFUSALS = 2  # batches in a row that fail in slices and load whole
 
 
@@ -50,7 +51,7 @@ class Divider:
     def load(self, task: LoadTask) -> "Future[Any]":
         if not self.budget.divides:
             return self.pool.submit(task)
-        self.pool.memory.end_task()
+        self.pool.memory.end_task(kept=self.budget.fitting + _MOST_HELD)
         ways = 1 if self.obstacle else self.copies.limit_slices(self.budget.slices)
         slices, keep = cut(task, ways, self._least_rows) or [], self.budget.keep(self.budget.slicers)
         slices = [one._replace(keep=keep, most_copied=self.copies.share(len(slices))) for one in slices]

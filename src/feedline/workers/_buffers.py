@@ -108,8 +108,8 @@ class Buffers(Generic[B]):
         buffer.last_task = self._tasks
         return buffer
 
-    def end_task(self) -> list[B]:
-        """Forgets, and returns, the buffers that lie idle or that the caller has kept; the latter stay valid."""
+    def end_task(self, kept: int = _KEPT_TASKS) -> list[B]:
+        """Forgets, and returns, the buffers that lie idle or have been in use for `kept` tasks; those stay valid."""
         self._tasks += 1
         if self._tasks % (_IDLE_TASKS // 4):
             return []
@@ -117,7 +117,7 @@ class Buffers(Generic[B]):
             buffer
             for buffers in self._by_size.values()
             for buffer in buffers
-            if self._tasks - buffer.last_task > (_KEPT_TASKS if buffer.in_use() else self._idle_tasks)
+            if self._tasks - buffer.last_task > (kept if buffer.in_use() else self._idle_tasks)
         ]
         self.forget(stale)
         return stale
@@ -152,9 +152,9 @@ class PoolBuffers(Buffers[B]):
         with self._lock:
             return super().empty(shape, dtype)
 
-    def end_task(self) -> list[B]:
+    def end_task(self, kept: int = _KEPT_TASKS) -> list[B]:
         with self._lock:
-            return super().end_task()
+            return super().end_task(kept)
 
     def shrink(self, most: int) -> list[B]:
         with self._lock:
