@@ -437,14 +437,11 @@ def test_a_stalled_thread_cannot_overwrite_the_samples_of_its_rerun(place):
 
     class Stalls(fl.Transform):
         def apply(self, samples, keys):
-            if stalls := 139 in samples and not stalled:
+            if 139 in samples and not stalled:
                 stalled.append(threading.current_thread())
-            shape = len(samples), *SHAPE
-            out = self.allocate(shape, np.float32) if place == "a block" else np.empty(shape, np.float32)
-            if stalls:
                 go_on.wait(60)
-            out[...] = -1 if stalls else np.array(samples)[:, None, None, None]
-            return list(out)
+                samples = [-1] * len(samples)
+            return [np.full(SHAPE, index, np.float32) for index in samples]
 
     def wake(samples, *_):
         if samples[0].max() == 128:

@@ -31,9 +31,10 @@ class Task:
 
     def start(self) -> bool:
         """Whether the task is still wanted. From here on the caller cannot cancel it."""
-        if self._started or (self.future.done() and not self.future.cancelled()):
+        # A worker and `close` may both be here, and no thread switch falls within this line.
+        was_started, self._started = self._started, True
+        if was_started or (self.future.done() and not self.future.cancelled()):
             return not self.future.done()
-        self._started = True
         return self.future.set_running_or_notify_cancel()
 
     def succeed(self, result: Any) -> None:
