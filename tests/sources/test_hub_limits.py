@@ -92,6 +92,7 @@ def test_a_download_into_a_given_folder_keeps_the_card_with_the_files(online):
 def test_hf_datasets_offline_holds_for_a_datasets_name_and_not_for_a_url(online):
     by_name, by_url = online["datasets offline"]["name"], online["datasets offline"]["url"]
     assert "has no copy of 'ann/unfetched'" in by_name["result"]
+    assert "unset HF_DATASETS_OFFLINE" in by_name["result"]
     assert not by_name["asked"]
     assert by_url["result"] == [0, 1]
 

@@ -15,10 +15,15 @@ def is_offline() -> bool:
     return bool(constants.HF_HUB_OFFLINE)
 
 
+def _offline_variable() -> str:
+    """The other one sends only `read_hf` to the cache."""
+    return "HF_HUB_OFFLINE" if is_offline() else "HF_DATASETS_OFFLINE"
+
+
 def download_advice(root: HubRevision) -> str:
     revision = "" if root.revision == "main" else f" --revision {root.revision}"
     command = f"hf download {root.name} --repo-type {root.kind}{revision}"
-    return f"unset HF_HUB_OFFLINE, or run `{command}` where it is unset"
+    return f"unset {_offline_variable()}, or run `{command}` where it is unset"
 
 
 def find_snapshot(root: HubRevision, cache_dir: str | None = None) -> Path:
@@ -37,8 +42,8 @@ def find_snapshot(root: HubRevision, cache_dir: str | None = None) -> Path:
         warnings.warn(f"{root.name!r} is read at {commit}, the only commit of it in {cache}", stacklevel=1)
     if commit is None or not (repository / "snapshots" / commit).is_dir():
         raise SourceError(
-            f"{cache} has no copy of {root.name!r} at {root.revision}, and HF_HUB_OFFLINE forbids asking the Hub; "
-            f"{download_advice(root)}"
+            f"{cache} has no copy of {root.name!r} at {root.revision}, and {_offline_variable()} forbids asking the "
+            f"Hub; {download_advice(root)}"
         )
     return repository / "snapshots" / commit
 
