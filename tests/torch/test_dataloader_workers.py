@@ -117,7 +117,7 @@ def test_only_persistent_workers_outlast_a_pass(persistent):
 
 def test_abandoned_and_failed_loops_leave_nothing_behind():
     def resources():
-        return children(), threading.active_count(), psutil.Process().num_fds()
+        return children(), set(threading.enumerate()), psutil.Process().num_fds()
 
     def fail():
         try:
@@ -134,7 +134,8 @@ def test_abandoned_and_failed_loops_leave_nothing_behind():
         for _ in range(4):
             next(iter(loader))
         assert fail()
-        assert resources() == before
+        processes, threads, descriptors = resources()  # those that earlier tests left may have ended meanwhile
+        assert processes <= before[0] and threads <= before[1] and descriptors <= before[2]
     finally:
         gc.enable()
 
