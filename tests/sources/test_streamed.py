@@ -120,7 +120,7 @@ def test_old_parquet_times_do_not_wrap_round(tmp_path):
     ("name", "content"),
     [
         ("a.jsonl", b'\xef\xbb\xbf{"a": "1"}\r\n\r\n  {"a": "2"}\r{"a": "3"}'),
-        ("a.jsonl", gzip.compress(b'{"a": "1"}\n') + gzip.compress(b'{"a": "2"}\n{"a": "3"}\n')),
+        ("a.jsonl", gzip.compress(b'{"a": "1"}\n', mtime=0) + gzip.compress(b'{"a": "2"}\n{"a": "3"}\n', mtime=0)),
         ("a.csv", b'Title\n\nb;a\nx;1\n\n"y\nz";2\nb;a\nx;3\n'),
         ("a.csv", "a,b\r\n1,x\r\n2,x\r\n3,x".encode("utf-16")),
         ("a.tsv", b'a\tb\n1\t"x\n2\tx\n3\t"y" z\n'),
