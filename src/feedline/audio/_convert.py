@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from feedline.audio._recording import Recording, Samples, bad_audio, library
-from feedline.storage._media import Media
+from feedline.audio._recording import Recording, Samples, library
+from feedline.storage._media import Media, bad_media
 
 # At the lower of the two rates, the resampler's filter reaches fewer samples than this to each side.
 _FILTER_REACH = 160
@@ -25,7 +25,7 @@ def convert(samples: Samples, recording: Recording, media: Media, rate: int, cha
     if channels not in (None, recording.channels) and recording.channels > 1:
         samples = _mix_down(samples, recording, media, channels)
     if rate > _LARGEST_GROWTH * recording.rate:
-        raise bad_audio(media, f"has a sample rate of {recording.rate} Hz, too low to resample to {rate:,} Hz")
+        raise bad_media(media, f"has a sample rate of {recording.rate} Hz, too low to resample to {rate:,} Hz")
     if rate != recording.rate:
         count = count_at(len(samples), recording.rate, rate)
         samples = library("soxr").resample(samples, recording.rate, rate, "HQ")[:count]
@@ -58,7 +58,7 @@ def _mix_down(samples: Samples, recording: Recording, media: Media, channels: in
         weights = _STEREO[_VORBIS_ORDER] if recording.has_vorbis_order else _STEREO
     else:
         problem = f"has {recording.channels} channels, which have no standard mix to channels={channels}"
-        raise bad_audio(media, problem, "give channels=1, or channels=None to mix them yourself")
+        raise bad_media(media, problem, "give channels=1, or channels=None to mix them yourself")
     # Not a matrix product, which would start threads, and whose rounding would depend on the length.
     mixed = np.zeros((weights.shape[1], len(samples)), np.float32)
     for source, target in zip(*np.nonzero(weights), strict=True):

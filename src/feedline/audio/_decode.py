@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from feedline._checks import check_amount, check_choice, check_optional_int
 from feedline.audio._convert import convert, count_at, read_converted
 from feedline.audio._open import open_recording
-from feedline.audio._recording import Recording, bad_audio, library
+from feedline.audio._recording import Recording, library
 from feedline.dataset._protocols import Transform
 from feedline.errors import ConfigError
 from feedline.plan._keys import fold
 from feedline.plan._types import Keys
-from feedline.storage._media import Media, Segment, contents_of, segment_of
+from feedline.storage._media import Media, Segment, bad_media, contents_of, segment_of
 from feedline.workers._context import current
 
 # Manifests round their durations, and some tools count an encoder's padding.
@@ -129,8 +129,8 @@ def _span(segment: Segment, recording: Recording, media: Media, rate: int) -> tu
         return 0, total
     first, last = segment.start or 0, duration if segment.end is None else segment.end
     if first >= duration or last > duration + _END_TOLERANCE_SECONDS:
-        raise bad_audio(media, f"lasts {duration:.10g} s, so {segment} lies past its end", "correct the times")
+        raise bad_media(media, f"lasts {duration:.10g} s, so {segment} lies past its end", "correct the times")
     start, stop = round(first * rate), total if segment.end is None else min(round(last * rate), total)
     if start >= stop:
-        raise bad_audio(media, f"has no sample in {segment}", "correct the times")
+        raise bad_media(media, f"has no sample in {segment}", "correct the times")
     return start, stop

@@ -20,14 +20,13 @@ from feedline.audio._recording import (
     NEAR_START_SECONDS,
     Recording,
     Samples,
-    bad_audio,
     library,
     truncated,
 )
 from feedline.errors import SampleError
 from feedline.storage import _cache
 from feedline.storage._file import File
-from feedline.storage._media import Media
+from feedline.storage._media import Media, bad_media
 from feedline.video._container import naming_failures, open_container, packets_of
 from feedline.video._display import demuxer_of
 from feedline.video._elements import SEGMENT, elements
@@ -72,7 +71,7 @@ class FfmpegRecording(Recording):
             self._is_short, self._whole = True, np.empty((0, self.channels), np.float32)
 
     def _no_sound(self) -> SampleError:
-        return bad_audio(self._media, "is damaged: none of its sound can be decoded")
+        return bad_media(self._media, "is damaged: none of its sound can be decoded")
 
     def _open(self) -> None:
         """Only a new container starts exactly as a plain read of the file does."""
@@ -83,7 +82,7 @@ class FfmpegRecording(Recording):
         if self._stream is None or self._stream.codec_context is None:
             problem = "has no audio stream" if self._stream is None else "has sound that this PyAV cannot decode"
             self.close()
-            raise bad_audio(self._media, problem)
+            raise bad_media(self._media, problem)
         for other in container.streams:
             if other.index != self._stream.index:
                 other.discard = library("av").stream.Discard.all
@@ -124,7 +123,7 @@ class FfmpegRecording(Recording):
                     return samples
             samples = self._read_from(None, 0, start, stop)
         if samples is None:
-            raise bad_audio(self._media, "is damaged: its sound does not decode the same way twice")
+            raise bad_media(self._media, "is damaged: its sound does not decode the same way twice")
         return samples
 
     def _read_from(self, time: int | None, needed: int, start: int, stop: int) -> Samples | None:
@@ -181,7 +180,7 @@ class FfmpegRecording(Recording):
                 is_last = is_last and not self.codec.startswith("MP3")
                 is_cut, before = packet.is_corrupt or (is_last and packet.size < before - 2), packet.size
                 if is_cut and number >= forgiven and not self.codec.startswith("PCM"):
-                    raise bad_audio(self._media, "is truncated or damaged: a packet of its sound is incomplete")
+                    raise bad_media(self._media, "is truncated or damaged: a packet of its sound is incomplete")
                 try:
                     frames = self._checked(self._stream.decode(packet))
                 except library("av").InvalidDataError:
@@ -194,7 +193,7 @@ class FfmpegRecording(Recording):
     def _checked(self, frames: list[Any]) -> list[Any]:
         for frame in frames:
             if frame.sample_rate != self.rate or frame.layout.nb_channels != self.channels:
-                raise bad_audio(self._media, "changes its sample rate or channels midway", "convert it to one format")
+                raise bad_media(self._media, "changes its sample rate or channels midway", "convert it to one format")
         return frames
 
     @functools.cached_property

@@ -3,11 +3,11 @@
 import contextlib
 import re
 
-from feedline.audio._recording import Samples, bad_audio, library
+from feedline.audio._recording import Samples, library
 from feedline.audio._sndfile import Refusal, SndfileRecording, as_file, in_memory
 from feedline.errors import SampleError
 from feedline.storage._file import File
-from feedline.storage._media import Media
+from feedline.storage._media import Media, bad_media
 
 MARK = b"fLaC"
 _HEAD_BYTES = 42  # the mark, and the first block of metadata, which describes the stream
@@ -33,7 +33,7 @@ class FlacRecording(SndfileRecording):
             except library("soundfile").LibsndfileError:
                 self._raise_read_failure()
                 problem = f"is truncated or damaged: the last of its {self.length:,} samples is missing"
-                raise bad_audio(self._media, problem) from None
+                raise bad_media(self._media, problem) from None
         return super().read(start, stop)
 
     def _finds_last_frame(self) -> bool:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from feedline.audio._mp3_frames import LONGEST_FRAME, FrameFormat, scan_frames
-from feedline.audio._recording import Recording, Samples, bad_audio
+from feedline.audio._recording import Recording, Samples
 from feedline.audio._sndfile import Refusal, SndfileRecording, in_memory
 from feedline.storage import _cache
 from feedline.storage._file import File
-from feedline.storage._media import Media
+from feedline.storage._media import Media, bad_media
 
 _KIND = "mp3frames1"
 _CACHED_FROM_BYTES = 2**20  # a smaller file is scanned sooner than an entry is opened
@@ -61,7 +61,7 @@ class Mp3Recording(Recording):
         try:
             piece = SndfileRecording(b"", self._media, file)
         except Refusal as error:
-            raise bad_audio(self._media, f"is damaged: libsndfile says {str(error)!r}") from None
+            raise bad_media(self._media, f"is damaged: libsndfile says {str(error)!r}") from None
         with contextlib.closing(piece):
             return piece.read(0, stop + shift)[start + shift :]
 

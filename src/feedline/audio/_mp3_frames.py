@@ -5,8 +5,8 @@ import functools
 import re
 from typing import NamedTuple
 
-from feedline.audio._recording import bad_audio, truncated
-from feedline.storage._media import Media
+from feedline.audio._recording import truncated
+from feedline.storage._media import Media, bad_media
 
 LONGEST_FRAME = 1441
 
@@ -116,9 +116,9 @@ def scan_frames(media: Media, first: int, form: FrameFormat) -> FrameTable:
         if is_cut or (found := find_frames(media, after)) is None:
             break
         if FrameFormat.of(media.read(found, 4)) != form:
-            raise bad_audio(media, f"changes its sample rate or channels at byte {found:,}", "convert it to one format")
+            raise bad_media(media, f"changes its sample rate or channels at byte {found:,}", "convert it to one format")
         if after == at and not _TRAILER.match(head):  # files that were joined have their tags between them
-            raise bad_audio(media, f"is damaged: bytes {at:,} to {found:,} are no MP3 frames")
+            raise bad_media(media, f"is damaged: bytes {at:,} to {found:,} are no MP3 frames")
         resumptions.append(len(starts) - (tag is not None))
         at = _walk(media, found, form, starts)
     if tag is not None:
@@ -127,7 +127,7 @@ def scan_frames(media: Media, first: int, form: FrameFormat) -> FrameTable:
     if tag is not None and count < tag.frames and (count < tag.frames - 1 or at - first < tag.size):
         raise truncated(media, count, tag.frames, "MP3 frames")
     if (is_cut or not count) and not (tag is not None and 0 < tag.frames == count):
-        raise bad_audio(media, f"is truncated: it ends inside an MP3 frame, after {count:,} whole ones")
+        raise bad_media(media, f"is truncated: it ends inside an MP3 frame, after {count:,} whole ones")
     if tag is None or not tag.frames:
         return FrameTable(starts, resumptions, 0, count * form.samples)
     # Frames beyond the count belong to a file that was joined on, so the tag's padding is not at the end.

@@ -5,16 +5,17 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from feedline.audio._recording import LEAD_SECONDS, NEAR_START_SECONDS, Samples, bad_audio
+from feedline.audio._recording import LEAD_SECONDS, NEAR_START_SECONDS, Samples
 from feedline.audio._sndfile import SMALL_BYTES, SndfileRecording
-from feedline.storage._media import Media
+from feedline.plan._lanes import bit_reversal
+from feedline.storage._media import Media, bad_media
 
 MARK = b"OggS\0"
 
 _HEADER = struct.Struct("<5xBqIIIB")
 _LONGEST_PAGE = 27 + 255 + 255 * 255
 _FIRST, _LAST = 2, 4  # the flags of a stream's first and last page
-_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_REVERSED_BITS = bytes(bit_reversal(256).tolist())
 _LONGEST_VORBIS_BLOCK = 8192
 _OPUS_RATE = 48_000  # in which its pages count
 
@@ -58,10 +59,10 @@ def is_one_stream(media: Media) -> bool:
     """Whether it is Vorbis or Opus alone, with no other stream beside or after it. Raises if it is truncated."""
     first, last = _page_at(media, 0), next(_pages_before(media, media.size), None)
     if first is None or last is None:
-        raise bad_audio(media, "is truncated or damaged: its first or last Ogg page is incomplete")
+        raise bad_media(media, "is truncated or damaged: its first or last Ogg page is incomplete")
     rest = bytes(media.read(last.stop, len(MARK)))
     if not last.flags & _LAST or (rest and MARK.startswith(rest)):
-        raise bad_audio(
+        raise bad_media(
             media,
             "is truncated: its Ogg stream has no last page",
             "replace the file, or if it is a recording that was never closed, copy it with `ffmpeg -i IN -c copy OUT`",
@@ -81,14 +82,14 @@ def check_pages(media: Media, start: int, stop: int, *, chained: bool = False) -
     numbers: dict[int, int] = {}
     while page is not None:
         if page.flags & _FIRST and numbers and not chained:
-            raise bad_audio(media, "is several Ogg files with one serial number", "split it, or encode it again")
+            raise bad_media(media, "is several Ogg files with one serial number", "split it, or encode it again")
         if not page.flags & _FIRST and numbers.get(page.serial, page.number) != page.number:
             break
         numbers[page.serial] = page.number + 1
         if page.stop >= stop or (page.flags & _LAST and media.read(page.stop, len(MARK)) != MARK):
             return
         at, page = page.stop, _page_at(media, page.stop)
-    raise bad_audio(media, f"is damaged: an Ogg page near byte {at:,} is missing or fails its checksum")
+    raise bad_media(media, f"is damaged: an Ogg page near byte {at:,} is missing or fails its checksum")
 
 
 class OggRecording(SndfileRecording):

@@ -7,10 +7,10 @@ from feedline.audio import _flac, _ogg
 from feedline.audio._headers import UNCOMPRESSED, check_size
 from feedline.audio._mp3 import Mp3Recording
 from feedline.audio._mp3_frames import find_frames, skip_tags, starts_frames
-from feedline.audio._recording import Recording, bad_audio, truncated
+from feedline.audio._recording import Recording, truncated
 from feedline.audio._sndfile import Refusal, SndfileRecording, as_file
 from feedline.storage._file import LFS_MAGIC, File
-from feedline.storage._media import Media
+from feedline.storage._media import Media, bad_media
 
 if TYPE_CHECKING:
     from feedline.audio._ffmpeg import FfmpegRecording
@@ -45,9 +45,9 @@ def open_without_libsndfile(contents: File | bytes, media: Media) -> Recording:
 
 def _find_start(media: Media) -> int:
     if not media.size:
-        raise bad_audio(media, "is empty")
+        raise bad_media(media, "is empty")
     if media.read(0, len(LFS_MAGIC)) == LFS_MAGIC:
-        raise bad_audio(media, "is a Git LFS pointer, not audio", "run `git lfs pull`")
+        raise bad_media(media, "is a Git LFS pointer, not audio", "run `git lfs pull`")
     if (offset := skip_tags(media, 0)) > media.size:
         raise truncated(media, media.size, offset, "bytes")
     return offset

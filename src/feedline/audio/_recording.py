@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from feedline._optional import require
 from feedline.errors import SampleError
-from feedline.storage._media import Media
+from feedline.storage._media import Media, bad_media
 
 Samples: TypeAlias = NDArray[np.float32]  # (time, channels), as decoders and the resampler have them
 
@@ -23,12 +23,8 @@ def library(name: str) -> Any:
     return require(name, "Decoding audio", extra="audio")
 
 
-def bad_audio(media: Media, problem: str, remedy: str = "replace the file, or leave it out") -> SampleError:
-    return SampleError(f"{media.name} {problem}; {remedy}")
-
-
 def truncated(media: Media, found: int, declared: int, unit: str) -> SampleError:
-    return bad_audio(media, f"is truncated or damaged: it has {found:,} of {declared:,} {unit}")
+    return bad_media(media, f"is truncated or damaged: it has {found:,} of {declared:,} {unit}")
 
 
 class Recording(ABC):

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.audio._recording import Recording, Samples, bad_audio, library, truncated
+from feedline.audio._recording import Recording, Samples, library, truncated
 from feedline.storage._file import File
-from feedline.storage._media import Media
+from feedline.storage._media import Media, bad_media
 from feedline.storage._read import check_unchanged, local_error
 
 # Up to this size, one request or copy of the whole file costs less than reads of its parts.
@@ -140,7 +140,7 @@ class SndfileRecording(Recording):
         try:
             yield
         except library("soundfile").LibsndfileError as error:
-            raise bad_audio(self._media, f"is truncated or damaged: libsndfile says {error.error_string!r}") from None
+            raise bad_media(self._media, f"is truncated or damaged: libsndfile says {error.error_string!r}") from None
         finally:
             self._raise_read_failure()
 

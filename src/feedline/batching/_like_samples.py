@@ -14,6 +14,7 @@ from feedline.dataset._lengths import length_lookup, lengths_digest
 from feedline.errors import ConfigError, StateError
 from feedline.plan import _batches, _budget
 from feedline.plan._keys import fold_each
+from feedline.plan._ranges import join_ranges
 from feedline.plan._types import Ids
 
 _AT_ONCE = 1 << 18
@@ -57,7 +58,7 @@ class PoolTurns(NamedTuple):
 
     def rows_of(self, turns: slice) -> Ids:
         firsts = self.row_of(self.starts[turns])
-        return self.members[_batches.join_ranges(firsts, self.row_of(self.stops[turns]) - firsts)]
+        return self.members[join_ranges(firsts, self.row_of(self.stops[turns]) - firsts)]
 
     def count_reached(self, taken: int) -> int:
         """The pool's rows up to the last that has been given."""
@@ -175,7 +176,7 @@ class _GroupQueues:
 
     def rows_left(self) -> Ids:
         bounds = (self._next, self._ends) if self.edges is None else (self.edges[self._next], self.edges[self._ends])
-        return np.sort(self.members[_batches.join_ranges(bounds[0], bounds[1] - bounds[0])])
+        return np.sort(self.members[join_ranges(bounds[0], bounds[1] - bounds[0])])
 
 
 def plan_turns(pool: PoolSamples, earlier: Sequence[tuple[Cut, int]], cut: Cut) -> PoolTurns:

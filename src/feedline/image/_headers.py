@@ -81,7 +81,7 @@ def measure_image(image: Any, orient: bool) -> Size:
 
 
 def _measure_by_decoding(image: Any, orient: bool) -> Size:
-    """For anything that `Decode` takes. A sound JPEG or PNG is still spared the decoding."""
+    """A sound JPEG or PNG is still spared the decoding."""
     return BatchDecoder(orient, False, _MOST_PIXELS).open(_PLAIN, image)[1]
 
 

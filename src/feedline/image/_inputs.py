@@ -40,7 +40,7 @@ def get_file(sample: Any) -> Any:
     """The bytes of an encoded image, as anything with contiguous memory, or `None` for one that is decoded."""
     if isinstance(sample, Mapping) and "bytes" in sample:
         if sample["bytes"] is None and sample.get("path"):
-            return _read(sample["path"])
+            return read_path(sample["path"])
         sample = sample["bytes"]
     if is_pillow(sample) or (is_array(sample) and sample.ndim > 1):
         return None
@@ -97,7 +97,7 @@ def name_failure(sample: Any, cause: object) -> SampleError:
     return SampleError(f"{redact(str(path))}: {cause}" if path else str(cause))
 
 
-def _read(path: Any) -> bytes:
+def read_path(path: Any) -> bytes:
     try:
         return read_all(locate(path))
     except (SourceError, ConfigError) as error:

@@ -10,10 +10,10 @@ from feedline.dataset._content import digest
 from feedline.dataset._protocols import FilePart, Source
 from feedline.errors import ConfigError, SampleError, SourceError
 from feedline.image._file_parts import map_requests
+from feedline.image._inputs import read_path
 from feedline.plan._types import Ids, Keys
 from feedline.storage._file import UNKNOWN, File, Missing
 from feedline.storage._paths import locate
-from feedline.storage._read import read_all
 from feedline.storage._urls import is_url, redact
 
 
@@ -35,10 +35,8 @@ class PlainPaths:
 
     def read(self, path: Any) -> bytes:
         try:
-            return read_all(locate(path))
-        except (SourceError, ConfigError) as error:
-            if is_url(str(path)) and not isinstance(error, Missing):
-                raise
+            return read_path(path)
+        except Missing as error:  # behind a URL too
             raise SampleError(str(error)) from error
 
     def _find_(self, path: Any) -> File | None:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.plan._keys import fold_each
+from feedline.plan._ranges import join_ranges
 from feedline.plan._types import Ids
 
 SORTED_BATCHES = 1024  # about how many batches' rows are sorted together
@@ -46,12 +47,6 @@ def run_edges(*keys: NDArray[Any]) -> Ids:
     for key in keys:
         starts[1:-1] |= key[1:] != key[:-1]
     return np.flatnonzero(starts)
-
-
-def join_ranges(starts: Ids, counts: Ids) -> Ids:
-    """`range(start, start + count)` for each pair, end to end."""
-    joined: Ids = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-    return joined
 
 
 def _follow(stops: Ids, runs: Ids) -> Ids:
@@ -108,5 +103,5 @@ def deal(starts: Ids, stops: Ids, width: int, *, drops: bool) -> tuple[Ids, Ids]
     """Cuts each group's range of batches into steps of `width`, the last of which may be short: starts and stops."""
     counts = (stops - starts) // width if drops else -((starts - stops) // width)
     groups = np.repeat(np.arange(len(counts)), counts)
-    firsts = starts[groups] + join_ranges(np.zeros_like(counts), counts) * width
+    firsts = starts[groups] + join_ranges(0, counts) * width
     return firsts, np.minimum(firsts + width, stops[groups])

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._native import pack as native
+from feedline.plan._ranges import join_ranges
 from feedline.plan._types import Ids
 
 # Best-fit mixes only the documents of one window, which keeps reads local. A window wastes about half a row.
@@ -35,11 +36,6 @@ class Spans(NamedTuple):
     counts: Ids
     lengths: Ids  # of the whole documents
     places: Ids  # where the pieces go, in the rows laid end to end
-
-
-def ramps(counts: Ids) -> Ids:
-    """`arange(count)` for each count, end to end."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
 def concat_plan(lengths: Ids, length: int, *, truncate: bool) -> Iterator[PlanChunk]:
@@ -68,7 +64,7 @@ def best_fit_plan(lengths: Ids, length: int, *, truncate: bool) -> Iterator[Plan
         kept = np.minimum(whole, length) if truncate else whole
         cuts = -(-kept // length)
         documents = np.repeat(np.arange(len(whole)), cuts)
-        starts = ramps(cuts) * length
+        starts = join_ranges(0, cuts) * length
         rows = np.empty(len(documents), np.int64)
         native.best_fit(np.minimum(kept[documents] - starts, length), length, rows)
         pieces = np.column_stack([first + documents, starts, whole[documents]])
@@ -94,7 +90,7 @@ def _windows(lengths: Ids, length: int, truncate: bool) -> Iterator[tuple[int, i
 def spans(pieces: Ids, firsts: Ids, rows: Ids, length: int, *, truncate: bool) -> Spans:
     """Looks `rows` up in a whole plan, whose `firsts` ends with the number of pieces."""
     sizes = firsts[rows + 1] - firsts[rows]
-    documents, starts, lengths = pieces[np.repeat(firsts[rows], sizes) + ramps(sizes)].T.copy()
+    documents, starts, lengths = pieces[join_ranges(firsts[rows], sizes)].T.copy()
     rests = (np.minimum(lengths, length) if truncate else lengths) - starts
     before = np.cumsum(rests) - rests
     offsets = before - np.repeat(before[np.cumsum(sizes) - sizes], sizes)
@@ -123,7 +119,7 @@ def copy_spans(spans: list[tuple[NDArray[np.uint8], int, int, int, int]], width:
 
 def number_tokens(rows: Ids, places: Ids, counts: Ids, positions: Ids, segment_ids: Ids) -> None:
     """Numbers the tokens of each piece from 0, and the pieces of each row from 1. Padding is a piece numbered 0."""
-    segments = ramps(np.bincount(rows)) + 1
+    segments = join_ranges(1, np.bincount(rows))
     native.number_tokens(places, counts, segments, positions, segment_ids)
 
 

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from feedline.batching._like_samples import Cut, PoolTurns
 from feedline.dataset._order import Order, Pass
-from feedline.plan._batches import Ticks, join_ranges
+from feedline.plan._batches import Ticks
 from feedline.plan._keys import fold_each
 from feedline.plan._lanes import MOST_LANES, bit_reversal
+from feedline.plan._ranges import join_ranges
 from feedline.plan._types import Ids
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from feedline.plan._ranges import join_ranges
 from feedline.plan._types import Ids
 from feedline.storage._file import File
 from feedline.storage._refetching import count_wanted
@@ -52,7 +53,7 @@ def _cover(files: list[File], which: Ids, starts: Ids, stops: Ids) -> tuple[Ids,
     step = steps[which]
     counts = np.where(stops > starts, (stops - 1) // step - starts // step + 1, 0)
     row_of = np.repeat(np.arange(len(which)), counts)
-    numbers = np.repeat(starts // step - (np.cumsum(counts) - counts), counts) + np.arange(len(row_of))
+    numbers = join_ranges(starts // step, counts)
     codes, block_of = np.unique(which[row_of] << 32 | numbers, return_inverse=True)
     index = codes >> 32
     first = (codes & 0xFFFFFFFF) * steps[index]

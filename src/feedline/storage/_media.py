@@ -158,3 +158,7 @@ class Media:
             except Missing as error:  # it has gone since it was listed
                 raise SampleError(str(error)) from None
             self._start = offset
+
+
+def bad_media(media: Media, problem: str, remedy: str = "replace the file, or leave it out") -> SampleError:
+    return SampleError(f"{media.name} {problem}; {remedy}")

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from feedline._optional import require
 from feedline.errors import SampleError
-from feedline.storage._media import Media
+from feedline.storage._media import Media, bad_media
 from feedline.video._framing import declared_size
 
 MAX_PIXELS = 2**26
@@ -17,15 +17,10 @@ MAX_PIXELS = 2**26
 # references (hls, dash, concat, imf, sdp, image2 and the like) never start.
 _DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,nut,mxf,ivf,gif,dv,yuv4mpegpipe,h264,hevc,m4v,mpegvideo,obu"
 _PLAYLIST = re.compile(rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|file\s|\[playlist]|v=0\s|<\?xml|<MPD|<asx)", re.I)
-_REMEDY = "replace the file, or leave it out"
 
 
 def pyav() -> Any:
     return require("av", "Decoding video", extra="video")
-
-
-def bad_video(media: Media, problem: str, remedy: str = _REMEDY) -> SampleError:
-    return SampleError(f"{media.name} {problem}; {remedy}")
 
 
 @contextlib.contextmanager
@@ -34,7 +29,7 @@ def naming_failures(media: Media) -> Iterator[None]:
     try:
         yield
     except av.FFmpegError as error:
-        raise bad_video(media, f"is damaged: FFmpeg says {error.strerror!r}") from error
+        raise bad_media(media, f"is damaged: FFmpeg says {error.strerror!r}") from error
 
 
 class _MediaFile:
@@ -75,7 +70,7 @@ def open_container(media: Media, demuxers: str = _DEMUXERS, what: str = "a video
             metadata_errors="ignore",
         )
     except av.FFmpegError as error:
-        raise bad_video(media, f"is damaged, or is not {what} in a format that feedline reads") from error
+        raise bad_media(media, f"is damaged, or is not {what} in a format that feedline reads") from error
 
 
 def packets_of(container: Any, stream: Any) -> Generator[Any, None, None]:
@@ -97,17 +92,17 @@ def prepare_decoder(context: Any, options: dict[str, str]) -> None:
 
 def _points_elsewhere(media: Media) -> SampleError:
     problem = "is a playlist or another file that points elsewhere, and feedline does not follow those"
-    return bad_video(media, problem, "give the video file itself")
+    return bad_media(media, problem, "give the video file itself")
 
 
 def check_whole(media: Media) -> None:
     """Refuses what is plainly not a whole video. FFmpeg would play a truncated file as if it were merely short."""
     head = bytes(media.read(0, 4096))
     if not head:
-        raise bad_video(media, "is empty")
+        raise bad_media(media, "is empty")
     if _PLAYLIST.match(head):
         raise _points_elsewhere(media)
     if head.startswith(b"version https://git-lfs"):
-        raise bad_video(media, "is a Git LFS pointer, not a video", "run `git lfs pull`")
+        raise bad_media(media, "is a Git LFS pointer, not a video", "run `git lfs pull`")
     if (declared := declared_size(media, head)) > media.size:
-        raise bad_video(media, f"is truncated: it has {media.size:,} of at least {declared:,} bytes")
+        raise bad_media(media, f"is truncated: it has {media.size:,} of at least {declared:,} bytes")

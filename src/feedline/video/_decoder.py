@@ -7,9 +7,9 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from feedline.image._colour import unusual_space
-from feedline.storage._media import Media
+from feedline.storage._media import Media, bad_media
 from feedline.video._cautions import caution
-from feedline.video._container import bad_video, naming_failures, open_container, packets_of, prepare_decoder, pyav
+from feedline.video._container import naming_failures, open_container, packets_of, prepare_decoder, pyav
 from feedline.video._index import VideoHeader, VideoIndex
 from feedline.video._pixels import checksum
 from feedline.workers._heap import keep_memory
@@ -230,7 +230,7 @@ class FrameCursor:
         try:
             return self._restart(None).frame(number, set(), 0, 0)
         except _Lost:
-            raise bad_video(self._media, f"is damaged: frame {number} cannot be decoded") from None
+            raise bad_media(self._media, f"is damaged: frame {number} cannot be decoded") from None
 
     def _restart(self, start: int | None) -> _PacketDecoder:
         self.close()

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.storage._media import Media
-from feedline.video._container import bad_video, pyav
+from feedline.storage._media import Media, bad_media
+from feedline.video._container import pyav
 from feedline.video._index import VideoIndex
 
 
@@ -38,7 +38,7 @@ def to_rgb(frame: Any, media: Media, index: VideoIndex) -> NDArray[np.uint8]:
         rgb = _scalers.get().reformat(frame, width, height, "rgb24", threads=1)
     except pyav().FFmpegError as error:
         problem = f"has frames that FFmpeg cannot turn into RGB ({frame.format.name}, colour matrix {frame.colorspace})"
-        raise bad_video(media, problem) from error
+        raise bad_media(media, problem) from error
     top, bottom, left, right = index.display.crop
     pixels: NDArray[np.uint8] = rgb.to_ndarray()[top : height - bottom, left : width - right]
     return pixels

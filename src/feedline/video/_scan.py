@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from feedline.storage import _cache
 from feedline.storage._file import File
-from feedline.storage._media import Media
+from feedline.storage._media import Media, bad_media
 from feedline.video._container import (
     MAX_PIXELS,
-    bad_video,
     check_whole,
     naming_failures,
     open_container,
@@ -86,7 +85,7 @@ def _display_for(video: File | bytes, entry: dict[str, Any]) -> dict[str, Any]:
             frames = (decode_in_order(stream.codec_context, packet, started=False) for packet in steps)
             first = next(itertools.chain.from_iterable(frames), None)
         if first is None:
-            raise bad_video(media, "is damaged: none of its frames can be decoded")
+            raise bad_media(media, "is damaged: none of its frames can be decoded")
         display, demuxer = read_display(media, container, stream, first), demuxer_of(container)
     index = VideoIndex.from_entry(entry | {"display": dataclasses.asdict(display)})
     return {"display": dataclasses.asdict(_with_ending(media, demuxer, index).display)}
@@ -142,15 +141,15 @@ def _scan(media: Media) -> VideoIndex:
 def _video_stream(media: Media, container: Any) -> Any:
     streams = video_streams(container)
     if not streams:
-        raise bad_video(media, "has no video stream" + (", only audio" if container.streams.audio else ""))
+        raise bad_media(media, "has no video stream" + (", only audio" if container.streams.audio else ""))
     best = container.streams.best("video")
     stream = best if best in streams else streams[0]
     context = stream.codec_context
     if context is None:
-        raise bad_video(media, "uses a codec that this build of PyAV cannot decode", "encode it as H.264")
+        raise bad_media(media, "uses a codec that this build of PyAV cannot decode", "encode it as H.264")
     if context.width * context.height > MAX_PIXELS:
         problem = f"has frames of {context.width}x{context.height}, past the limit of {MAX_PIXELS:,} pixels"
-        raise bad_video(media, problem, "scale it down")
+        raise bad_media(media, problem, "scale it down")
     prepare_decoder(context, {"skip_loop_filter": "all"})  # the scan looks at no pixel
     return stream
 
@@ -179,11 +178,11 @@ def _scan_packets(media: Media, container: Any, stream: Any) -> _PacketScan:
     if first is None:
         first = _first_frame(context, None, alone=False)
     if cut:
-        raise bad_video(media, f"is truncated: packet {len(rows)} is cut short")
+        raise bad_media(media, f"is truncated: packet {len(rows)} is cut short")
     if not rows:
-        raise bad_video(media, "holds no frames: it is truncated, or points to other files, which are not followed")
+        raise bad_media(media, "holds no frames: it is truncated, or points to other files, which are not followed")
     if first is None:
-        raise bad_video(media, "is damaged: none of its frames can be decoded")
+        raise bad_media(media, "is damaged: none of its frames can be decoded")
     return _PacketScan(np.array(rows, _SEEN), offsets, units, first, reconfigured)
 
 
