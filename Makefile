@@ -14,13 +14,13 @@ demo: .venv-demo/built
 test: lint .venv-test/tokenizers-1/installed
 	.venv-test/bin/pytest -n 2 -m "not heavy" $(ARGS)
 
-test-heavy: .venv-test/built .venv-test/frameworks
+test-heavy: .venv-test/built .venv-test/frameworks .venv-test/compat/installed
 	.venv-test/bin/pytest -n 2 -m heavy $(ARGS)
 
 test-minimum: .venv-minimum/built
 	.venv-minimum/bin/pytest -n 2 $(ARGS)
 
-test-all: lint .venv-test/frameworks .venv-test/tokenizers-1/installed .venv-minimum/built
+test-all: lint .venv-test/frameworks .venv-test/tokenizers-1/installed .venv-test/compat/installed .venv-minimum/built
 	.venv-test/bin/pytest -n 2 $(ARGS)
 	$(MAKE) test-minimum
 
@@ -87,10 +87,12 @@ endef
 .venv-test/frameworks: requirements/constraints.txt requirements/frameworks.txt .venv-test/requirements
 	$(call install_locked,frameworks)
 
-# Transformers needs tokenizers 0.x, so 1.x gets a folder of its own, which tests and benchmarks put on the path.
-.venv-%/tokenizers-1/installed: requirements/tokenizers-1.txt | .venv-%/pyvenv.cfg
+# .venv-ENV/NAME/ holds requirements/NAME.txt without its dependencies, for packages that do not fit into the
+# environment itself: Transformers needs tokenizers 0.x, for example. Tests and benchmarks put the folder on the path.
+.SECONDEXPANSION:
+%/installed: requirements/$$(*F).txt | $$(*D)/pyvenv.cfg
 	rm -rf $(@D)
-	.venv-$*/bin/pip install --quiet --no-deps --target $(@D) --requirement $<
+	$(*D)/bin/pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@
 
 .venv-minimum/requirements: requirements/constraints-minimum.txt $(LISTS) | .venv-minimum/pyvenv.cfg
