@@ -5,6 +5,7 @@ PYTHON ?= python3
 MINIMUM_PYTHON ?= python3.11
 CXX ?= c++
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find native -type f)
+HEAVY_INPUTS := .venv-test/frameworks .venv-test/compat/installed .venv-test/torchtitan/installed
 
 .PHONY: demo test test-heavy test-minimum test-all test-gpu lint lock bench fuzz tools clean
 
@@ -14,13 +15,13 @@ demo: .venv-demo/built
 test: lint .venv-test/tokenizers-1/installed
 	.venv-test/bin/pytest -n 2 -m "not heavy" $(ARGS)
 
-test-heavy: .venv-test/built .venv-test/frameworks .venv-test/compat/installed
+test-heavy: .venv-test/built $(HEAVY_INPUTS)
 	.venv-test/bin/pytest -n 2 -m heavy $(ARGS)
 
 test-minimum: .venv-minimum/built
 	.venv-minimum/bin/pytest -n 2 $(ARGS)
 
-test-all: lint .venv-test/frameworks .venv-test/tokenizers-1/installed .venv-test/compat/installed .venv-minimum/built
+test-all: lint $(HEAVY_INPUTS) .venv-test/tokenizers-1/installed .venv-minimum/built
 	.venv-test/bin/pytest -n 2 $(ARGS)
 	$(MAKE) test-minimum
 
