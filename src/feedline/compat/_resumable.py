@@ -8,6 +8,7 @@ import numpy as np
 from feedline._checks import check_int
 from feedline.errors import ConfigError, StateError
 from feedline.plan._types import Ids
+from feedline.topology._accelerate import warn_if_sharded_again
 from feedline.topology._detect import detect
 
 _VERSION = 1
@@ -58,6 +59,8 @@ class ResumableSampler:
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[int]:
+        remedy = "drop the sampler, or pass a feedline.torch.DataLoader to feedline.torch.prepare(accelerator, loader)"
+        warn_if_sharded_again(self.num_replicas, type(self).__name__, remedy)
         # Each iterator counts by itself, so that an abandoned one cannot disturb the state of the newest.
         self._progress = _PassPosition(self._resume_at)
         return self._deal(self._progress, self._order())

@@ -20,6 +20,7 @@ from feedline.loader._iterator import LoaderIterator
 from feedline.loader._options import LoaderOptions
 from feedline.loader._session import LoaderSession
 from feedline.report._report import Report
+from feedline.topology._accelerate import warn_if_passed_to_prepare
 
 P = ParamSpec("P")
 L = TypeVar("L")
@@ -75,6 +76,12 @@ class Loader:
 
         vars(self).update(state)
         self._adopt(cloudpickle.loads(state["_session"]))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`accelerator.prepare` passes over a loader, and asks it for nothing but its class."""
+        warn_if_passed_to_prepare()
+        return type(self)
 
     def __iter__(self) -> LoaderIterator:
         self._session.warn()

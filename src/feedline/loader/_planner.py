@@ -42,7 +42,7 @@ class Planner:
                 rows = range(1)  # loaded only to give the empty batch its fields, shapes and types
             elif step.size > step.rows:
                 rows = as_ids(rows) % step.rows
-            label = _label(slot) if self._labelled else None
+            label = make_label(slot) if self._labelled else None
             slots.append(slot)
             picks.append((step, rows))
             parts.append(BatchSpec(start, start + len(rows), empty, slot.row_slice.fields, label))
@@ -52,7 +52,7 @@ class Planner:
         return PlannedTask(LoadTask(self._schedule.rows(picks), parts), slots)
 
 
-def _label(slot: BatchSlot) -> BatchLabel:
+def make_label(slot: BatchSlot) -> BatchLabel:
     step, micro, row_slice = slot
     return BatchLabel(bisect.bisect_left(row_slice.rows, step.rows), step.rows, step.at.epoch, step.at.step, micro)
 

@@ -20,6 +20,7 @@ from feedline.loader._surprises import warn_of_surprises
 from feedline.report._recorder import Recorder
 from feedline.schedule import _state
 from feedline.schedule._base import START, Cursor, Schedule
+from feedline.topology._accelerate import warn_if_sharded_again
 from feedline.topology._shard import ShardSpec
 from feedline.topology._store import find_store
 from feedline.workers.serialization._variables import SentValues
@@ -144,8 +145,14 @@ class LoaderSession:
         self.schedule, self.cursor, self.micro = schedule, cursor, 0
         self._rewind_to, self._yields_since, self._failures = cursor, 0, 0
 
+    def _warn_if_wrapped(self) -> None:
+        assert self.shard_spec is not None
+        remedy = "drop the wrapper, and pass the Loader itself to feedline.torch.prepare(accelerator, loader)"
+        warn_if_sharded_again(self.shard_spec.ranks, "fl.Loader", remedy)
+
     def begin_loop(self) -> None:
         self.warn()
+        self._warn_if_wrapped()
         if self.executor is not None and self._sent is not None and (name := self._sent.changed()):
             self._sent = None
             warnings.warn(
@@ -256,6 +263,7 @@ class LoaderSession:
     def step_at(self, epoch: int, step: int) -> list[Any]:
         """A step's yields, leaving the loader where it is."""
         self.settle()
+        self._warn_if_wrapped()
         cursor = self.schedule.locate(epoch, step)
         if epoch < self.schedule.assumed_epochs:
             warnings.warn(

@@ -9,6 +9,7 @@ import torch.utils.data
 
 from feedline.report._report import Report
 from feedline.torch import _state
+from feedline.torch._copies import CopyWatch, warn_if_replaced
 from feedline.torch._fetch import READ
 from feedline.torch._iterator import Batches, InlineBatches, PassHistory
 from feedline.torch._prefetch import IndexBatches, StreamBatches
@@ -35,11 +36,15 @@ class DataLoader(torch.utils.data.DataLoader[_Sample], Generic[_Sample]):  # typ
     and there are `state_dict`, `load_state_dict` and `report`.
     """
 
+    _is_accelerate_prepared = CopyWatch()
+    _stand_in: str | None = None  # words for a copy that has taken this loader's place
+
     @functools.cached_property
     def _pass_history(self) -> PassHistory:
         return PassHistory()
 
     def _get_iterator(self) -> Batches:
+        self._stand_in = None
         if self.num_workers == 0:
             return InlineBatches(self)
         self.check_worker_number_rationality()
@@ -50,11 +55,13 @@ class DataLoader(torch.utils.data.DataLoader[_Sample], Generic[_Sample]):  # typ
 
     def state_dict(self) -> dict[str, Any]:
         """The batches that the newest loop has received, whatever the workers have loaded ahead, as JSON values."""
+        warn_if_replaced(self)
         history = self._pass_history
         return copy.deepcopy(history.loaded) if history.loaded is not None else _state.save(self, history.current)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next loop give the rest of the saved pass or, if nothing of it was left, the pass after it."""
+        warn_if_replaced(self)
         self._pass_history.loaded = _state.load(self, state_dict)
 
     def report(self) -> Report:
