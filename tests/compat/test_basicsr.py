@@ -85,3 +85,38 @@ def test_rank_zeros_state_resumes_every_rank(taken):
 def test_a_state_for_another_order_is_refused():
     with pytest.raises(fl.StateError, match="total_size=20"):
         sampler(10, 2, 0, 3).load_state_dict(sampler(10, 2, 0, 2).state_dict())
+
+
+def basicsr_loop(kind, data_sampler, workers, epochs, load=lambda loader: None):
+    """The calls of BasicSR's train.py, whose prefetcher opens a pass as it is made and another for each epoch."""
+    options = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+    loader = kind(data_sampler.dataset, 4, shuffle=False, sampler=data_sampler, drop_last=True, **options)
+    load(loader)
+    batches = iter(loader)
+    for epoch in epochs:
+        data_sampler.set_epoch(epoch)
+        batches = iter(loader)
+        yield from ((loader, batch.tolist()) for batch in batches)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("taken", [3, 11])
+def test_a_loaded_position_outlasts_the_pass_that_basicsrs_prefetcher_drops(torch, workers, taken):
+    def run(data_sampler, workers):
+        return (batch for _, batch in basicsr_loop(torch.utils.data.DataLoader, data_sampler, workers, [2, 3]))
+
+    whole, stopped, resumed = list(run(sampler(10, 2, 1, 10), 0)), sampler(10, 2, 1, 10), sampler(10, 2, 1, 10)
+    list(itertools.islice(run(stopped, 0), taken))
+    resumed.load_state_dict(stopped.state_dict())
+    assert list(run(resumed, workers)) == whole[taken:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_drop_ins_state_resumes_basicsrs_loop(workers):
+    from feedline.torch import DataLoader
+
+    first = basicsr_loop(DataLoader, sampler(10, 2, 1, 10), workers, [2, 3])
+    *_, (loader, _) = itertools.islice(first, 3)
+    state, rest = loader.state_dict(), [batch for _, batch in first]
+    second = basicsr_loop(DataLoader, sampler(10, 2, 1, 10), workers, [2, 3], lambda new: new.load_state_dict(state))
+    assert [batch for _, batch in second] == rest

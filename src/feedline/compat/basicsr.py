@@ -1,7 +1,7 @@
 """BasicSR's sampler for iteration-based training on small data."""
 
 import math
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,23 @@ class EnlargedSampler(ResumableSampler):
         self.epoch = 0
         self.num_samples = math.ceil(len(dataset) * ratio / self.num_replicas)
         self.total_size = self.num_samples * self.num_replicas
+        self._loaded: Mapping[str, Any] | None = None
 
     def __len__(self) -> int:
         return self.num_samples
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next pass go on where `state_dict` was taken, and so the pass after the next `set_epoch`."""
+        super().load_state_dict(state_dict)
+        self._loaded = dict(state_dict)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the order of the next pass. The first call after a load keeps its position, in the same epoch."""
+        super().set_epoch(epoch)
+        loaded, self._loaded = self._loaded, None
+        # BasicSR's prefetchers open a pass when they are made, and drop it with what its workers have drawn.
+        if loaded is not None and loaded["epoch"] == self.epoch:
+            super().load_state_dict(loaded)
 
     def _settings(self) -> dict[str, Any]:
         return {"samples": len(self.dataset), "total_size": self.total_size}
