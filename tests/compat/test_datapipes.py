@@ -264,3 +264,13 @@ def test_wrong_arguments_fail_at_once():
         QueueWrapper(IterDataPipeQueueProtocolServer(*queues))
     with pytest.raises(fl.ConfigError, match="iterable"):
         EnsureNonBlockingDataPipe(3)
+
+
+def test_a_reset_with_a_request_in_flight_leaves_the_answer_to_a_later_terminate():
+    server, client = connect(range(3))
+    client.request_next()
+    client.request_reset_iterator()
+    client.request_queue.put(compat.TerminateRequest())
+    list(server)
+    client.get_response_reset_iterator()
+    assert isinstance(client.response_queue.get_nowait(), compat.TerminateResponse)

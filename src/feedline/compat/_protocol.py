@@ -1,5 +1,6 @@
 """The messages of the queued DataPipes, and the two ends that exchange them."""
 
+import contextlib
 import copy
 import pickle
 import queue
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from feedline.compat._server_watch import ServerIdentity, ServerWatch
+from feedline.compat._server_watch import ServerIdentity, ServerWatch, get_message
 from feedline.errors import WorkerError
 
 
@@ -85,7 +86,7 @@ class _FailureResponse:
 
 def _take(messages: Any, block: bool, timeout: float | None = None) -> Any:
     try:
-        return messages.get(block=block, timeout=timeout)
+        return get_message(messages, block, timeout)
     except queue.Empty:
         raise EmptyQueue("no message is waiting") from None
 
@@ -97,6 +98,7 @@ class IterDataPipeQueueProtocolClient:
         self.request_queue = request_queue
         self.response_queue = response_queue
         self._sent: object | None = None
+        self._withdrew = False
         self._watch: ServerWatch | None = None
 
     def _watch_server(self) -> None:
@@ -115,6 +117,9 @@ class IterDataPipeQueueProtocolClient:
 
     def request_reset_iterator(self) -> None:
         """Asks for a reset. The answer to a request that is still in flight will be discarded."""
+        # PyTorch 1.13's own queues give the newest message first, so the reset may overtake that request or its answer.
+        if isinstance(self._sent, GetNextRequest):
+            vars(self._sent)["_withdrawn"] = self._withdrew = True
         if not isinstance(self._sent, ResetIteratorRequest):
             self._send(ResetIteratorRequest())
 
@@ -129,8 +134,17 @@ class IterDataPipeQueueProtocolClient:
             response = _take(self._watch or self.response_queue, block)
             failed = isinstance(response, _FailureResponse) and response.answers_reset
             if failed or isinstance(response, ResetIteratorResponse | TerminateResponse):
+                self._discard_overtaken()
                 self._settle(response)
                 return
+
+    def _discard_overtaken(self) -> None:
+        with contextlib.suppress(EmptyQueue):
+            while self._withdrew:
+                if isinstance(late := _take(self._watch or self.response_queue, block=False), TerminateResponse):
+                    self.response_queue.put(late)  # whoever asked for it reads the queue itself
+                    break
+        self._withdrew = False
 
     def _send(self, request: object) -> None:
         if self._watch is not None:
@@ -166,7 +180,9 @@ class IterDataPipeQueueProtocolServer:
     def get_new_request(self, block: bool = False) -> Any:
         if self._pending is not None:
             raise RuntimeError(f"a {type(self._pending).__name__} is pending; answer it before taking another")
-        self._pending = self._backlog.popleft() if self._backlog else _take(self.request_queue, block)
+        while self._pending is None:
+            request = self._backlog.popleft() if self._backlog else _take(self.request_queue, block)
+            self._pending = None if getattr(request, "_withdrawn", False) else request
         # Only a watching client expects this message, so code that reads the queue itself never meets one.
         if getattr(self._pending, "_known_server", here := ServerIdentity.here()) != here:
             self.response_queue.put(here)

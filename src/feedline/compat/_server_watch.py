@@ -20,6 +20,16 @@ _CHILDLESS_SECONDS = 10.0
 _START_SECONDS = 120.0
 
 
+def get_message(messages: Any, block: bool, timeout: float | None) -> Any:
+    """As a queue's `get`, also for PyTorch 1.13's own queues, which raise a bare `Exception` when they are empty."""
+    try:
+        return messages.get(block=block, timeout=timeout)
+    except Exception as error:
+        if type(error) is Exception:
+            raise queue.Empty from None
+        raise
+
+
 class ServerIdentity(NamedTuple):
     """A server sends this ahead of its answer, if a watching client's request does not already name it."""
 
@@ -72,7 +82,7 @@ class ServerWatch:
 
     def _read(self, seconds: float) -> Any:
         if not self._piped:
-            return self._responses.get(block=seconds > 0, timeout=seconds or None)
+            return get_message(self._responses, seconds > 0, seconds or None)
         if self._arriving is None:
             if not self._responses._reader.poll(seconds):
                 raise queue.Empty
