@@ -138,6 +138,7 @@ def test_training_yields_exactly_the_quota_and_spreads_repeats_evenly(uneven, be
     assert set(counts.values()) == times and len(counts) == min(48, 2 * length)
 
 
+@pytest.mark.filterwarnings("ignore:.*a batch more than others")
 def test_the_reference_file_is_matched(reference, tmp_path, become):
     folders = {n: write(tmp_path / str(n), [n], image=[encoded(Image.new("L", (1, 1)))] * n) for n in (10, 1000)}
     for case in reference["ReaderHfids"]:
@@ -249,3 +250,12 @@ for download in (False, True):
         command = [sys.executable, "-c", code, tmp_path / "root"]
         done = subprocess.run(command, env=hub.environment(tmp_path / "home"), capture_output=True, text=True)
     assert done.stdout.splitlines() == [f"[(1, 0), (2, 1), (3, 2)] {files}" for files in (0, 2)], done.stderr
+
+
+def test_ranks_with_unequal_numbers_of_evaluation_batches_are_warned_of(uneven, become, recwarn):
+    become(0, 5)  # 10, 10, 10, 9 and 9 samples
+    ReaderHfids(uneven, batch_size=5).set_loader_cfg(num_workers=1)
+    ReaderHfids(uneven, batch_size=3).set_loader_cfg(num_workers=2)
+    assert not [warning for warning in recwarn if "a batch more" in str(warning.message)]
+    with pytest.warns(UserWarning, match="some of the 5 ranks a batch more"):
+        ReaderHfids(uneven, batch_size=3).set_loader_cfg(num_workers=1)

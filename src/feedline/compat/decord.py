@@ -1,5 +1,6 @@
 """decord's loader for one process that feeds several devices, without MXNet."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,14 +31,23 @@ class _Device:
         return f"{'cpu' if self.device_type == _CPU else 'gpu'}({self.device_id})"
 
 
-def cpu(dev_id: int = 0) -> _Device:
-    """A context that names a CPU."""
-    return _Device(_CPU, check_int("dev_id", dev_id, least=0))
+def cpu(dev_id: int = 0) -> Any:
+    """A context that names a CPU: decord's own if decord has been imported."""
+    return _context(_CPU, dev_id)
 
 
-def gpu(dev_id: int = 0) -> _Device:
-    """A context that names a GPU."""
-    return _Device(_GPU, check_int("dev_id", dev_id, least=0))
+def gpu(dev_id: int = 0) -> Any:
+    """A context that names a GPU: decord's own if decord has been imported."""
+    return _context(_GPU, dev_id)
+
+
+def _context(device_type: int, dev_id: int) -> Any:
+    # decord's VideoReader takes no other kind.
+    kind = getattr(sys.modules.get("decord.ndarray"), "DECORDContext", _Device)
+    return kind(device_type, check_int("dev_id", dev_id, least=0))
+
+
+_ONE_CPU = [_Device(_CPU, 0)]
 
 
 def _batchify(samples: list[Any]) -> Any:
@@ -102,7 +112,7 @@ class ShardedDataLoader:
         prefetch: int | None = None,
         thread_pool: bool = False,
         timeout: float = 120,
-        ctx_list: Sequence[Any] = [cpu()],
+        ctx_list: Sequence[Any] = _ONE_CPU,
     ) -> None:
         if batch_sampler is not None:
             if batch_size is not None or shuffle or sampler is not None or last_batch is not None:
@@ -128,7 +138,7 @@ class ShardedDataLoader:
         ahead = 2 * self._workers if prefetch is None else check_int("prefetch", max(0, prefetch), least=0)
         self._prefetch = ahead if self._workers else 0
         self._timeout = timeout
-        self._contexts = list(ctx_list)
+        self._contexts = [cpu()] if ctx_list is _ONE_CPU else list(ctx_list)
         self._leftovers: list[Any] = []
 
     def __len__(self) -> int:

@@ -2,7 +2,7 @@
 
 import abc
 import sys
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Self
 
 import numpy as np
@@ -152,7 +152,9 @@ class DistributedDataLoaderFromGenerator(DistributedDataLoaderBase):
         self.steps = _positive(steps_per_epoch)
         if self.steps is None and self._size is not None:
             self.steps = self._size // (self.batch_size or 1) // self.acc_steps
-        self._passes = _Passes(self._make_loader, _one_place(places), [dataset, collate_fn] if use_multiprocess else [])
+        # Paddle's tuner passes every GPU that it sees, and the original ignores them.
+        place = None if isinstance(places, list | tuple) and len(places) > 1 else _one_place(places)
+        self._passes = _Passes(self._make_loader, place, [dataset, collate_fn] if use_multiprocess else [])
         self._batches: Iterator[Any] | None = None
 
     @property
@@ -323,8 +325,17 @@ def _names(feed_list: Sequence[Any] | None) -> tuple[str, ...]:
     return tuple(str(getattr(feed, "name", feed)) for feed in feed_list or ())
 
 
+def _arrays_in(node: Any) -> list[Any]:
+    if isinstance(node, list | tuple | Mapping):
+        return [array for child in fields_of(node, ()) for array in _arrays_in(child)]
+    return [node] if hasattr(node, "shape") else []
+
+
 def _feed(names: tuple[str, ...], batch: Any) -> dict[str, Any]:
     fields = fields_of(batch, names)
+    # Paddle feeds the arrays at any depth, as in a sample `((first, second), label)`, and leaves out text.
+    if len(arrays := _arrays_in(fields)) == len(names):
+        fields = arrays
     if len(fields) != len(names):
         raise ConfigError(f"the data has {len(fields)} fields and feed_list has {len(names)}; make them match")
     return dict(zip(names, fields, strict=True))

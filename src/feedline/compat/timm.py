@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,13 +15,13 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from feedline._checks import check_amount, check_int, check_optional_int
+from feedline.compat._timm_targets import TargetRule
 from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError, FeedlineError, SampleError, SourceError
 from feedline.plan._keys import fold, fold_each
 from feedline.plan._mesh import slice_evenly
 from feedline.plan._permutation import permute, permute_each
 from feedline.plan._types import Ids
-from feedline.sources._class_map import canonical, read_class_map
 from feedline.sources._hf import HfSource
 from feedline.sources._huggingface._hub import find_split
 from feedline.sources._tables._source import format_names
@@ -54,6 +55,8 @@ class ReaderHfids:
         shuffle_size: int | None = None,
         num_samples: int | None = None,
         trust_remote_code: bool = False,
+        *,
+        target_format: str | None = None,
     ) -> None:
         self.name, self.root, self.split, self.is_training, self.download = name, root, split, is_training, download
         self.batch_size, self.repeats = check_optional_int("batch_size", batch_size), check_amount("repeats", repeats)
@@ -65,19 +68,17 @@ class ReaderHfids:
         self.input_key, self.input_img_mode = input_key, input_img_mode
         self.target_key, self.target_img_mode = target_key, target_img_mode
         self.num_workers = 1
+        self._keeps_stored_order = False
 
-        self._source = HfSource(find_split(name, split, None, None, {}, download=download, cache_dir=root))
-        for argument, column in (("input_key", input_key), ("target_key", target_key)):
-            if column not in self._source.names:
-                raise ConfigError(f"{argument}={column!r} is not among the columns, {format_names(self._source.names)}")
+        found = find_split(name, split, None, None, {}, download=download, cache_dir=root or None)
+        self._source = HfSource(found, raw=True)  # or one missing label would make floats of all
+        if input_key not in self._source.names:
+            raise ConfigError(f"input_key={input_key!r} is not among the columns, {format_names(self._source.names)}")
+        self._targets = TargetRule(self._source, target_key, target_format, class_map, root)
+        self.remap_class, self.class_to_idx = bool(class_map), self._targets.class_to_idx
         if not len(self._source):
             raise SourceError(f"the split {split!r} of {name} has no samples")
         self.num_samples = check_int("num_samples", num_samples) if num_samples else len(self._source)
-
-        self._classes = self._source.class_names.get(target_key, [])
-        self.remap_class = bool(class_map)
-        stored = {label: number for number, label in enumerate(self._classes)}
-        self.class_to_idx: dict[Any, int] = _class_map(class_map, root) if class_map else stored
 
         # Shared memory, so that `set_epoch` reaches workers that are already running.
         self._epoch: Any = multiprocessing.RawValue(ctypes.c_int64, 0)
@@ -101,6 +102,14 @@ class ReaderHfids:
         """Announces the workers, which `len` needs to know in training."""
         if num_workers is not None:
             self.num_workers = max(1, check_int("num_workers", num_workers, least=0))
+        world = self._topology()[1]
+        if not self.is_training and self._evaluation_batches(0, world) != self._evaluation_batches(world - 1, world):
+            warnings.warn(
+                f"{len(self._source)} samples give some of the {world} ranks a batch more than others, so an "
+                "evaluation that reduces its metrics in each step, as older versions of timm's train.py do, will hang; "
+                "reduce them after the loop, or use another batch size or number of workers",
+                stacklevel=2,
+            )
 
     def __len__(self) -> int:
         return self._quota(self.num_workers) * self.num_workers if self.is_training else len(self._own_rows())
@@ -112,7 +121,7 @@ class ReaderHfids:
                 self._source.read_ahead(coming)
             for index, row in zip(ids.tolist(), self._rows(ids), strict=True):
                 try:
-                    sample = _image(row[self.input_key], self.input_img_mode), self._target(row[self.target_key])
+                    sample = _image(row[self.input_key], self.input_img_mode), self._target(row)
                 except Exception as error:
                     raise self._failure(index, "decoding", error) from error
                 yield sample
@@ -122,9 +131,33 @@ class ReaderHfids:
         column = next((name for name in _NAME_COLUMNS if name in self._source.names), None)
         if column is None:
             raise ConfigError(f"filenames() needs one of the columns {', '.join(_NAME_COLUMNS)}")
+        if not self.is_training:
+            self._match_names_to_batches()
         rows = range(len(self._source)) if self.is_training else self._own_rows()
         names = Dataset(self._source).select(slice(rows.start, rows.stop)).column(column) if rows else []
         return names.tolist() if isinstance(names, np.ndarray) else list(names)
+
+    def _match_names_to_batches(self) -> None:
+        """timm's scripts pair names with predictions by position, and several workers' batches come interleaved."""
+        if self.num_workers == 1:
+            self._keeps_stored_order = True
+        elif not self._keeps_stored_order:
+            warnings.warn(
+                f"filenames() is in stored order, and the batches of {self.num_workers} workers are not, so names and "
+                "predictions do not line up; use one worker, or call filenames() before making the loader",
+                stacklevel=3,
+            )
+
+    def _evaluation_rows(self, rows: range, worker: int, workers: int) -> range:
+        """A worker's part of its rank's `rows`."""
+        if self._keeps_stored_order:
+            return range(0) if worker else rows
+        return slice_evenly(rows, worker, workers)
+
+    def _evaluation_batches(self, rank: int, world: int) -> int:
+        rows, workers = slice_evenly(range(len(self._source)), rank, world), self.num_workers
+        parts = (self._evaluation_rows(rows, worker, workers) for worker in range(workers))
+        return sum(-(-len(part) // (self.batch_size or 1)) for part in parts)
 
     def _topology(self) -> tuple[int, int]:
         found = detect()
@@ -144,7 +177,7 @@ class ReaderHfids:
         info = sys.modules["torch"].utils.data.get_worker_info() if "torch" in sys.modules else None
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         if not self.is_training:
-            rows = slice_evenly(self._own_rows(), worker, workers)
+            rows = self._evaluation_rows(self._own_rows(), worker, workers)
             for start in rows[::_ROWS_PER_READ]:
                 yield np.arange(start, min(start + _ROWS_PER_READ, rows.stop))
             return
@@ -159,7 +192,7 @@ class ReaderHfids:
 
     def _rows(self, ids: Ids) -> Sequence[Any]:
         try:
-            return self._source.read(ids, (self.input_key, self.target_key))
+            return self._source.read(ids, (self.input_key, *self._targets.columns))
         except FeedlineError:
             raise
         except Exception as error:
@@ -172,23 +205,11 @@ class ReaderHfids:
         error.id, error.stage = index, stage
         return error
 
-    def _target(self, cell: Any) -> Any:
-        if self.target_img_mode or (isinstance(cell, dict) and cell.keys() == {"bytes", "path"}):
-            return _image(cell, self.target_img_mode)
-        target = cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
-        return self._renumber(target) if self.remap_class else target
-
-    def _renumber(self, label: Any) -> Any:
-        if isinstance(label, list):
-            return [self._renumber(one) for one in label]
-        if isinstance(label, int) and label not in self.class_to_idx:
-            # A class map file may name classes, or list the numbers of a column that has no names.
-            label = self._classes[label] if 0 <= label < len(self._classes) else str(label)
-        if isinstance(label, str) and label not in self.class_to_idx:
-            label = canonical(label)
-        if label not in self.class_to_idx:
-            raise LookupError(f"class_map has no {label!r}; add it")
-        return self.class_to_idx[label]
+    def _target(self, row: Mapping[str, Any]) -> Any:
+        target = self._targets.stored(row)
+        if self.target_img_mode or (isinstance(target, dict) and target.keys() == {"bytes", "path"}):
+            return _image(target, self.target_img_mode)
+        return self._targets.remapped(target)
 
 
 class _Shuffle:
@@ -230,14 +251,3 @@ def _image(cell: Any, mode: str) -> Image.Image:
 def _default_shuffle_size() -> int:
     text = os.environ.get("HFIDS_SHUFFLE_SIZE") or str(_DEFAULT_SHUFFLE_SIZE)
     return check_int("HFIDS_SHUFFLE_SIZE", int(text) if text.strip().isdecimal() else text)
-
-
-def _class_map(class_map: Any, root: str | None) -> dict[Any, int]:
-    if isinstance(class_map, Mapping):
-        return dict(class_map)
-    if isinstance(class_map, str | os.PathLike):
-        if os.fspath(class_map).lower().endswith((".pkl", ".pickle")):
-            raise ConfigError(f"feedline never unpickles {class_map}; give a dict, or a text file with one name a line")
-        if root and not os.path.exists(class_map):
-            class_map = os.path.join(root, class_map)
-    return read_class_map(class_map, {})

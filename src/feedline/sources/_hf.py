@@ -66,7 +66,7 @@ def read_hf(
 
 
 class HfSource(SourceWrapper):
-    """`names` are the columns, and `class_names` the classes of each column that is a `ClassLabel`."""
+    """`names` are the columns, `features` their declared types, and `class_names` the classes of each `ClassLabel`."""
 
     _inner: HfTable | HfImageSource | HfTarSource
 
@@ -79,7 +79,7 @@ class HfSource(SourceWrapper):
             raise ConfigError(
                 f"the dataset has no column {format_names(absent)}; its columns are {format_names(available)}"
             )
-        features = inner.features if isinstance(inner, HfTable) else split.features
+        self.features = features = inner.features if isinstance(inner, HfTable) else split.features
         self.names: list[str] = asked or available
         self.class_names: dict[str, list[str]] = {
             name: list(feature["names"])
