@@ -105,18 +105,22 @@ def test_a_loaded_position_outlasts_the_pass_that_basicsrs_prefetcher_drops(torc
     def run(data_sampler, workers):
         return (batch for _, batch in basicsr_loop(torch.utils.data.DataLoader, data_sampler, workers, [2, 3]))
 
-    whole, stopped, resumed = list(run(sampler(10, 2, 1, 10), 0)), sampler(10, 2, 1, 10), sampler(10, 2, 1, 10)
+    unbroken, stopped, resumed = (EnlargedSampler(range(10), 2, 1, 10) for _ in range(3))
+    whole = list(run(unbroken, 0))
     list(itertools.islice(run(stopped, 0), taken))
     resumed.load_state_dict(stopped.state_dict())
     assert list(run(resumed, workers)) == whole[taken:]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_the_drop_ins_state_resumes_basicsrs_loop(workers):
+@pytest.mark.parametrize("taken", [3, 11])
+@pytest.mark.parametrize("epochs", [[2, 3], [2, 2]], ids=["next", "same"])
+def test_the_drop_ins_state_resumes_basicsrs_loop(workers, taken, epochs):
     from feedline.torch import DataLoader
 
-    first = basicsr_loop(DataLoader, sampler(10, 2, 1, 10), workers, [2, 3])
-    *_, (loader, _) = itertools.islice(first, 3)
+    stopped, resumed = (EnlargedSampler(range(10), 2, 1, 10) for _ in range(2))
+    first = basicsr_loop(DataLoader, stopped, workers, epochs)
+    *_, (loader, _) = itertools.islice(first, taken)
     state, rest = loader.state_dict(), [batch for _, batch in first]
-    second = basicsr_loop(DataLoader, sampler(10, 2, 1, 10), workers, [2, 3], lambda new: new.load_state_dict(state))
+    second = basicsr_loop(DataLoader, resumed, workers, epochs, lambda new: new.load_state_dict(state))
     assert [batch for _, batch in second] == rest

@@ -33,22 +33,25 @@ class EnlargedSampler(ResumableSampler):
         self.num_samples = math.ceil(len(dataset) * ratio / self.num_replicas)
         self.total_size = self.num_samples * self.num_replicas
         self._loaded: Mapping[str, Any] | None = None
+        self._has_resumed = False
 
     def __len__(self) -> int:
         return self.num_samples
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Makes the next pass go on where `state_dict` was taken, and so the pass after the next `set_epoch`."""
+        """Makes the next pass go on where `state_dict` was taken."""
         super().load_state_dict(state_dict)
         self._loaded = dict(state_dict)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the order of the next pass. The first call after a load keeps its position, in the same epoch."""
+        """Chooses the order of the next pass. Naming the current epoch keeps a loaded position."""
         super().set_epoch(epoch)
-        loaded, self._loaded = self._loaded, None
-        # BasicSR's prefetchers open a pass when they are made, and drop it with what its workers have drawn.
-        if loaded is not None and loaded["epoch"] == self.epoch:
-            super().load_state_dict(loaded)
+        # BasicSR's prefetchers open a pass when they are made, and drop it with what its workers have drawn. That
+        # happens once, before the training loop's first call here; a loader may load the state again in each pass.
+        if self._loaded is not None and not self._has_resumed:
+            self._has_resumed = True
+            if self._loaded["epoch"] == self.epoch:
+                super().load_state_dict(self._loaded)
 
     def _settings(self) -> dict[str, Any]:
         return {"samples": len(self.dataset), "total_size": self.total_size}

@@ -78,6 +78,7 @@ def test_the_tuners_arguments_give_the_batches_that_its_own_loader_feeds(monkeyp
     vars(data).update(input_names=["x", "y"], batch_size=4, dp_world_size=[2, 1], dp_rank=[1, 0])
     monkeypatch.setattr(paddle.static, "cuda_places", lambda: [paddle.CPUPlace()] * 2)
     paddle.enable_static()
+    paddle.set_flags({"FLAGS_enable_pir_in_executor": False})  # an Engine sets it, and it cannot run the original
 
     def made_by_the_tuner(kind):
         monkeypatch.setattr(profiler, "DistributedDataLoaderFromGenerator", kind)
