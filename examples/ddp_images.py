@@ -1,5 +1,6 @@
 """Trains an image classifier with DDP, and validates on each image exactly once.
 
+    pip install ".[torch]"
     torchrun --nproc-per-node 2 examples/ddp_images.py PHOTOS CHECKPOINT
 
 PHOTOS has a folder per class. Stop it at any time and run it again, on any number of ranks: it goes on from CHECKPOINT.

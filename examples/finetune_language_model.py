@@ -1,8 +1,9 @@
 """Fine-tunes a tiny transformer on prompts and answers, with a loss on the answers alone.
 
+    pip install ".[torch,text]"
     python examples/finetune_language_model.py
 
-It needs torch and tokenizers, and writes its own data. The model starts untrained; a real one would be loaded.
+It writes its own data. The model starts untrained; a real one would be loaded.
 """
 
 import json

@@ -1,5 +1,6 @@
 """Trains a linear image classifier with JAX, on batches that arrive sharded over all devices.
 
+    pip install ".[jax]"
     XLA_FLAGS=--xla_force_host_platform_device_count=4 python examples/jax_images.py PHOTOS CHECKPOINT.npz
 
 PHOTOS has a folder per class. Run it again, on any number of devices, to go on from the checkpoint.

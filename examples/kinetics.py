@@ -1,5 +1,6 @@
 """Trains a video classifier from a manifest, and evaluates each video once, on a grid of views.
 
+    pip install ".[torch,video]"
     torchrun --nproc-per-node 2 examples/kinetics.py VIDEOS train.csv val.csv
 
 Each line of a manifest is a path below VIDEOS, a space and a label, as in most copies of Kinetics.

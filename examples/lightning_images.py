@@ -1,5 +1,6 @@
 """Trains an image classifier with Lightning, and validates on each image exactly once.
 
+    pip install ".[torch]" lightning
     python examples/lightning_images.py PHOTOS CHECKPOINTS --devices 2
 
 PHOTOS has a folder per class. Run it again to go on from the last checkpoint, which holds the loader's place.

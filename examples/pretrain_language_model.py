@@ -1,8 +1,9 @@
 """Pre-trains a tiny transformer on two Parquet corpora, tokenised on the fly, packed and mixed.
 
+    pip install ".[torch,text]"
     python examples/pretrain_language_model.py
 
-It needs torch and tokenizers, and writes its own corpora.
+It writes its own corpora.
 """
 
 import json

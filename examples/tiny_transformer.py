@@ -1,23 +1,28 @@
-"""The model and the tokenizer that the two language examples train."""
+"""The model and the tokenizer that the two language examples train.
+
+pip install ".[torch,text]"
+"""
+
+import re
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch import nn
 from torch.nn import functional as F
 
-EOS = "<eos>"
+EOS, UNKNOWN = "<eos>", "<unk>"
+WORD = r" ?\w+| ?\W"
 
 
-def train_tokenizer(texts, vocab_size=320):
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size, special_tokens=[EOS], initial_alphabet=pre_tokenizers.ByteLevel.alphabet()
-    )
-    trainer.show_progress = False
-    tokenizer.train_from_iterator(texts, trainer)
-    return tokenizer
+def train_tokenizer(texts):
+    """A token for each word of `texts`. A real tokenizer would be loaded: tokenizers 1.x cannot train one."""
+    words = sorted({word for text in texts for word in re.findall(WORD, text)})
+    vocabulary = {word: index for index, word in enumerate([EOS, UNKNOWN, *words])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token=UNKNOWN))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WORD), behavior="isolated")
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens([EOS])
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # 1.x encodes only once compiled
 
 
 class TinyTransformer(nn.Module):

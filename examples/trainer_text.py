@@ -1,5 +1,6 @@
 """Trains a small byte-level language model with Hugging Face's Trainer.
 
+    pip install ".[torch]" transformers accelerate
     torchrun --nproc-per-node 2 examples/trainer_text.py TEXT_FILE CHECKPOINTS
 
 Run it again to go on from the last checkpoint, which holds the loader's place: no batch is skipped over.

@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import re
 import subprocess
 import sys
@@ -13,20 +14,31 @@ pytestmark = [
     ),
 ]
 EXAMPLES = Path(__file__).parent.parent / "examples"
+TOKENIZERS_1 = Path(sys.prefix) / "tokenizers-1"
 
 
-def run(name):
-    result = subprocess.run([sys.executable, EXAMPLES / name], capture_output=True, text=True, timeout=200)
+@pytest.fixture(params=["installed", "1.x"])
+def env(request):
+    """An environment with each release of tokenizers."""
+    if request.param == "installed":
+        return os.environ
+    if not (TOKENIZERS_1 / "tokenizers").is_dir():
+        pytest.skip("`make test` installs tokenizers 1.x")
+    return os.environ | {"PYTHONPATH": str(TOKENIZERS_1)}
+
+
+def run(name, env):
+    result = subprocess.run([sys.executable, EXAMPLES / name], env=env, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
     return result.stdout, [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
 
 
-def test_the_pretraining_example_learns():
-    _, losses = run("pretrain_language_model.py")
+def test_the_pretraining_example_learns(env):
+    _, losses = run("pretrain_language_model.py", env)
     assert losses[-1] < losses[0] / 2
 
 
-def test_the_fine_tuning_example_learns_its_answers():
-    output, losses = run("finetune_language_model.py")
+def test_the_fine_tuning_example_learns_its_answers(env):
+    output, losses = run("finetune_language_model.py", env)
     assert losses[-1] < 0.1
     assert "of the owl? hoot" in output

@@ -1,6 +1,7 @@
-"""Runs Hugging Face's `Trainer` on a feedline loader."""
+"""Runs Hugging Face's `Trainer`, or TRL's `SFTTrainer`, on a feedline loader."""
 
 import contextlib
+import functools
 import json
 import warnings
 from collections.abc import Iterator
@@ -11,7 +12,11 @@ from feedline.dataset._dataset import Dataset
 from feedline.errors import ConfigError, StateError
 from feedline.loader._loader import Loader
 from feedline.plan._mesh import Mesh
-from feedline.trainers._transformers_feeds import CheckedCollator, EvaluationFeed, TrainingFeed
+from feedline.trainers._transformers_boundaries import count_context_peers
+from feedline.trainers._transformers_feeds import EvaluationFeed, TrainingFeed
+from feedline.trainers._transformers_inputs import CheckedCollator, ModelInputs
+from feedline.trainers._trl_inputs import SftInputs, choose_collate
+from feedline.trainers._trl_setup import check_options, get_original, has_hf_data, is_sft, make_stand_in
 
 STATE_FILE = "feedline_state.json"
 
@@ -19,13 +24,15 @@ STATE_FILE = "feedline_state.json"
 class TrainerMixin:
     """Lets `train_dataset` and `eval_dataset` be a `fl.Loader` or a `fl.Dataset`.
 
-    Put it first among the bases: `class MyTrainer(TrainerMixin, Trainer)`. Each checkpoint then holds the loader's
-    state, and a resume loads it instead of skipping batches. Other datasets go Trainer's usual way.
+    Put it first among the bases: `class MyTrainer(TrainerMixin, Trainer)`, or likewise with TRL's `SFTTrainer`. Each
+    checkpoint then holds the loader's state, and a resume loads it instead of skipping batches. Other datasets go the
+    trainer's usual way.
     """
 
     # Trainer's own.
     accelerator: Any
     args: Any
+    model: Any
     state: Any
     train_dataset: Any
     eval_dataset: Any
@@ -40,9 +47,24 @@ class TrainerMixin:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for base in cls.__mro__[1 : cls.__mro__.index(TrainerMixin)]:
-            if base.__module__ == "transformers.trainer":
-                raise ConfigError(f"TrainerMixin must come first: write `class {cls.__name__}(TrainerMixin, Trainer)`")
+        earlier = cls.__mro__[1 : cls.__mro__.index(TrainerMixin)]
+        if any(base.__module__ == "transformers.trainer" for base in earlier):
+            name = next(base.__name__ for base in earlier if hasattr(base, "get_train_dataloader"))
+            raise ConfigError(f"TrainerMixin must come first: write `class {cls.__name__}(TrainerMixin, {name})`")
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        if not is_sft(self):
+            super().__init__(*arguments, **options)
+            return
+        values = [*arguments, *options.values()]
+        args = next((value for value in values if getattr(value, "assistant_only_loss", False) is True), None)
+        with contextlib.ExitStack() as undo:
+            if args is not None and not has_hf_data(values):
+                # TRL would insist on a template with markers, which fl.text.Chat can do without.
+                undo.enter_context(_override(args, assistant_only_loss=False))
+            swap = functools.partial(make_stand_in, conversational=args is not None)
+            super().__init__(*map(swap, arguments), **{name: swap(value) for name, value in options.items()})
+        self.train_dataset, self.eval_dataset = get_original(self.train_dataset), get_original(self.eval_dataset)
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Loader | Dataset):
@@ -71,7 +93,7 @@ class TrainerMixin:
         if not isinstance(dataloader, Loader):
             return self._base().evaluation_loop(dataloader, *arguments, **options)
         self._check_peers(dataloader)
-        feed = EvaluationFeed(dataloader, self._accepted_fields(), self.accelerator, self._peers())
+        feed = EvaluationFeed(dataloader, self._inputs_for(dataloader, training=False), self.accelerator, self._peers())
         with _override(self, _evaluating=feed, gather_function=feed.gather), contextlib.closing(feed):
             return self._base().evaluation_loop(feed, *arguments, **options)
 
@@ -93,7 +115,7 @@ class TrainerMixin:
                 self._check_accumulation(loader)
                 self._check_peers(loader)
                 self._restore(loader, resume_from_checkpoint)
-                feed = TrainingFeed(loader, self._accepted_fields())
+                feed = TrainingFeed(loader, self._inputs_for(loader, training=True))
                 undo.enter_context(_override(self, _training=feed))
                 if not hasattr(self._base(), "get_resumed_dataloader"):
                     # Older releases have no hook for their skipping, only this switch.
@@ -112,14 +134,24 @@ class TrainerMixin:
             (folder / STATE_FILE).write_text(json.dumps(self._training.loader.state_dict()))
         self._base()._save_checkpoint(model, trial, *arguments, **options)
 
+    def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
+        """TRL's, which tokenises, cuts and packs."""
+        if is_sft(self) and isinstance(data := get_original(dataset), Loader | Dataset):
+            return data
+        return self._base()._prepare_dataset(dataset, *arguments, **options)
+
+    def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *arguments: Any) -> None:
+        """TRL's, which reads the columns of Hugging Face datasets."""
+        others = {name: data for name, data in datasets.items() if not isinstance(data, Loader | Dataset)}
+        self._base()._reject_skip_prepare_without_labels(others, *arguments)
+
     def _base(self) -> Any:
         """Trainer's methods, which a type checker cannot see from a mixin."""
         return super()
 
     def _peers(self) -> int:
         """How many neighbouring ranks take the same rows: those of one tensor- or context-parallel group."""
-        context = getattr(getattr(self.accelerator, "parallelism_config", None), "cp_size", 1)
-        return int(getattr(self._base(), "get_tp_size", lambda: 1)() * context)
+        return int(getattr(self._base(), "get_tp_size", lambda: 1)() * count_context_peers(self.accelerator))
 
     def _check_peers(self, loader: Loader) -> None:
         if (peers := self._peers()) == 1:
@@ -137,7 +169,6 @@ class TrainerMixin:
         if isinstance(data, Loader):
             return data
         args, peers = self.args, self._peers()
-        collate, fields = self._base()._get_collator_with_removed_columns(self.data_collator), self._accepted_fields()
         return Loader(
             data,
             self._train_batch_size if training else args.eval_batch_size,
@@ -145,11 +176,23 @@ class TrainerMixin:
             # Padding, which is also Trainer's habit, spares models a batch of no rows.
             tail="drop" if args.dataloader_drop_last else "pad",
             with_info=True,
-            collate=collate if fields is None else CheckedCollator(collate, fields),
+            collate=self._choose_collate(),
             mesh=Mesh({"dp": args.world_size // peers, "tp": peers}, rank=args.process_index),
             workers=args.dataloader_num_workers,
             output="torch",
         )
+
+    def _choose_collate(self) -> Any:
+        if is_sft(self):
+            return choose_collate(self)
+        fields = self._accepted_fields()
+        return self.data_collator if fields is None else CheckedCollator(self.data_collator, fields, self.model)
+
+    def _inputs_for(self, loader: Loader, *, training: bool) -> ModelInputs:
+        if not is_sft(self):
+            return ModelInputs(self, loader, self._accepted_fields())
+        check_options(self, loader)
+        return SftInputs(self, loader, training=training)
 
     def _accepted_fields(self) -> frozenset[str] | None:
         if not self.args.remove_unused_columns:

@@ -3,76 +3,31 @@
 Neither feed has `set_epoch` or is a torch `DataLoader`, so Trainer and Accelerate can neither move nor shard them.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from feedline._optional import require
-from feedline.collation._pad import PadCollate
 from feedline.dataset._tree import is_tensor, map_leaves
-from feedline.delivery._open import make_delivery
 from feedline.errors import ConfigError
 from feedline.loader._loader import Loader
-from feedline.workers._context import current
-
-_BOUNDARIES = ("positions", "segment_ids")
-
-
-def _warn_of_lost_boundaries(row: Any, fields: frozenset[str] | None) -> None:
-    """Trainer drops the fields that the model does not name. Without these two, packed documents run together."""
-    packed = isinstance(row, Mapping) and all(name in row for name in _BOUNDARIES)
-    if packed and fields is not None and not any(name in row for name in fields & {*_BOUNDARIES, "position_ids"}):
-        current().warn(
-            "packed boundaries",
-            "remove_unused_columns drops `positions` and `segment_ids`, so the model sees each packed row as one "
-            "document; rename `positions` to `position_ids` with `map`, or leave both fields out if that is meant",
-        )
-
-
-class CheckedCollator:
-    """Trainer's collator, which drops unused fields from each sample."""
-
-    def __init__(self, collate: Callable[[list[Any]], Any], fields: frozenset[str]) -> None:
-        self._collate, self._fields = collate, fields
-
-    def __call__(self, samples: list[Any]) -> Any:
-        _warn_of_lost_boundaries(samples[0], self._fields)
-        return self._collate(samples)
+from feedline.trainers._transformers_inputs import ModelInputs, Valid
 
 
 class _Feed:
-    def __init__(self, loader: Loader, fields: frozenset[str] | None) -> None:
+    def __init__(self, loader: Loader, inputs: ModelInputs) -> None:
         self.loader = loader
         self.dataset = loader.dataset
-        self._fields = fields
-        self._tensors = make_delivery("torch", None)
+        self._inputs = inputs
 
     def __len__(self) -> int:
         return len(self.loader)
 
-    def _pass(self) -> Iterator[tuple[dict[str, Any], Any]]:
-        """The model's inputs, each with the loader's info if it gives any."""
+    def _pass(self) -> Iterator[tuple[dict[str, Any], Valid]]:
         for item in self.loader:
             batch, info = item if self.loader._with_info else (item, None)
-            yield self._inputs(batch), info
-
-    def _inputs(self, batch: Any) -> dict[str, Any]:
-        if not isinstance(batch, Mapping):
-            raise ConfigError(
-                f"Trainer needs each batch as a dict of the model's arguments, not a {type(batch).__name__}; "
-                "name the fields with `map`"
-            )
-        inputs = dict(batch)
-        if isinstance(self.loader._session.options.collate, PadCollate | None):
-            # What Trainer and its default collator do to samples. A collator's own result is passed on whole.
-            _warn_of_lost_boundaries(inputs, self._fields)
-            if self._fields is not None:
-                inputs = {name: value for name, value in inputs.items() if name in self._fields}
-            if "label" in inputs and "labels" not in inputs:
-                inputs["labels"] = inputs.pop("label")
-        result: dict[str, Any] = self._tensors.finish(inputs)
-        return result
+            yield self._inputs(batch, None if info is None else np.asarray(info.valid))
 
 
 class TrainingFeed(_Feed):
@@ -82,8 +37,8 @@ class TrainingFeed(_Feed):
     repeats and skips nothing.
     """
 
-    def __init__(self, loader: Loader, fields: frozenset[str] | None) -> None:
-        super().__init__(loader, fields)
+    def __init__(self, loader: Loader, inputs: ModelInputs) -> None:
+        super().__init__(loader, inputs)
         self._stream = self._passes()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -109,8 +64,13 @@ class EvaluationFeed(_Feed):
     # Trainer gathers the loss first, as `eval_batch_size` copies of the batch's mean.
     loss_is_next = False
 
-    def __init__(self, loader: Loader, fields: frozenset[str] | None, accelerator: Any, peers: int) -> None:
-        super().__init__(loader, fields)
+    def __init__(self, loader: Loader, inputs: ModelInputs, accelerator: Any, peers: int) -> None:
+        super().__init__(loader, inputs)
+        loader._session.settle()
+        if loader._session.schedule.endless and not loader._session.options.steps_per_epoch:
+            raise ConfigError(
+                "this data is endless, so its evaluation would be; pass a fl.Loader with steps_per_epoch="
+            )
         self._torch = require("torch", "TrainerMixin", extra="torch")
         self._accelerator = accelerator
         self._reports = accelerator.process_index % peers == 0
@@ -126,13 +86,13 @@ class EvaluationFeed(_Feed):
         batches = self._pass()
         coming = next(batches, None)
         while coming is not None:
-            (inputs, info), coming = coming, next(batches, None)
+            (inputs, valid), coming = coming, next(batches, None)
             self.end_of_dataloader = coming is None
-            yield self._without_filler(inputs, info)
+            yield self._without_filler(inputs, valid)
 
-    def _without_filler(self, inputs: dict[str, Any], info: Any) -> dict[str, Any]:
+    def _without_filler(self, inputs: dict[str, Any], valid: Valid) -> dict[str, Any]:
         sizes = [len(value) for value in inputs.values() if is_tensor(value) and value.ndim]
-        self._real = np.ones(sizes[0] if sizes else 0, bool) if info is None else np.asarray(info.valid)
+        self._real = np.ones(sizes[0] if sizes else 0, bool) if valid is None else valid
         # A rank that has only filler still runs on it, since the model may hold collectives.
         if self._real.all() or not self._real.any() or set(sizes) != {len(self._real)}:
             return inputs
