@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.frameworks.headers import environment_of
+
 pytestmark = [
     pytest.mark.heavy,
     pytest.mark.skipif(
@@ -27,18 +29,19 @@ def env(request):
     return os.environ | {"PYTHONPATH": str(TOKENIZERS_1)}
 
 
-def run(name, env):
-    result = subprocess.run([sys.executable, EXAMPLES / name], env=env, capture_output=True, text=True, timeout=200)
+def run(name, env, folder):
+    with environment_of(EXAMPLES / name, folder):
+        result = subprocess.run([sys.executable, EXAMPLES / name], env=env, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
     return result.stdout, [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
 
 
-def test_the_pretraining_example_learns(env):
-    _, losses = run("pretrain_language_model.py", env)
+def test_the_pretraining_example_learns(env, tmp_path):
+    _, losses = run("pretrain_language_model.py", env, tmp_path)
     assert losses[-1] < losses[0] / 2
 
 
-def test_the_fine_tuning_example_learns_its_answers(env):
-    output, losses = run("finetune_language_model.py", env)
+def test_the_fine_tuning_example_learns_its_answers(env, tmp_path):
+    output, losses = run("finetune_language_model.py", env, tmp_path)
     assert losses[-1] < 0.1
     assert "of the owl? hoot" in output

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from tests.frameworks.headers import environment_of
 from tests.frameworks.launch import EXAMPLES, JOBS, joined, reports, run, torchrun
 
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="needs trl")]
@@ -272,9 +273,8 @@ def test_the_example_learns_and_saves_the_loader(tiny, tmp_path):
     model.save_pretrained(tmp_path / "model")
     tiny.make_tokenizer().save_pretrained(tmp_path / "model")
     (tmp_path / "chats.jsonl").write_text((json.dumps(tiny.conversations(1)[0]) + "\n") * 100)
-    output = run(
-        EXAMPLES / "trl_chat.py", tmp_path / "model", tmp_path / "chats.jsonl", tmp_path / "out", "--length=32"
-    )
+    with environment_of(script := EXAMPLES / "trl_chat.py", tmp_path / "venv"):
+        output = run(script, tmp_path / "model", tmp_path / "chats.jsonl", tmp_path / "out", "--length=32")
     assert float(re.search(r"step 20: validation loss (\S+)", output)[1]) < tiny.loss_one_by_one(model, 1) - 0.001
     assert (tmp_path / "out" / "checkpoint-10" / "feedline_state.json").exists()
 

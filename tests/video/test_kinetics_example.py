@@ -3,6 +3,7 @@ import importlib.util
 import numpy as np
 import pytest
 
+from tests.frameworks.headers import environment_of
 from tests.frameworks.launch import EXAMPLES, torchrun
 from tests.video.clips import write_video
 
@@ -19,5 +20,6 @@ def test_the_example_learns_and_counts_each_sound_video_once(tmp_path):
         (tmp_path / broken).write_bytes(b"")
     (tmp_path / "train.csv").write_text("".join(lines[:17]))
     (tmp_path / "val.csv").write_text("".join(lines[17:]))
-    output = torchrun(2, EXAMPLES / "kinetics.py", tmp_path, tmp_path / "train.csv", tmp_path / "val.csv", "--size=16")
+    with environment_of(script := EXAMPLES / "kinetics.py", tmp_path / "venv"):
+        output = torchrun(2, script, tmp_path, tmp_path / "train.csv", tmp_path / "val.csv", "--size=16")
     assert "epoch 1: 6 of 6 correct" in output
