@@ -1,5 +1,6 @@
-"""Trains an image classifier with Accelerate, and validates on each image exactly once. Needs torch and accelerate.
+"""Trains an image classifier with Accelerate, and validates on each image exactly once.
 
+    pip install ".[torch]" accelerate
     torchrun --nproc-per-node 2 examples/accelerate_images.py PHOTOS CHECKPOINT
 
 PHOTOS has a folder per class. Run it again, on any number of processes, and it goes on from the folder CHECKPOINT.

@@ -268,6 +268,23 @@ def test_the_plain_trainer_warns_where_it_cannot(tiny, tmp_path, message):
         plain_trainer(tiny, tmp_path, data, **options).train()
 
 
+def test_filler_that_joined_rows_hide_gets_a_warning(tiny, tmp_path):
+    with pytest.warns(UserWarning, match='copies.*tail="keep"'):
+        plain_trainer(tiny, tmp_path, None, fl.varlen_collate()).evaluate(tiny.chats(3))
+    padded = loader(tiny.chats(3), collate=fl.varlen_collate(), tail="pad", with_info=True)
+    with pytest.warns(UserWarning, match='copies.*tail="keep"'):
+        tiny.make_trainer(tmp_path, padded).train()
+
+
+def test_context_parallelism_is_refused_for_packed_rows(tiny, tmp_path, monkeypatch):
+    from accelerate import ParallelismConfig
+
+    trainer = tiny.make_trainer(tmp_path, tiny.packed(12))
+    monkeypatch.setattr(trainer.accelerator.state, "parallelism_config", ParallelismConfig(cp_size=2))
+    with pytest.raises(fl.ConfigError, match="context parallelism drops the mask"):
+        trainer.evaluate(loader(tiny.packed(12)))
+
+
 def test_the_example_learns_and_saves_the_loader(tiny, tmp_path):
     model = tiny.make_model()
     model.save_pretrained(tmp_path / "model")

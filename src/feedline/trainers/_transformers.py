@@ -190,7 +190,7 @@ class TrainerMixin:
 
     def _inputs_for(self, loader: Loader, *, training: bool) -> ModelInputs:
         if not is_sft(self):
-            return ModelInputs(self, loader, self._accepted_fields())
+            return ModelInputs(self, loader, self._accepted_fields(), training=training)
         check_options(self, loader)
         return SftInputs(self, loader, training=training)
 

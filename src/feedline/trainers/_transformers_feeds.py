@@ -12,6 +12,7 @@ from feedline._optional import require
 from feedline.dataset._tree import is_tensor, map_leaves
 from feedline.errors import ConfigError
 from feedline.loader._loader import Loader
+from feedline.trainers._gather import gather_uneven
 from feedline.trainers._transformers_inputs import ModelInputs, Valid
 
 
@@ -116,7 +117,4 @@ class EvaluationFeed(_Feed):
         if accelerator.num_processes == 1:
             return tensor
         counts = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
-        width = max(*counts, 1)
-        padded = torch.cat([tensor, tensor.new_zeros((width - len(tensor), *tensor.shape[1:]))])
-        parts = accelerator.gather(padded).split(width)
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+        return gather_uneven(accelerator, tensor, counts)

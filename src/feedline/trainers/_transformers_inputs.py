@@ -1,5 +1,6 @@
 """Makes a model's arguments from a loader's batches, as Hugging Face's `Trainer` would from samples."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -66,7 +67,8 @@ class CheckedCollator:
 class ModelInputs:
     """`fields` are those that the model names, or `None` if Trainer is to keep them all."""
 
-    def __init__(self, trainer: Any, loader: Loader, fields: frozenset[str] | None) -> None:
+    def __init__(self, trainer: Any, loader: Loader, fields: frozenset[str] | None, *, training: bool) -> None:
+        self._training = training
         self._fields, self._collate = fields, loader._session.options.collate
         self._packed = is_packed(loader.dataset)
         self._tensors = make_delivery("torch", None)
@@ -79,6 +81,12 @@ class ModelInputs:
             # What Trainer and its default collator do to samples. A collator's own result is passed on whole.
             inputs = self._select(inputs)
         inputs = self._tensors.finish(inputs)
+        if not self._training and "cu_seq_lens_q" in inputs and valid is not None and valid.any() and not valid.all():
+            warnings.warn(
+                "the copies that fill the last step count in this evaluation, since the rows are joined; pass a "
+                'fl.Loader with tail="keep"',
+                stacklevel=2,
+            )
         positions = inputs.pop(_CARRIED, None)
         if self._keeper is None:
             return inputs, valid

@@ -50,6 +50,7 @@ class SftRows:
                     f"{option}=True needs `labels` or `{mask}` in each row, and one has only {list(row)}; "
                     "tokenise with fl.text.Chat, or add the field with `map`"
                 )
+        fields |= {name: np.asarray(fields[name]) for name in fields.keys() & self.masks}
         is_packed = bool(fields.keys() & _BOUNDARIES)
         if "seq_lengths" in fields:
             fields["segment_ids"] = np.repeat(np.arange(len(lengths := fields.pop("seq_lengths"))) + 1, lengths)
@@ -111,7 +112,7 @@ def choose_collate(trainer: Any) -> Callable[[list[Any]], Any]:
 
 class SftInputs(ModelInputs):
     def __init__(self, trainer: Any, loader: Loader, *, training: bool) -> None:
-        super().__init__(trainer, loader, None)
+        super().__init__(trainer, loader, None, training=training)
         self._trainer, self._rows, self._warned = trainer, SftRows(trainer.args), set[str]()
         self._packing = "packing" if training else "eval_packing"
         if any(isinstance(one, VarlenCollate) and one.shift for one in (self._collate, trainer.data_collator)):
