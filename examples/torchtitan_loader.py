@@ -1,5 +1,6 @@
 """A torchtitan dataloader that streams raw text from Parquet, and resumes on any data-parallel degree.
 
+    pip install ".[text]" torchtitan==0.4.0
     CORPUS=folder/of/parquet TOKENIZER=folder/of/tokenizer PYTHONPATH=examples \
         torchrun --nproc-per-node=2 -m torchtitan.train --module torchtitan_loader --config debugmodel
 
