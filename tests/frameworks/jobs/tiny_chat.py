@@ -16,7 +16,7 @@ TEMPLATE = (
 LENGTH = 32
 
 
-class Recording(SFTTrainer):
+class BatchKeepingTrainer(SFTTrainer):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         self.batches = []
@@ -31,7 +31,7 @@ class Recording(SFTTrainer):
         return [int(WORDS[row[at + 1]]) for row in rows for at, token in enumerate(row) if WORDS[token] == "user"]
 
 
-class ChatTrainer(TrainerMixin, Recording):
+class ChatTrainer(TrainerMixin, BatchKeepingTrainer):
     pass
 
 
