@@ -1,15 +1,17 @@
 """torch's DataLoader on feedline's workers."""
 
-import copy
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 import torch.utils.data
 
+from feedline._checks import check_int
 from feedline.report._report import Report
 from feedline.torch import _state
 from feedline.torch._copies import CopyWatch, warn_if_replaced
+from feedline.torch._dataset_state import SnapshotInterval
 from feedline.torch._fetch import READ
 from feedline.torch._iterator import Batches, InlineBatches, PassHistory
 from feedline.torch._prefetch import IndexBatches, StreamBatches
@@ -27,17 +29,31 @@ class _DatasetStage:
         return f"{self._noun} {sample}"
 
 
-# The constructor is torch's own, so the signature and its checks follow the installed version, and trainers that
-# rebuild a loader from its signature need know nothing of this class.
 class DataLoader(torch.utils.data.DataLoader[_Sample], Generic[_Sample]):  # type: ignore[misc]
     """Takes the arguments of `torch.utils.data.DataLoader` and gives the same batches.
 
     Large batches come through shared buffers that are used again, a worker that dies on map-style data is replaced,
-    and there are `state_dict`, `load_state_dict` and `report`.
+    and there are `state_dict`, `load_state_dict` and `report`. As in torchdata's `StatefulDataLoader`, the state
+    includes that of the dataset and its iterator, which workers take every `snapshot_every_n_steps` batches.
     """
 
     _is_accelerate_prepared = CopyWatch()
     _stand_in: str | None = None  # words for a copy that has taken this loader's place
+    snapshot_every_n_steps: SnapshotInterval = "auto"
+
+    def __init__(self, *args: Any, snapshot_every_n_steps: SnapshotInterval = "auto", **kwargs: Any) -> None:
+        if snapshot_every_n_steps not in ("auto", None):
+            snapshot_every_n_steps = check_int("snapshot_every_n_steps", snapshot_every_n_steps, least=0)
+        self.snapshot_every_n_steps = snapshot_every_n_steps
+        super().__init__(*args, **kwargs)
+
+    # Trainers rebuild a loader from its signature, so this one shows the arguments of the installed torch.
+    __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            *inspect.signature(torch.utils.data.DataLoader.__init__).parameters.values(),
+            inspect.signature(__init__).parameters["snapshot_every_n_steps"],
+        ]
+    )
 
     @functools.cached_property
     def _pass_history(self) -> PassHistory:
@@ -54,10 +70,10 @@ class DataLoader(torch.utils.data.DataLoader[_Sample], Generic[_Sample]):  # typ
         return isinstance(self.dataset, torch.utils.data.IterableDataset)
 
     def state_dict(self) -> dict[str, Any]:
-        """The batches that the newest loop has received, whatever the workers have loaded ahead, as JSON values."""
+        """The batches that the newest loop has received, whatever the workers have loaded ahead, and its datasets."""
         warn_if_replaced(self)
         history = self._pass_history
-        return copy.deepcopy(history.loaded) if history.loaded is not None else _state.save(self, history.current)
+        return _state.stored(history.loaded) if history.loaded is not None else _state.save(self, history.current)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next loop give the rest of the saved pass or, if nothing of it was left, the pass after it."""

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
-from feedline.dataset._iterators import onward
 from feedline.dataset._value_digest import digest
 from feedline.report._trace import COLLATE, Trace
+from feedline.torch._dataset_state import ReaderState, SnapshotInterval
 from feedline.torch._stack import TorchStacker
 from feedline.workers._context import NO_SAMPLE, Context
 
@@ -31,6 +31,7 @@ class FetchSpec:
     batch_size: int | None
     drop_last: bool
     stream: bool
+    snapshot_every: SnapshotInterval
 
     def name(self, keys: Any, row: int) -> str:
         """Words for one row of a batch, or for all of them. In a stream, `row` counts the items of the pass."""
@@ -47,12 +48,15 @@ class FetchResult(NamedTuple):
     batch: Any
     trace: Trace
     digest: int | None = None  # given for the first batch of a stream
+    state: ReaderState | None = None  # given when a worker has a new one
 
 
 class Fetcher:
     """Loads the batches of one pass, in one worker or in the trainer's own process."""
 
-    def __init__(self, spec: FetchSpec, context: Context, stacker: TorchStacker, *, watched: bool) -> None:
+    def __init__(
+        self, spec: FetchSpec, items: Iterator[Any] | None, context: Context, stacker: TorchStacker, *, watched: bool
+    ) -> None:
         self._spec = spec
         self._context = context
         self._stacker = stacker
@@ -60,9 +64,14 @@ class Fetcher:
         self._stacks = spec.batched and spec.collate_fn is default_collate
         self._collate = stacker.collate if self._stacks else spec.collate_fn
         self._slow = True
-        self._items: Iterator[Any] | None = onward(iter(spec.dataset)) if spec.stream else None
+        self._items = items
         self._taken = 0
         self._first = spec.stream
+
+    @property
+    def ended(self) -> bool:
+        """Whether a stream has run out, as it has by the time that it gives a short batch."""
+        return self._spec.stream and self._items is None
 
     def fetch(self, keys: Any) -> FetchResult | None:
         """Returns `None` at the end of a stream."""
@@ -97,12 +106,12 @@ class Fetcher:
         first, self._first = self._first, False
         return FetchResult(batch, trace, digest(batch) if first else None)
 
-    def skip(self, batches: int) -> int | None:
-        """Loads and drops a stream's first batches. Returns the digest of the first that loaded."""
-        found = None
-        for _ in range(batches):
+    def catch_up(self, saved: ReaderState | None, batches: int) -> int | None:
+        """Loads and drops what followed `saved`, up to a stream's `batches`. Returns the digest of the first."""
+        found, saved = None, saved or ReaderState()
+        for keys in itertools.repeat(None, batches - saved.batches) if self._spec.stream else saved.keys:
             try:
-                loaded = self.fetch(None)
+                loaded = self.fetch(keys)
             except Exception:
                 continue  # it was raised, and counted as a batch, before the state was saved
             if loaded is None:

@@ -1,5 +1,6 @@
 """A DataLoader's iterator: the order in which a pass draws its seeds and indices, and loading without workers."""
 
+import functools
 import time
 import warnings
 from dataclasses import dataclass, field
@@ -12,12 +13,13 @@ from feedline.dataset._value_digest import digest
 from feedline.plan._keys import fold
 from feedline.report._recorder import Recorder
 from feedline.torch import _state
+from feedline.torch._dataset_state import ReaderState, StateKeeper
 from feedline.torch._fetch import Fetcher, FetchResult, FetchSpec
 from feedline.torch._internals import BaseDataLoaderIter, pin_memory, profiler_enabled
 from feedline.torch._progress import IndexProgress, PassProgress, SamplerBatch, StreamProgress
-from feedline.torch._randomness import Randomness, Snapshot
+from feedline.torch._randomness import Randomness, Snapshot, decode_globals
 from feedline.torch._stack import TorchStacker
-from feedline.workers._generators import preserve_globals
+from feedline.workers._generators import GlobalState, capture_globals, preserve_globals, restore_globals
 from feedline.workers._inline import LocalContext
 
 
@@ -48,6 +50,7 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
             batch_size=loader.batch_size,
             drop_last=loader.drop_last,
             stream=isinstance(loader.dataset, IterableDataset),
+            snapshot_every=loader.snapshot_every_n_steps,
         )
         self._open(loader, first=True)
 
@@ -56,7 +59,7 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
         self._open(loader, first=False)
 
     def _begin(self, loader: Any, *, resumed: bool) -> None:
-        """Starts to load the pass. A resumed stream is replayed up to its position."""
+        """Starts to load the pass. Readers go on from `_saved`, and a resumed stream replays what that lacks."""
         raise NotImplementedError
 
     def _stream_goes_on(self) -> bool:
@@ -77,6 +80,7 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
         self._held: SamplerBatch | None = None
         self._owed: Any = None
         self._over = False
+        self._saved: list[ReaderState | None] = _state.reader_states(loader, state, randomness)
         history.recorder.pause()
         if state is not None and state["started"]:
             with preserve_globals():
@@ -84,6 +88,10 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
             if resumed and (not self._spec.stream or self._stream_goes_on()):
                 history.current, history.loaded = self._progress, None
                 return
+            if resumed:
+                self._saved = []
+            elif state["pass"] is not None:
+                self._saved = self._saved if loader.persistent_workers and not self._spec.stream else []
             first = first and not loader.persistent_workers  # the saved run had no seeds left to draw for them
         history.loaded = None
         opened = self._draw_seeds(loader, randomness, first=first)
@@ -148,7 +156,9 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
         return held or self._indices.draw()
 
     def _check_replay(self, reader: int, found: int | None) -> None:
-        if self._checkable and self._stream.batches[reader] and found != self._stream.digests[reader]:
+        saved = (self._saved and self._saved[reader]) or ReaderState()
+        expected = saved.next_digest if saved.batches else self._stream.digests[reader]
+        if self._checkable and self._stream.batches[reader] > saved.batches and expected not in (None, found):
             warnings.warn(
                 "the IterableDataset began differently from the pass that was saved, so unless only its augmentation "
                 "is random, the resumed pass repeats or omits samples; seed it from an epoch that set_epoch sets",
@@ -192,6 +202,9 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
 class InlineBatches(Batches):
     """Loads each batch in the caller's thread, when it is asked for."""
 
+    _keeper: StateKeeper | None = None
+    _loaded_generators: GlobalState | None = None
+
     def _begin(self, loader: Any, *, resumed: bool) -> None:
         if loader.timeout:
             # The kind of error that torch raises.
@@ -199,23 +212,45 @@ class InlineBatches(Batches):
         if isinstance(self._dataset, IterDataPipe | MapDataPipe):
             graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
         self._context = LocalContext(0)
-        self._fetcher = Fetcher(
-            self._spec, self._context, TorchStacker(self._context.empty, in_worker=False), watched=False
-        )
+        keeper = self._keeper = self._keeper or StateKeeper(self._spec.dataset, self._spec.snapshot_every)
+        (saved,) = self._saved or [None]
+        items = keeper.open(saved) if self._spec.stream else None
+        stacker = TorchStacker(self._context.empty, in_worker=False)
+        self._fetcher = Fetcher(self._spec, items, self._context, stacker, watched=False)
         self._peeked: list[FetchResult | Exception] = []
+        if keeper.last is not None:
+            counts = self._stream.batches
+            self._stream.reader_states = functools.partial(_states_now, keeper, self._fetcher, counts, counts[0])
         if resumed and self._spec.stream:
-            if self._stream.first_draw is not None:
-                self._stream.randomness.restore(self._stream.first_draw)
-            self._check_replay(0, self._fetcher.skip(self._stream.batches[0]))
+            self._catch_up(keeper, saved)
+
+    def _catch_up(self, keeper: StateKeeper, saved: ReaderState | None) -> None:
+        stream, restored = self._stream, saved is not None and saved.stage != "start"
+        if stream.first_draw is not None and not keeper.loaded_generators:
+            if saved is None:
+                stream.randomness.restore(stream.first_draw)
+            else:  # the dataset's epoch is its state's to set
+                restore_globals(decode_globals(stream.first_draw["globals"]))
+        self._check_replay(0, self._fetcher.catch_up(saved, stream.batches[0]))
+        if restored:
+            self._peek()  # a generator draws its order only now, and must draw the saved one
+        if keeper.loaded_generators:
+            self._loaded_generators = capture_globals()
 
     def _stream_goes_on(self) -> bool:
+        if self._loaded_generators is not None:
+            restore_globals(self._loaded_generators)
+        if not self._peeked:
+            self._peek()
+        return bool(self._peeked)
+
+    def _peek(self) -> None:
         try:
             loaded = self._fetcher.fetch(None)
         except Exception as error:
             self._peeked.append(error)
         else:
             self._peeked += [loaded] if loaded else []
-        return bool(self._peeked)
 
     def _receive(self) -> FetchResult | None:
         if self._spec.stream:
@@ -238,6 +273,13 @@ class InlineBatches(Batches):
         loaded = self._peeked.pop() if self._peeked else self._fetcher.fetch(None)
         if isinstance(loaded, Exception):
             raise loaded
-        if loaded is not None and loaded.digest is not None:
+        if loaded is not None and stream.digests[0] is None:
             stream.digests[0] = loaded.digest
+            if self._keeper and self._keeper.last:  # learns whether the state moves, before it can come full circle
+                self._keeper.snapshot(stream.batches[0] + 1, ended=self._fetcher.ended)
         return loaded
+
+
+def _states_now(keeper: StateKeeper, fetcher: Fetcher, batches: list[int], first: int) -> list[ReaderState | None]:
+    """Without workers nothing is read ahead, but for the first batch of a resumed pass. So no batch pays for a copy."""
+    return [keeper.last if batches[0] == first else keeper.snapshot(batches[0], ended=fetcher.ended)]

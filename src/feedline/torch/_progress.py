@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import BatchSampler
@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler
 from feedline.dataset._iterators import onward
 from feedline.dataset._value_digest import digest
 from feedline.errors import StateError
+from feedline.torch._dataset_state import ReaderState
 from feedline.torch._randomness import Randomness, Snapshot
 
 SamplerBatch = tuple[int, Any, Any]  # a batch's number, its indices, and the sampler's own state just after it
@@ -25,6 +26,7 @@ class PassProgress:
         self.opened = opened
         self.first_draw: Snapshot | None = None
         self.finished = False
+        self.reader_states: Callable[[], list[ReaderState | None]] = list  # as of the batches received
 
     def receive(self, batch: Any, /) -> None:
         """Notes that the caller has had a batch."""

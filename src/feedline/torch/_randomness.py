@@ -26,7 +26,7 @@ def _decode_tensor(text: str) -> Any:
     return torch.from_numpy(_decode(text, np.uint8))
 
 
-def _encode_globals(state: GlobalState) -> Snapshot:
+def encode_globals(state: GlobalState) -> Snapshot:
     (version, words, gauss), legacy, numpy = state.python, state.numpy, None
     if legacy["bit_generator"] == "MT19937":
         numpy = [_encode(legacy["state"]["key"]), legacy["state"]["pos"], legacy["has_gauss"], legacy["gauss"]]
@@ -37,7 +37,7 @@ def _encode_globals(state: GlobalState) -> Snapshot:
     }
 
 
-def _decode_globals(snapshot: Snapshot) -> GlobalState:
+def decode_globals(snapshot: Snapshot) -> GlobalState:
     version, words, gauss = snapshot["python"]
     if (numpy := snapshot["numpy"]) is not None:
         key, position, has_gauss, cached = numpy
@@ -62,6 +62,7 @@ class Randomness:
             for part in (*self.samplers, loader.dataset)
             if hasattr(type(part), "set_epoch") and isinstance(getattr(part, "epoch", None), int | np.integer)
         ]
+        self._dataset_has_epoch = any(part is loader.dataset for part in self._epoch_holders)
         generators = (getattr(part, "generator", None) for part in (loader, *self.samplers))
         self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
         # Any other wrapper may read ahead, which would put its sampler's state past the batch that it has given.
@@ -82,9 +83,12 @@ class Randomness:
     def epochs(self) -> list[int]:
         return [int(part.epoch) for part in self._epoch_holders]
 
+    def dataset_epoch_differs(self, snapshot: Snapshot) -> bool:
+        return self._dataset_has_epoch and self.epochs()[-1] != snapshot["epochs"][-1]
+
     def capture(self) -> Snapshot:
         generators = [_encode(generator.get_state().numpy()) for generator in self._generators]
-        return {"epochs": self.epochs(), "generators": generators, "globals": _encode_globals(capture_globals())}
+        return {"epochs": self.epochs(), "generators": generators, "globals": encode_globals(capture_globals())}
 
     def fits(self, snapshot: Snapshot) -> bool:
         counts = len(snapshot["epochs"]), len(snapshot["generators"])
@@ -97,4 +101,4 @@ class Randomness:
                 part.set_epoch(epoch)
         for generator, state in zip(self._generators, snapshot["generators"], strict=True):
             generator.set_state(_decode_tensor(state))
-        restore_globals(_decode_globals(snapshot["globals"]))
+        restore_globals(decode_globals(snapshot["globals"]))

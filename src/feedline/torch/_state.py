@@ -1,6 +1,12 @@
-"""The stored form of a DataLoader's position."""
+"""The stored form of a DataLoader's position.
+
+Version 1 is nested JSON. Version 2 adds `datasets`, the states of the dataset and its iterators, and holds it all in
+one string: torch.distributed.checkpoint loads only the keys that a fresh state has, so these must never vary.
+"""
 
 import copy
+import json
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +14,22 @@ import torch
 
 from feedline.errors import StateError
 from feedline.topology._detect import detect
+from feedline.torch._dataset_state import (
+    ReaderState,
+    freeze,
+    has_state,
+    iterator_has_state,
+    load_between_passes,
+    same_values,
+    thaw,
+    try_values,
+)
 from feedline.torch._progress import PassProgress
-from feedline.torch._randomness import Randomness
+from feedline.torch._randomness import Randomness, decode_globals
+from feedline.torch._values import from_json, to_json
 from feedline.workers._generators import preserve_globals
 
-_VERSION = 1
+_DAMAGE = (KeyError, TypeError, ValueError, IndexError, OverflowError, RuntimeError, AttributeError)
 _KEYS = ("settings", "started", "between", "sampler", "pass")
 _SHAPE = ("samples", "batch_size", "ranks")  # the settings that cut a pass into batches
 
@@ -46,7 +63,7 @@ def save(loader: Any, current: PassProgress | None) -> dict[str, Any]:
     """
     randomness = Randomness(loader)
     state = {
-        "version": _VERSION,
+        "version": 1,
         "settings": _settings(loader, randomness),
         "started": current is not None,
         "between": randomness.capture(),
@@ -57,7 +74,78 @@ def save(loader: Any, current: PassProgress | None) -> dict[str, Any]:
         inside, sampler = current.save(), current.sampler_state()
         at_end = sampler is None and inside["batches"] == [_length(loader)]
         state |= {"pass": inside, "sampler": sampler, "between": state["between"] if at_end else None}
-    return copy.deepcopy(state)
+    readers = current.reader_states() if current is not None else []
+    every = loader.snapshot_every_n_steps
+    if every and (
+        every != "auto"
+        or has_state(loader.dataset)
+        or any(readers)
+        or (current is None and iterator_has_state(loader.dataset))
+    ):
+        state["datasets"] = _save_datasets(loader, state, readers)
+    return stored(state)
+
+
+def _save_datasets(loader: Any, state: dict[str, Any], readers: list[ReaderState | None]) -> dict[str, Any]:
+    """`own` is the state of the dataset in this process, from which a pass starts unless the workers persist."""
+    if error := next((reader.error for reader in readers if reader and reader.error), None):
+        warnings.warn(
+            f"the state of the dataset could not be taken ({error}), so a resume will replay a stream, and will not "
+            "restore a map-style dataset; mend its state_dict, or pass snapshot_every_n_steps=None",
+            stacklevel=4,
+        )
+    stream = state["settings"]["dataset"] == "iterable"
+    if state["pass"] is None:
+        readers = [reader and reader.for_next_pass() for reader in readers] if loader.persistent_workers else []
+    wanted = state["between"] is not None or not (stream or loader.num_workers)
+    return {"own": try_values(loader.dataset) if wanted else None, "readers": readers if any(readers) else []}
+
+
+def stored(state: dict[str, Any]) -> dict[str, Any]:
+    """The form that the caller gets. `objects` is a tuple so that torch.distributed.checkpoint leaves it whole."""
+    if "datasets" not in state:
+        return copy.deepcopy(state)
+    own, readers = state["datasets"]["own"], state["datasets"]["readers"]
+    readers = [reader and reader._asdict() | {"values": thaw(reader.values)} for reader in readers]
+    objects: list[Any] = []
+    content = to_json(state | {"version": 2, "datasets": {"own": thaw(own), "readers": readers}}, objects)
+    return {"version": 2, "json": json.dumps(content), "objects": copy.deepcopy(tuple(objects))}
+
+
+def _parse(state: Any) -> dict[str, Any]:
+    if isinstance(state, Mapping) and "_iterator_finished" in state:
+        raise StateError(
+            "this is a state of torchdata's StatefulDataLoader, which feedline cannot go on from; finish that epoch "
+            "with torchdata, and start the next one without the loader's state"
+        )
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if version not in (None, 1, 2):
+        raise StateError(f"the state has version {version!r}, and this feedline reads 1 and 2")
+    if version is None or any(key not in state for key in (_KEYS if version == 1 else ("json", "objects"))):
+        raise StateError("this is not a state from feedline.torch.DataLoader.state_dict()")
+    if version == 1:
+        return copy.deepcopy(dict(state))
+    try:
+        content = from_json(json.loads(state["json"]), copy.deepcopy(state["objects"]))
+        own, readers = content["datasets"]["own"], content["datasets"]["readers"]
+        readers = [reader and _parse_reader(reader) for reader in readers]
+        datasets = {"own": freeze(own), "readers": readers}
+        return {key: content[key] for key in ("version", *_KEYS)} | {"datasets": datasets}
+    except _DAMAGE as error:
+        raise _damaged(error) from error
+
+
+def _parse_reader(fields: dict[str, Any]) -> ReaderState:
+    reader = ReaderState(**fields | {"values": freeze(fields["values"])})
+    if reader.stage not in ("start", "inside", "end") or type(reader.batches) is not int:
+        raise ValueError(f"a reader has stage={reader.stage!r} and batches={reader.batches!r}")
+    if reader.generators is not None:
+        decode_globals(reader.generators)
+    return reader
+
+
+def _damaged(error: Exception) -> StateError:
+    return StateError(f"the state is damaged: {type(error).__name__}: {error}")
 
 
 def _length(loader: Any) -> int | None:
@@ -69,25 +157,73 @@ def _length(loader: Any) -> int | None:
 
 def load(loader: Any, state: Mapping[str, Any]) -> dict[str, Any]:
     """Checks `state`, sets the epochs and generators from it, and returns a copy for the next pass to go on from."""
-    if not isinstance(state, Mapping) or "version" not in state or any(key not in state for key in _KEYS):
-        raise StateError("this is not a state from feedline.torch.DataLoader.state_dict()")
-    if state["version"] != _VERSION:
-        raise StateError(f"the state has version {state['version']!r}, and this feedline reads {_VERSION}")
-    state, randomness = copy.deepcopy(dict(state)), Randomness(loader)
+    state, randomness = _parse(state), Randomness(loader)
     settings, before = _settings(loader, randomness), randomness.capture()
     with preserve_globals():
         try:
             if state["between"] is not None and any(state["settings"][key] != settings[key] for key in _SHAPE):
                 state["pass"] = None  # nothing of it was left, so it need not fit
             _check(state, settings, randomness)
+            if "datasets" in state:
+                state["datasets"] = _fit_datasets(loader, state, settings)
             _apply(state, randomness)
-        except (KeyError, TypeError, ValueError, IndexError, OverflowError, RuntimeError) as error:
+        except _DAMAGE as error:
             randomness.restore(before)
-            raise StateError(f"the state is damaged: {type(error).__name__}: {error}") from error
+            raise _damaged(error) from error
         except StateError:
             randomness.restore(before)
             raise
+    if (own := state.get("datasets", {}).get("own")) is not None:
+        # Now, and not when the pass starts, so that the caller's `set_epoch` has the last word.
+        unseen = load_between_passes(loader.dataset, own)
+        if not loader.num_workers and state["pass"] is None:
+            state["datasets"]["readers"] = [ReaderState(unseen)]
     return state
+
+
+def _fit_datasets(loader: Any, state: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The datasets' states that this loader takes up, with one for each of its readers or else none."""
+    own, readers, saved = state["datasets"]["own"], state["datasets"]["readers"], state["settings"]
+    held = [own, *(reader.values for reader in readers if reader)]
+    if not loader.snapshot_every_n_steps:
+        return {"own": None, "readers": []}
+    if not has_state(loader.dataset) and any("dataset" in thaw(values) for values in held):
+        raise StateError(
+            f"the state holds a dataset's own state, and {type(loader.dataset).__name__} has no load_state_dict; "
+            "build the dataset as it was then, or pass snapshot_every_n_steps=None to leave that part out"
+        )
+    if saved["dataset"] == "iterable" and any(held) and saved["rank"] != settings["rank"]:
+        warnings.warn(
+            f"the stream's state was saved by rank {saved['rank']}, and this is rank {settings['rank']}, which will "
+            "replay its own stream instead; save a state on each rank",
+            stacklevel=4,
+        )
+        return {"own": None, "readers": []}
+    if saved["num_workers"] != loader.num_workers and readers:
+        first = readers[0]
+        if not all(reader and not reader.keys and same_values(reader.values, first.values) for reader in readers):
+            raise StateError(
+                f"the state holds a dataset's state for each of num_workers={saved['num_workers']}, and this loader "
+                f"has num_workers={loader.num_workers}; restore that setting, or pass snapshot_every_n_steps=None "
+                "to leave the dataset's state out"
+            )
+        if loader.num_workers:
+            return {"own": own, "readers": [first._replace(generators=None)] * loader.num_workers}
+        return {"own": first.values, "readers": []}
+    if len(readers) not in (0, max(1, loader.num_workers)):
+        raise ValueError(f"it holds the states of {len(readers)} readers")
+    return {"own": own, "readers": readers}
+
+
+def reader_states(loader: Any, state: Mapping[str, Any] | None, randomness: Randomness) -> list[ReaderState | None]:
+    """What each reader starts from after `state` was loaded, or nothing if they go on as they are."""
+    if state is None or "datasets" not in state:
+        return []
+    readers, snapshot = state["datasets"]["readers"], state["between"] or state["pass"]["opened"]
+    # The workers' states would undo the caller's `set_epoch`.
+    if loader.num_workers and not is_current(state, randomness) and randomness.dataset_epoch_differs(snapshot):
+        readers = []
+    return list(readers) or [None] * max(1, loader.num_workers)
 
 
 def _check(state: dict[str, Any], settings: dict[str, Any], randomness: Randomness) -> None:

@@ -18,7 +18,7 @@ from feedline.torch._worker import WorkerJob
 from feedline.workers.process._pool import ProcessPool
 
 
-class _WorkerRuntimeError(WorkerError, RuntimeError):
+class WorkerRuntimeError(WorkerError, RuntimeError):
     """torch raises `RuntimeError` for a timeout or a dead worker, and programs catch that."""
 
 
@@ -76,7 +76,7 @@ class WorkerGroup:
             if not wait([*pending, *(assignment.future for assignment in wanted)], self._timeout, FIRST_COMPLETED).done:
                 self.sound, late = False, wanted[0]
                 culprit = self._job.blame(late.task, *self._pool.last_mark(late.worker))
-                raise _WorkerRuntimeError(
+                raise WorkerRuntimeError(
                     f"DataLoader timed out after {self._timeout:g} seconds, waiting for {culprit} (worker "
                     f"{late.worker}); if it is slow rather than stuck, raise `timeout`"
                 )
@@ -87,6 +87,6 @@ class WorkerGroup:
             return assignment.future.result()
         except WorkerError as error:
             self.sound = False
-            raise _WorkerRuntimeError(*error.args) from error.__cause__
+            raise WorkerRuntimeError(*error.args) from error.__cause__
         finally:
             del assignment  # the error's traceback holds this frame, which must not hold the error in turn
