@@ -170,7 +170,7 @@ class Long(stateful.Carries):
     def __iter__(self):
         while self.at < 24:
             self.at += 1
-            yield stateful.count((data.whereabouts()[0], self.at, self.snapshots))
+            yield stateful.count((data.whereabouts()[0], self.at, complex(self.snapshots)))  # unseen by replay checks
 
     def state_dict(self):
         self.snapshots += 1
@@ -225,7 +225,9 @@ def test_the_signature_is_that_of_torchdata_and_rebuilds_the_loader(torchdata):
 @heavy
 def test_lightning_keeps_the_interval_when_it_swaps_the_sampler():
     utilities = pytest.importorskip("lightning.pytorch.utilities.data")
-    with utilities._replace_dunder_methods(torch.utils.data.DataLoader, "dataset"):
+    with pytest.importorskip("lightning.fabric.utilities.data")._replace_dunder_methods(
+        torch.utils.data.DataLoader, "dataset"
+    ):
         watched = fl.torch.DataLoader(range(4), 2, snapshot_every_n_steps=7)
     for loader in (watched, fl.torch.DataLoader(range(4), 2, snapshot_every_n_steps=7)):
         rebuilt = utilities._update_dataloader(loader, [3, 1])

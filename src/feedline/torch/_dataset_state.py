@@ -5,7 +5,6 @@ A reader is a worker or, without workers, the trainer. Each has its own copy of 
 
 import copy
 import itertools
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from feedline.dataset._iterators import onward
 from feedline.dataset._value_digest import digest
+from feedline.torch._hugging_face import is_hugging_face_stream
 from feedline.torch._randomness import Snapshot, decode_globals, encode_globals
 from feedline.torch._values import to_json
 from feedline.workers._generators import capture_globals, drew_since, preserve_globals, restore_globals
@@ -82,14 +82,9 @@ def same_values(first: bytes | None, second: bytes | None) -> bool:
     return first == second or bool(to_json(thaw(first), objects) == to_json(thaw(second), objects))
 
 
-def _is_hugging_face(dataset: Any) -> bool:
-    """Such a stream begins each pass afresh from its epoch, or else at the last state that it was ever given."""
-    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
-
-
 def load_between_passes(dataset: Any, values: bytes | None) -> bytes | None:
     """Returns `values` if the dataset does not show them yet, as one that applies them in `__iter__` does not."""
-    if values is None or _is_hugging_face(dataset) or same_values(values, try_values(dataset)):
+    if values is None or is_hugging_face_stream(dataset) or same_values(values, try_values(dataset)):
         return None
     dataset.load_state_dict(thaw(values)["dataset"])
     return None if same_values(values, try_values(dataset)) else values
@@ -138,7 +133,7 @@ class StateKeeper:
             return {}
         # Many datasets take any loaded state for the middle of a pass, so a start is loaded only if it has to be.
         if saved.stage == "start" and (
-            _is_hugging_face(self._dataset) or same_values(saved.values, try_values(self._dataset))
+            is_hugging_face_stream(self._dataset) or same_values(saved.values, try_values(self._dataset))
         ):
             return {}
         return thaw(saved.values)
@@ -152,7 +147,7 @@ class StateKeeper:
     def _resumed(self, saved: ReaderState) -> Iterator[Iterable[Any]]:
         before = capture_globals()
         first = next(self._iterator, _END)
-        if saved.stage == "inside" and _is_hugging_face(self._dataset):
+        if saved.stage == "inside" and is_hugging_face_stream(self._dataset):
             self._dataset.load_state_dict({})
         if first is not _END:
             yield [first]

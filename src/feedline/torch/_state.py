@@ -24,6 +24,7 @@ from feedline.torch._dataset_state import (
     thaw,
     try_values,
 )
+from feedline.torch._hugging_face import has_shuffle_buffer, is_hugging_face_stream
 from feedline.torch._progress import PassProgress
 from feedline.torch._randomness import Randomness, decode_globals
 from feedline.torch._values import from_json, to_json
@@ -96,8 +97,11 @@ def _save_datasets(loader: Any, state: dict[str, Any], readers: list[ReaderState
         )
     stream = state["settings"]["dataset"] == "iterable"
     if state["pass"] is None:
-        readers = [reader and reader.for_next_pass() for reader in readers] if loader.persistent_workers else []
+        ended = not stream or all(reader and reader.stage == "end" for reader in readers)
+        carried = loader.persistent_workers and ended and not is_hugging_face_stream(loader.dataset)
+        readers = [reader and reader.for_next_pass() for reader in readers] if carried else []
     wanted = state["between"] is not None or not (stream or loader.num_workers)
+    wanted = wanted and not is_hugging_face_stream(loader.dataset)
     return {"own": try_values(loader.dataset) if wanted else None, "readers": readers if any(readers) else []}
 
 
@@ -136,7 +140,7 @@ def _parse(state: Any) -> dict[str, Any]:
 
 
 def _parse_reader(fields: dict[str, Any]) -> ReaderState:
-    reader = ReaderState(**fields | {"values": freeze(fields["values"])})
+    reader = ReaderState(**fields)._replace(values=freeze(fields["values"]))
     if reader.stage not in ("start", "inside", "end") or type(reader.batches) is not int:
         raise ValueError(f"a reader has stage={reader.stage!r} and batches={reader.batches!r}")
     if reader.generators is not None:
@@ -201,15 +205,22 @@ def _fit_datasets(loader: Any, state: dict[str, Any], settings: dict[str, Any]) 
         return {"own": None, "readers": []}
     if saved["num_workers"] != loader.num_workers and readers:
         first = readers[0]
-        if not all(reader and not reader.keys and same_values(reader.values, first.values) for reader in readers):
+        alike = all(reader and not reader.keys and same_values(reader.values, first.values) for reader in readers)
+        if saved["dataset"] == "iterable" or not alike:
             raise StateError(
                 f"the state holds a dataset's state for each of num_workers={saved['num_workers']}, and this loader "
                 f"has num_workers={loader.num_workers}; restore that setting, or pass snapshot_every_n_steps=None "
                 "to leave the dataset's state out"
             )
         if loader.num_workers:
-            return {"own": own, "readers": [first._replace(generators=None)] * loader.num_workers}
+            return {"own": own, "readers": [first] * loader.num_workers}
         return {"own": first.values, "readers": []}
+    if has_shuffle_buffer(loader.dataset) and any(reader and reader.stage == "inside" for reader in readers):
+        warnings.warn(
+            "a Hugging Face stream's state leaves out its shuffle buffer, so the resumed pass omits the rows that "
+            "were in it, as under torchdata; pass snapshot_every_n_steps=None to replay the stream exactly instead",
+            stacklevel=4,
+        )
     if len(readers) not in (0, max(1, loader.num_workers)):
         raise ValueError(f"it holds the states of {len(readers)} readers")
     return {"own": own, "readers": readers}
