@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from feedline.dataset._iterators import onward
 from feedline.dataset._value_digest import digest
-from feedline.torch._hugging_face import is_hugging_face_stream
+from feedline.torch._hugging_face import is_hugging_face_stream, resume_stream
 from feedline.torch._randomness import Snapshot, decode_globals, encode_globals
 from feedline.torch._values import to_json
 from feedline.workers._generators import capture_globals, drew_since, preserve_globals, restore_globals
@@ -104,7 +104,7 @@ class StateKeeper:
         self.last: ReaderState | None = None  # `None` if there is no state to keep
         self.loaded_generators = False  # whether the state that was loaded has set the global ones
 
-    def open(self, saved: ReaderState | None) -> Iterator[Any] | None:
+    def open(self, saved: ReaderState | None, batch_size: int | None) -> Iterator[Any] | None:
         """Begins a pass, or goes on from `saved`. Returns a stream's items."""
         dataset, generators = self._dataset, saved and saved.generators
         if generators:
@@ -116,9 +116,12 @@ class StateKeeper:
             return None
         before = capture_globals() if self._every and self._stream and self._workers else None
         values = self._values_to_load(saved)
-        self._load(dataset, values, "dataset")
-        self._iterator = iter(dataset) if self._stream else None
-        self._load(self._iterator, values, "iterator")
+        if saved is not None and values and is_hugging_face_stream(dataset):
+            self._iterator = resume_stream(dataset, values["dataset"], saved.batches * (batch_size or 1))
+        else:
+            self._load(dataset, values, "dataset")
+            self._iterator = iter(dataset) if self._stream else None
+            self._load(self._iterator, values, "iterator")
         self.last = None
         if self._every and (has_state(dataset) or has_state(self._iterator)):
             self._opened = try_values(dataset, self._iterator)
@@ -126,7 +129,9 @@ class StateKeeper:
             self.last = self.last._replace(generators=before and encode_globals(before))
         if not self._stream:
             return None
-        return onward(self._iterator) if saved is None else itertools.chain.from_iterable(self._resumed(saved))
+        if saved is not None and saved.stage == "start":
+            return itertools.chain.from_iterable(self._reopen_if_spent())
+        return onward(self._iterator)
 
     def _values_to_load(self, saved: ReaderState | None) -> dict[str, Any]:
         if saved is None:
@@ -144,18 +149,13 @@ class StateKeeper:
             part.load_state_dict(values[name])
             self.loaded_generators |= drew_since(before)
 
-    def _resumed(self, saved: ReaderState) -> Iterator[Iterable[Any]]:
+    def _reopen_if_spent(self) -> Iterator[Iterable[Any]]:
         before = capture_globals()
-        first = next(self._iterator, _END)
-        if saved.stage == "inside" and is_hugging_face_stream(self._dataset):
-            self._dataset.load_state_dict({})
-        if first is not _END:
+        if (first := next(self._iterator, _END)) is not _END:
             yield [first]
-        elif saved.stage == "start":  # that was the end of the last pass
+        else:  # the state was that of the end of the last pass
             restore_globals(before)
             self._iterator = iter(self._dataset)
-        else:
-            return
         yield onward(self._iterator)
 
     def after(self, batch: Any, batches: int, *, ended: bool) -> ReaderState | None:

@@ -214,7 +214,7 @@ class InlineBatches(Batches):
         self._context = LocalContext(0)
         keeper = self._keeper = self._keeper or StateKeeper(self._spec.dataset, self._spec.snapshot_every)
         (saved,) = self._saved or [None]
-        items = keeper.open(saved) if self._spec.stream else None
+        items = keeper.open(saved, self._spec.batch_size) if self._spec.stream else None
         stacker = TorchStacker(self._context.empty, in_worker=False)
         self._fetcher = Fetcher(self._spec, items, self._context, stacker, watched=False)
         self._peeked: list[FetchResult | Exception] = []

@@ -101,7 +101,7 @@ class WorkerJob:
         self._fetcher, self._open_error = None, self._start_error
         if self._start_error is None:
             try:
-                items = self._keeper.open(saved)
+                items = self._keeper.open(saved, self._spec.batch_size)
                 self._fetcher = Fetcher(self._spec, items, context, self._stacker, watched=self._watched)
             except Exception as error:
                 self._open_error = error

@@ -1,0 +1,35 @@
+"""What the drop-in knows of Hugging Face's streams."""
+
+import itertools
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+
+def is_hugging_face_stream(dataset: Any) -> bool:
+    """Such a stream begins each pass afresh from its epoch, or else at the last state that it was ever given."""
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def resume_stream(dataset: Any, state: Any, rows: int) -> Iterator[Any]:
+    """The items after `state`, which was taken after `rows` of them. Later passes are left whole."""
+    dataset.load_state_dict(state)
+    try:
+        items = iter(dataset)
+        first = list(itertools.islice(items, 1))
+    except LookupError as error:
+        # A worker's state is first tried on the whole stream, which fails if the shuffle interleaves fewer files.
+        warnings.warn(f"the Hugging Face stream cannot load its own state ({error!r}), and is replayed", stacklevel=2)
+        items, first = itertools.islice(dataset, rows, None), []
+    finally:
+        dataset.load_state_dict({})
+    yield from first
+    yield from items
+
+
+def has_shuffle_buffer(dataset: Any) -> bool:
+    stages = [dataset._ex_iterable] if is_hugging_face_stream(dataset) else []
+    for stage in stages:
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
+    return any(type(stage).__name__ == "BufferShuffledExamplesIterable" for stage in stages)
