@@ -35,6 +35,7 @@ def described(name, value):
     ours = [base for base in value.__mro__ if base.__module__.startswith("feedline")]
     members = {key: member for base in reversed(ours) for key, member in vars(base).items()}
     made = "__init__" in members and not getattr(value, "_is_protocol", False)
+    made = made and name != "DataLoader"  # whose arguments are those of the installed torch
     yield f"class {name}" + (signature(value.__init__) if made else "")
     for key in sorted(key for key in members if not key.startswith("_")):
         member = getattr(value, key)

@@ -113,9 +113,11 @@ def check(torch, seed, workers):
     assert ours == theirs, (seed, arguments(seed, workers))
 
 
-def test_it_is_a_torch_dataloader_with_the_same_signature(torch):
+def test_it_is_a_torch_dataloader_with_the_same_parameters_and_one_more(torch):
     assert issubclass(fl.torch.DataLoader, torch.utils.data.DataLoader)
-    assert inspect.signature(fl.torch.DataLoader) == inspect.signature(torch.utils.data.DataLoader)
+    *ours, added = inspect.signature(fl.torch.DataLoader).parameters.values()
+    assert ours == list(inspect.signature(torch.utils.data.DataLoader).parameters.values())
+    assert added.name == "snapshot_every_n_steps"
 
 
 def test_without_workers_it_gives_torchs_batches_and_errors(torch):

@@ -214,9 +214,8 @@ def test_a_replay_from_a_snapshot_that_comes_out_differently_gets_a_warning():
         iter(make(Unseeded(), state=state, **options))
 
 
-def test_the_signature_is_that_of_torchdata_and_rebuilds_the_loader(torchdata):
+def test_the_arguments_are_those_of_torchdata(torchdata):
     names = list(inspect.signature(fl.torch.DataLoader).parameters)
-    assert names == [*inspect.signature(torch.utils.data.DataLoader).parameters, "snapshot_every_n_steps"]
     assert set(names) <= set(inspect.signature(torchdata.StatefulDataLoader).parameters)
     with pytest.raises(fl.ConfigError, match="snapshot_every_n_steps"):
         make(range(4), snapshot_every_n_steps=-1)

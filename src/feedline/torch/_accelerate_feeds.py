@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, def
 from feedline.errors import ConfigError, StateError
 from feedline.torch._randomness import Randomness
 from feedline.torch._sharding import StepCollator, StepSampler, count_real, split_size
+from feedline.torch._state import is_inside_pass
 from feedline.trainers._accelerate_feed import AccelerateFeed, FedBatch, find_data_place
 from feedline.trainers._gather import HeldRows
 
@@ -240,7 +241,7 @@ class StreamFeed(_DropInFeed):
         self._epoch, self._received, self._noted, self._is_resumed = epoch, batches, None, True
 
     def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]]) -> Any:
-        if own is None and self._sharded and isinstance(first, Mapping) and first.get("pass") is not None:
+        if own is None and self._sharded and first is not None and is_inside_pass(first):
             raise StateError(
                 "each process reads a stream of its own, and the checkpoint lacks this one's position; call "
                 "save_state on every process, and resume inside an epoch on as many"

@@ -139,6 +139,10 @@ def _parse(state: Any) -> dict[str, Any]:
         raise _damaged(error) from error
 
 
+def is_inside_pass(state: Mapping[str, Any]) -> bool:
+    return _parse(state)["pass"] is not None
+
+
 def _parse_reader(fields: dict[str, Any]) -> ReaderState:
     reader = ReaderState(**fields)._replace(values=freeze(fields["values"]))
     if reader.stage not in ("start", "inside", "end") or type(reader.batches) is not int:
