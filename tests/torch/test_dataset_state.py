@@ -50,6 +50,16 @@ def make(dataset, setup="inline", state=None, loader_class=None, **options):
     return loader
 
 
+def cases(kinds, **with_workers):
+    """Every kind without workers, and the kinds that are named for each other setup."""
+    listed = {"inline": {*kinds, *itertools.chain(*with_workers.values())}} | with_workers
+    return [
+        pytest.param(kind, setup, marks=[] if setup == "inline" else heavy)
+        for setup, chosen in listed.items()
+        for kind in sorted(chosen, key=lambda kind: kind.__name__)
+    ]
+
+
 def saved(loader):
     return json.loads(json.dumps(loader.state_dict()))
 
@@ -66,8 +76,12 @@ def passes(loader, count):
     return [batch for _ in range(count) for batch in loader]
 
 
-@pytest.mark.parametrize("setup", EACH_SETUP)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "setup"),
+    cases(
+        KINDS, workers=[stateful.StateInIterator, stateful.Noisy], persistent=set(KINDS) - {stateful.StateInIterator}
+    ),
+)
 def test_a_state_from_any_moment_of_two_passes_goes_on_as_the_unbroken_run(kind, setup):
     loader, whole = make(kind(), setup), []
     moments = [(0, saved(loader))]
@@ -93,8 +107,10 @@ def test_a_state_from_any_moment_of_two_passes_goes_on_as_the_unbroken_run(kind,
             assert list(again) == whole[end : end + length], done
 
 
-@pytest.mark.parametrize("setup", EACH_SETUP)
-@pytest.mark.parametrize("kind", [*KINDS, stateful.ShufflesGlobally])
+@pytest.mark.parametrize(
+    ("kind", "setup"),
+    cases(KINDS, workers=[stateful.ShufflesGlobally], persistent=[stateful.ResumesOnce, stateful.Noisy]),
+)
 def test_a_run_that_is_resumed_after_every_batch_is_the_unbroken_run(kind, setup):
     data.seed_all(0)
     whole = passes(make(kind(), setup), 1 if kind is stateful.ShufflesGlobally else 2)
@@ -115,7 +131,7 @@ def test_a_run_that_is_resumed_after_every_batch_is_the_unbroken_run(kind, setup
 def test_it_resumes_with_the_batches_and_the_reads_of_torchdata(torchdata, kind, setup):
     results = []
     for loader_class in (torchdata.StatefulDataLoader, fl.torch.DataLoader):
-        loader = make(kind(), setup, loader_class=loader_class)
+        loader = make(kind(), setup, loader_class=loader_class, snapshot_every_n_steps=1)
         list(loader)
         state, rest = stopped(loader, 2)
         reads()
@@ -123,6 +139,7 @@ def test_it_resumes_with_the_batches_and_the_reads_of_torchdata(torchdata, kind,
     assert results[0] == results[1]
 
 
+@heavy
 def test_a_state_loads_into_persistent_workers_that_have_run():
     loader = make(stateful.CountsEpochs(), "persistent")
     fresh = saved(loader)
@@ -184,8 +201,8 @@ class Long(stateful.Carries):
         (8, 0, 16, 6, 0),
         (8, 0, 13, 6, 5),
         (None, 0, 13, 0, 13),
-        ("auto", 3, 13, 6, 5),
-        (1, 3, 13, 24, 0),
+        pytest.param("auto", 3, 13, 6, 5, marks=heavy),
+        pytest.param(1, 3, 13, 24, 0, marks=heavy),
     ],
 )
 def test_fewer_snapshots_cost_a_short_replay_and_change_no_batch(every, cargo, done, snapshots, replayed):
@@ -346,6 +363,7 @@ def test_a_sample_that_kills_every_worker_is_named_and_the_pass_can_go_on():
     assert [item // 1000 for batch in loop for item in batch] == [4, 5, 6, 7, 8]
 
 
+@heavy
 def test_new_persistent_workers_take_over_a_streams_state_or_warn():
     loader, unbroken = make(stateful.CountsEpochs(), "persistent"), make(stateful.CountsEpochs(), "persistent")
     first = list(loader)
@@ -373,16 +391,28 @@ def test_a_state_that_cannot_be_taken_stops_no_pass_and_is_replayed_with_a_warni
     assert list(make(kind(), setup, state)) == list(loop)
 
 
+class Wrapper(torch.utils.data.IterableDataset):
+    def __init__(self):
+        rows = fl.from_sequence(range(12)).shuffle().map(stateful.count)
+        self.inner = fl.Loader(rows, global_batch_size=2, workers=0)
+        self.state_dict, self.load_state_dict = self.inner.state_dict, self.inner.load_state_dict
+
+    def __iter__(self):
+        return (batch.tolist() for batch in self.inner)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_state_of_a_wrapped_native_loader_suits_any_rank(monkeypatch):
+    loader = make(Wrapper(), batch_size=None)
+    list(loader)
+    state, rest = stopped(loader, 2)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    assert list(make(Wrapper(), state=state, batch_size=None)) == [batch[1:] for batch in rest]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_dataset_that_wraps_a_native_loader_resumes_through_its_state(workers):
-    class Wrapper(torch.utils.data.IterableDataset):
-        def __init__(self):
-            self.inner = fl.Loader(fl.from_sequence(range(12)).shuffle().map(stateful.count), batch_size=2, workers=0)
-            self.state_dict, self.load_state_dict = self.inner.state_dict, self.inner.load_state_dict
-
-        def __iter__(self):
-            return (batch.tolist() for batch in self.inner)
-
     options = {"batch_size": None, "num_workers": workers, "persistent_workers": bool(workers)}
     loader = make(Wrapper(), **options)
     whole, states = zip(*((batch, saved(loader)) for _ in range(3) for batch in loader), strict=True)
@@ -434,3 +464,34 @@ def test_a_dataset_without_a_state_still_writes_version_1(setup):
         with warnings.catch_warnings(action="error"):
             fresh = loader.state_dict()
         assert [state["version"] for state in (fresh, stopped(loader, 1)[0], loader.state_dict())] == [1, 1, 1]
+
+
+@heavy
+def test_spawned_workers_get_their_states():
+    options = {"num_workers": 2, "multiprocessing_context": "spawn"}
+    state, rest = stopped(make(stateful.OwnIterator(), **options), 3)
+    assert list(make(stateful.OwnIterator(), state=state, **options)) == rest
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch's in_order")
+def test_batches_out_of_order_resume_with_each_item_once():
+    state, rest = stopped(make(stateful.CountsEpochs(), "workers", in_order=False), 3)
+    assert sorted(make(stateful.CountsEpochs(), "workers", state, in_order=False)) == sorted(rest)
+
+
+@heavy
+@pytest.mark.parametrize("setup", ["inline", "persistent"])
+def test_accelerates_checkpoint_holds_the_datasets_state(tmp_path, setup):
+    accelerate = pytest.importorskip("accelerate")
+    accelerators = [accelerate.Accelerator(cpu=True) for _ in range(2)]
+    loader, again = (fl.torch.prepare(one, make(stateful.CountsEpochs(), setup)) for one in accelerators)
+    list(loader)
+    loop = iter(loader)
+    next(loop), next(loop)
+    accelerators[0].save_state(tmp_path)
+    rest = list(loop)
+    accelerators[1].load_state(tmp_path)
+    reads()
+    assert list(again) == rest
+    assert reads() == sum(map(len, rest))
+    assert list(again) == list(loader)

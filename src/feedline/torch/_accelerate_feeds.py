@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, def
 from feedline.errors import ConfigError, StateError
 from feedline.torch._randomness import Randomness
 from feedline.torch._sharding import StepCollator, StepSampler, count_real, split_size
-from feedline.torch._state import is_inside_pass
+from feedline.torch._state import capture, is_inside_pass, stored
 from feedline.trainers._accelerate_feed import AccelerateFeed, FedBatch, find_data_place
 from feedline.trainers._gather import HeldRows
 
@@ -231,7 +231,7 @@ class StreamFeed(_DropInFeed):
     def save(self) -> Any:
         if not self._reads:
             return None
-        return self.reader.state_dict() if self._noted is None else copy.deepcopy(self._noted)
+        return self.reader.state_dict() if self._noted is None else stored(self._noted)
 
     def load(self, state: Any, epoch: int, batches: int) -> None:
         if state is None and self._reads:
@@ -275,7 +275,7 @@ class StreamFeed(_DropInFeed):
         coming = list(itertools.islice(steps, 1))
         while coming:
             step = coming[0] if self._collates_steps else ([coming[0]], *[_count_rows(coming[0])] * 2)
-            state, failure = self.reader.state_dict(), None
+            state, failure = capture(self.reader, self.reader._pass_history.current), None
             try:
                 coming = list(itertools.islice(steps, 1))
             except Exception as error:

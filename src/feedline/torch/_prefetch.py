@@ -48,7 +48,8 @@ class _WorkerBatches(Batches):
             for worker, skip in enumerate(skips)
         ]
         if self._spec.snapshot_every and (self._spec.stream or has_state(self._spec.dataset)):
-            self._states = WorkerStates(saved if self._spec.stream else known or saved, self._openings)
+            known = saved if self._spec.stream else known or saved
+            self._states = WorkerStates(known, self._openings, loader.timeout or None)
             self._progress.reader_states = self._states.all
         return self._group
 

@@ -6,6 +6,7 @@ one string: torch.distributed.checkpoint loads only the keys that a fresh state 
 
 import copy
 import json
+import traceback
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from feedline.errors import StateError
+from feedline.loader._loader import Loader
 from feedline.topology._detect import detect
 from feedline.torch._dataset_state import (
     ReaderState,
@@ -57,10 +59,10 @@ def same_rank(loader: Any, randomness: Randomness, state: Mapping[str, Any]) -> 
     return bool(_settings(loader, randomness)["rank"] == state["settings"]["rank"])
 
 
-def save(loader: Any, current: PassProgress | None) -> dict[str, Any]:
+def capture(loader: Any, current: PassProgress | None) -> dict[str, Any]:
     """`pass` is the position in an unfinished pass, and `between` what the next one starts from.
 
-    After the last batch, and before the loop has asked for another, both are set.
+    After the last batch, and before the loop has asked for another, both are set. `stored` gives the caller's form.
     """
     randomness = Randomness(loader)
     state = {
@@ -81,10 +83,16 @@ def save(loader: Any, current: PassProgress | None) -> dict[str, Any]:
         every != "auto"
         or has_state(loader.dataset)
         or any(readers)
-        or (current is None and iterator_has_state(loader.dataset))
+        or (current is None and _is_for_distributed_checkpoint() and iterator_has_state(loader.dataset))
     ):
         state["datasets"] = _save_datasets(loader, state, readers)
-    return stored(state)
+    return state
+
+
+def _is_for_distributed_checkpoint() -> bool:
+    """Only there must a fresh state foresee its later form, which is worth running the dataset's `__iter__` for."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith("torch.distributed.checkpoint") for module in modules)
 
 
 def _save_datasets(loader: Any, state: dict[str, Any], readers: list[ReaderState | None]) -> dict[str, Any]:
@@ -171,6 +179,8 @@ def load(loader: Any, state: Mapping[str, Any]) -> dict[str, Any]:
         try:
             if state["between"] is not None and any(state["settings"][key] != settings[key] for key in _SHAPE):
                 state["pass"] = None  # nothing of it was left, so it need not fit
+            if _suits_every_rank(loader, state):
+                state["settings"] |= {key: settings[key] for key in ("rank", "ranks")}
             _check(state, settings, randomness)
             if "datasets" in state:
                 state["datasets"] = _fit_datasets(loader, state, settings)
@@ -187,6 +197,15 @@ def load(loader: Any, state: Mapping[str, Any]) -> dict[str, Any]:
         if not loader.num_workers and state["pass"] is None:
             state["datasets"]["readers"] = [ReaderState(unseen)]
     return state
+
+
+def _suits_every_rank(loader: Any, state: dict[str, Any]) -> bool:
+    """A stream that wraps a `fl.Loader` has that loader's state, which loads on any topology."""
+    parts = getattr(loader.dataset, "__dict__", {}).values()
+    if "datasets" not in state or not loader.snapshot_every_n_steps or not any(isinstance(p, Loader) for p in parts):
+        return False
+    snapshots = [reader and reader.batches for reader in state["datasets"]["readers"]]
+    return state["pass"] is None or bool(snapshots == state["pass"]["batches"])
 
 
 def _fit_datasets(loader: Any, state: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,10 @@ from feedline.torch._worker_group import Assignment
 class WorkerStates:
     """`known` stands until the worker has opened the pass, and stays if it never does."""
 
-    def __init__(self, known: Sequence[ReaderState | None], openings: Sequence[Assignment]) -> None:
+    def __init__(
+        self, known: Sequence[ReaderState | None], openings: Sequence[Assignment], timeout: float | None
+    ) -> None:
+        self._timeout = timeout
         self._states = list(known)
         self._keys: list[list[Any]] = [[] for _ in known]
         self._openings = {opening.worker: opening.future for opening in openings}
@@ -28,8 +31,8 @@ class WorkerStates:
     def _latest(self, worker: int) -> ReaderState | None:
         if (opening := self._openings.pop(worker, None)) is not None:
             try:
-                answer = opening.result()
-            except Exception:  # the workers were shut down, or the worker's batches report it
+                answer = opening.result(self._timeout)
+            except Exception:  # the workers were shut down, or this one's batches report the failure
                 answer = LOST
             if answer != LOST:
                 self._states[worker] = answer[1] or self._states[worker]
