@@ -64,7 +64,7 @@ class _DropInFeed(AccelerateFeed):
         self.reader.load_state_dict(state)
         self._epoch, self._received = epoch, batches
 
-    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]]) -> Any:
+    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]], *, inside: bool) -> Any:
         return own or first
 
     def _begin(self, skip: int) -> None:
@@ -92,7 +92,7 @@ class IndexFeed(_DropInFeed):
         super().__init__(accelerator, loader)
         reader, (rank, ranks, _) = self.reader, self._place
         slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        self._distributed = self._find_distributed_sampler()
+        self._distributed = self._find_distributed_sampler(strict=shard)
         sharded = not shard or self._distributed is not None
         self.num_processes = 1 if sharded else ranks  # among which each step is divided
         if not sharded:
@@ -108,7 +108,7 @@ class IndexFeed(_DropInFeed):
         self.total_batch_size = None if self.batch_size is None else self.batch_size * ranks
         self._sampler_epoch = 0  # the last that the distributed sampler is known to have had
 
-    def _find_distributed_sampler(self) -> Any:
+    def _find_distributed_sampler(self, *, strict: bool) -> Any:
         for sampler in Randomness(self.loader).samplers:
             found = (
                 getattr(sampler, "rank", None),
@@ -116,7 +116,7 @@ class IndexFeed(_DropInFeed):
             )
             if found == self._place[:2]:
                 return sampler
-            if all(isinstance(number, int) for number in found) and found[1] != 1:
+            if strict and all(isinstance(number, int) for number in found) and found[1] != 1:
                 raise ConfigError(
                     f"the {type(sampler).__name__} is that of rank {found[0]} of {found[1]}, but Accelerate makes this "
                     f"process data rank {self._place.rank} of {self._place.ranks}; give it those, or drop the sampler"
@@ -191,7 +191,7 @@ class StreamFeed(_DropInFeed):
         self._sharded = not shard or (is_hugging_face and dataset._distributed is not None)
         self._dispatches = not self._sharded and accelerator.dispatch_batches is not False
         divides_files = is_hugging_face and not (self._sharded or self._dispatches or accelerator.split_batches)
-        if divides_files and 1 < ranks <= dataset.n_shards:
+        if divides_files and 1 < ranks <= dataset.num_shards:
             vars(reader)["dataset"], self._sharded = dataset.shard(num_shards=ranks, index=rank), True
         self._dispatches &= accelerator.num_processes > 1
         self.num_processes = 1 if self._sharded else ranks  # among which each step is divided

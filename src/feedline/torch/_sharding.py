@@ -89,7 +89,8 @@ class StepSampler:
         self.size: int | None = split_size(size, self._ranks) if self._split else size
         self._width = self._ranks * (self.size or 1) if self._flat else 1 if self._split else self._ranks
         padding = (DistributedSampler.__iter__, ResumableDistributedSampler.__iter__)
-        self.interleaved = sharded and self._flat and getattr(type(self._items), "__iter__", None) in padding
+        pads = sharded and self._flat and getattr(type(self._items), "__iter__", None) in padding
+        self.interleaved = pads and [self._items.rank, self._items.num_replicas] == self._owner
         self._position: dict[str, Any] | None = None  # inside a pass
         self._loaded: dict[str, Any] | None = None
 

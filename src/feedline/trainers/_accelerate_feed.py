@@ -79,8 +79,8 @@ class AccelerateFeed(ABC):
     def load(self, state: Any, epoch: int, batches: int) -> None: ...
 
     @abstractmethod
-    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]]) -> Any:
-        """What to load from a checkpoint, given the first process's state and this one's, if that is there."""
+    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]], *, inside: bool) -> Any:
+        """What to load, given the first process's state, this one's if it is there, and whether an epoch is begun."""
 
     def is_inside_step(self) -> bool:
         """Whether the state goes back to the start of a step that the loop has begun."""
@@ -112,7 +112,7 @@ class LoaderFeed(AccelerateFeed):
     def __init__(self, accelerator: Any, loader: Loader) -> None:
         self.loader, old = loader, loader._session
         options = dataclasses.replace(old.options, **_find_changes(accelerator, loader))
-        self._session = session = _NotingSession(options)
+        session = _NotingSession(options)
         _check_options(accelerator, session)
         if old.shard_spec is not None and (old.cursor.has_moved or old.cursor.epoch):
             session.load(old.state())
@@ -123,6 +123,11 @@ class LoaderFeed(AccelerateFeed):
         self.total_batch_size = None if self.batch_size is None else self.batch_size * ranks
         if options.global_batch_size is not None:
             self.total_batch_size = -(-options.global_batch_size // options.accumulate)
+
+    @property
+    def _session(self) -> _NotingSession:
+        assert isinstance(self.loader._session, _NotingSession)
+        return self.loader._session
 
     @property
     def epoch(self) -> int:
@@ -163,7 +168,7 @@ class LoaderFeed(AccelerateFeed):
     def load(self, state: Any, epoch: int, batches: int) -> None:
         self.loader.load_state_dict(state)
 
-    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]]) -> Any:
+    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]], *, inside: bool) -> Any:
         if not isinstance(first, dict) or not first.get("bookmarks"):
             return first
         return [state for state in read_all() if state.get("checksum") == first.get("checksum")]
