@@ -15,7 +15,16 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs accelerate"),
 ]
 
-RESUMABLE = ["loader", "streamed file", "drop-in", "seedable", "sampler", "stream", "undispatched stream"]
+RESUMABLE = [
+    "loader",
+    "streamed file",
+    "drop-in",
+    "seedable",
+    "sampler",
+    "stream",
+    "undispatched stream",
+    "hugging face",
+]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +53,8 @@ def test_a_run_resumed_on_other_processes_sees_the_rest_and_reaches_the_same_wei
     assert len(whole["steps"]) == 15
     if name != "streamed file":
         epochs = [sum(whole["steps"][start : start + 5], []) for start in (0, 5, 10)]  # noqa: RUF017
-        assert all(sorted(epoch) == list(range(30)) for epoch in epochs) and epochs[0] != epochs[1] != epochs[2]
+        assert all(sorted(epoch) == list(range(30)) for epoch in epochs)
+        assert name == "hugging face" or epochs[0] != epochs[1] != epochs[2]
     for report in on(ranks):
         assert report["train"][name]["steps"] == whole["steps"][7:]
         assert report["train"][name]["weights"] == pytest.approx(whole["weights"], abs=1e-5)
@@ -54,6 +64,11 @@ def test_a_run_resumed_on_other_processes_sees_the_rest_and_reaches_the_same_wei
 def test_torchs_distributed_sampler_refuses_another_number_of_processes(on, ranks):
     for report in on(ranks):
         assert "use feedline.torch.DistributedSampler" in report["train"]["torch's sampler"]
+
+
+def test_processes_that_read_shards_of_their_own_each_resume_theirs_and_only_as_many(on):
+    assert [report["own_shards"] for report in on(2)] == [[[6, 7, 8], [9, 10, 11]], [[18, 19, 20], [21, 22, 23]]]
+    assert all(report["own_shards"].startswith("StateError") for report in [*on(1), *on(3)])
 
 
 def test_a_process_that_joins_at_a_resume_accumulates_in_step_with_the_others(on):

@@ -14,6 +14,7 @@ from accelerate.utils import broadcast_object_list, gather_object, send_to_devic
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, default_collate
 
 from feedline.errors import ConfigError, StateError
+from feedline.torch import _state
 from feedline.torch._randomness import Randomness
 from feedline.torch._sharding import StepCollator, StepSampler, count_real, split_size
 from feedline.torch._state import capture, is_inside_pass, stored

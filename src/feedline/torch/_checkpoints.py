@@ -5,6 +5,7 @@ main process alone. The first process's file says where the run stood; the other
 """
 
 import functools
+import json
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 from feedline.errors import StateError
 from feedline.torch._prepared import PreparedLoader, check_prepared_state
-from feedline.trainers._state_json import dump_state, parse_state
+from feedline.torch._values import from_json, to_json
 
 _PLACE = ("processes", "epoch", "batches")
 
@@ -36,9 +37,7 @@ class LoaderCheckpoints:
         accumulation = [0 if rewinds else accelerator.step, accelerator.gradient_accumulation_steps]
         for number, loader in enumerate(loaders):
             path = Path(folder, f"feedline_loader_{number}_{accelerator.process_index}.json")
-            draft = path.with_suffix(".draft")
-            draft.write_text(dump_state(loader.state_dict() | {"accumulation": accumulation}))
-            draft.replace(path)
+            _write(path, loader.state_dict() | {"accumulation": accumulation})
 
     def _load_state(self, load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Accelerate restores its count of accumulated batches only on processes that the saved run had too, and
@@ -86,9 +85,26 @@ class LoaderCheckpoints:
         self._step = step if steps == accelerator.gradient_accumulation_steps else 0
 
 
+def _write(path: Path, state: dict[str, Any]) -> None:
+    objects: list[Any] = []
+    text = json.dumps(state | {"loader": to_json(state["loader"], objects)})
+    if objects:
+        raise StateError(
+            f"the state of the dataset or sampler holds a {type(objects[0]).__name__}, which only a pickle could "
+            "store; have its state_dict() return numbers, text, bytes, arrays and CPU tensors, in plain dicts, lists, "
+            "tuples and sets, or leave a dataset's state out with snapshot_every_n_steps=None"
+        )
+    draft = path.with_suffix(".draft")
+    draft.write_text(text)
+    draft.replace(path)
+
+
 def _read(path: Path) -> Any:
-    state = parse_state(path.read_text(errors="replace"))
-    check_prepared_state(state)
+    try:
+        check_prepared_state(state := json.loads(path.read_text()))
+        state["loader"] = from_json(state["loader"], ())
+    except (ValueError, TypeError, LookupError, RuntimeError) as error:
+        raise StateError(f"{path.name} is damaged: {type(error).__name__}: {error}") from error
     counts = state.get("accumulation")
     if not isinstance(counts, list) or list(map(type, counts)) != [int, int]:
         raise StateError(f"the state is damaged: it has accumulation={counts!r}")

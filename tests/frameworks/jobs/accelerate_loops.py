@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import accelerate
+import datasets
 import numpy as np
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
@@ -63,6 +64,10 @@ def outcome(run):
         except fl.FeedlineError as error:
             result = f"{type(error).__name__}: {error}"
     return {"result": result, "warnings": [str(warning.message) for warning in caught]}
+
+
+def numbers(rows):
+    return torch.tensor([row["n"] for row in rows])
 
 
 def listed(loader):
@@ -274,6 +279,9 @@ def trained(name):
     if name.endswith("sampler"):
         cls = DistributedSampler if name == "sampler" else torch.utils.data.DistributedSampler
         return 1, {}, DataLoader(data, STEP // RANKS, sampler=cls(data))
+    if name == "hugging face":
+        stream = datasets.Dataset.from_dict({"n": list(data)}).to_iterable_dataset(3)
+        return 1, {}, DataLoader(stream, STEP // RANKS, collate_fn=numbers, num_workers=1)
     dispatch = name == "stream"
     return 1, {"dispatch_batches": dispatch}, DataLoader(Stream(30, True), STEP // RANKS, num_workers=int(dispatch))
 
@@ -307,6 +315,18 @@ def train(name):
     return {"steps": steps, "weights": torch.nn.utils.parameters_to_vector(model.parameters()).tolist()}
 
 
+def own_shards():
+    """A Hugging Face stream whose shards are divided among the processes: what is left after 2 batches."""
+    accelerator = make(dispatch_batches=False)
+    stream = datasets.Dataset.from_dict({"n": list(range(24))}).to_iterable_dataset(6)
+    loader = prepare(accelerator, DataLoader(stream, 3, collate_fn=numbers))
+    if RANKS == 2:
+        list(itertools.islice(loader, 2))
+        accelerator.save_state(FOLDER / "shards")
+        accelerator.wait_for_everyone()
+    return outcome(lambda: accelerator.load_state(FOLDER / "shards") or listed(loader))["result"]
+
+
 def accumulation_phase():
     """Whether each batch syncs, after a resume from the middle of an accumulation."""
     accelerator, found = make(2), []
@@ -321,7 +341,8 @@ def accumulation_phase():
     return found
 
 
-RUNS = ["loader", "streamed file", "drop-in", "seedable", "sampler", "torch's sampler", "stream", "undispatched stream"]
+RUNS = ["loader", "streamed file", "drop-in", "seedable", "sampler", "torch's sampler"]
+RUNS += ["stream", "undispatched stream", "hugging face"]
 warnings.simplefilter("ignore")
 first = make()
 report = {"train": {name: outcome(lambda name=name: train(name))["result"] for name in RUNS}}
@@ -330,7 +351,7 @@ checks = {
     2: [metrics, parity, stream_parity, syncs, skips, hazards, peers, uneven_end],
     3: [metrics, parity],
 }
-report |= {check.__name__: check() for check in [accumulation_phase, *checks[RANKS]]}
+report |= {check.__name__: check() for check in [accumulation_phase, own_shards, *checks[RANKS]]}
 (FOLDER / f"on{RANKS}").mkdir(exist_ok=True)
 (FOLDER / f"on{RANKS}" / f"rank{RANK}.json").write_text(json.dumps(report))
 first.end_training()
