@@ -11,7 +11,7 @@ from tests.video.layouts import write_kinetics, write_lerobot
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-HEAVY = re.compile(r"^(import|from) (lightning|transformers|trl|jax|paddle)\b", re.MULTILINE)
+HEAVY = re.compile(r"^(import|from) (accelerate|lightning|transformers|trl|jax|paddle)\b", re.MULTILINE)
 
 
 def script(page):

@@ -101,7 +101,10 @@ def test_gradients_sync_at_an_epochs_short_end(on):
 
 def test_skip_first_batches_works_as_a_method_and_as_a_function(on):
     for report in on(2):
-        assert report["skips"] == dict.fromkeys(["accelerate", "loader", "drop-in", "stream"], [list(range(8, 21))] * 2)
+        skips = dict(report["skips"])
+        theirs = [rows[:13] for rows in skips.pop("accelerate")]  # before 1.16, its gather then keeps the padding
+        assert theirs == [list(range(8, 21))] * 2
+        assert skips == dict.fromkeys(["loader", "drop-in", "stream"], theirs)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from accelerate.utils import broadcast_object_list, gather_object, send_to_devic
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, default_collate
 
 from feedline.errors import ConfigError, StateError
-from feedline.torch import _state
 from feedline.torch._randomness import Randomness
 from feedline.torch._sharding import StepCollator, StepSampler, count_real, split_size
 from feedline.torch._state import capture, is_inside_pass, stored
@@ -65,7 +64,7 @@ class _DropInFeed(AccelerateFeed):
         self.reader.load_state_dict(state)
         self._epoch, self._received = epoch, batches
 
-    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]], *, inside: bool) -> Any:
+    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]]) -> Any:
         return own or first
 
     def _begin(self, skip: int) -> None:

@@ -77,9 +77,7 @@ class LoaderCheckpoints:
             return [state["loader"] for state in states if all(state[key] == first[key] for key in _PLACE)]
 
         own = read_agreeing(accelerator.process_index) if first["processes"] == accelerator.num_processes else []
-        chosen = loader._feed.choose_state(
-            first["loader"], own[0] if own else None, lambda: read_agreeing(*paths), inside=first["batches"] > 0
-        )
+        chosen = loader._feed.choose_state(first["loader"], own[0] if own else None, lambda: read_agreeing(*paths))
         loader.load_state_dict(first | {"loader": chosen})
         step, steps = first["accumulation"]
         self._step = step if steps == accelerator.gradient_accumulation_steps else 0

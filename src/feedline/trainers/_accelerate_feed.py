@@ -79,8 +79,8 @@ class AccelerateFeed(ABC):
     def load(self, state: Any, epoch: int, batches: int) -> None: ...
 
     @abstractmethod
-    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]], *, inside: bool) -> Any:
-        """What to load, given the first process's state, this one's if it is there, and whether an epoch is begun."""
+    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]]) -> Any:
+        """What to load from a checkpoint, given the first process's state and this one's, if that is there."""
 
     def is_inside_step(self) -> bool:
         """Whether the state goes back to the start of a step that the loop has begun."""
@@ -168,7 +168,7 @@ class LoaderFeed(AccelerateFeed):
     def load(self, state: Any, epoch: int, batches: int) -> None:
         self.loader.load_state_dict(state)
 
-    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]], *, inside: bool) -> Any:
+    def choose_state(self, first: Any, own: Any, read_all: Callable[[], list[Any]]) -> Any:
         if not isinstance(first, dict) or not first.get("bookmarks"):
             return first
         return [state for state in read_all() if state.get("checksum") == first.get("checksum")]
