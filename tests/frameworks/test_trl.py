@@ -217,13 +217,13 @@ def test_the_mixin_is_refused_where_sft_trainer_would_hide_it():
             pass
 
 
-def plain_trainer(tiny, folder, data, collator=None, model=None, **options):
+def plain_trainer(tiny, folder, data, collator=None, model=None, methods=None, **options):
     from transformers import Trainer, TrainingArguments
 
     from feedline.torch import TrainerMixin
 
     arguments = TrainingArguments(**tiny.settings(folder, per_device_train_batch_size=len(tiny.packed(12)), **options))
-    return type("Plain", (TrainerMixin, Trainer), {})(model or tiny.make_model(), arguments, collator, data)
+    return type("Plain", (TrainerMixin, Trainer), methods or {})(model or tiny.make_model(), arguments, collator, data)
 
 
 def renamed(tiny, mask):
@@ -250,7 +250,38 @@ def two_fields(rows):
     return {"input_ids": np.stack([row["tokens"] for row in rows]), "labels": np.stack([row["labels"] for row in rows])}
 
 
+def copying(tiny):
+    from transformers import DataCollatorForLanguageModeling
+
+    return DataCollatorForLanguageModeling(tiny.make_tokenizer(), mlm=False)
+
+
+def with_prompt(tiny):
+    """Like PEFT's prompt tuning, it puts tokens in front and takes no positions."""
+    import torch
+
+    def prepend(model, arguments, inputs):
+        fill = {"input_ids": 5, "labels": -100}
+        return (), {
+            name: torch.nn.functional.pad(inputs[name], (8, 0), value=fill[name]) for name in fill.keys() & inputs
+        }
+
+    model = tiny.make_model()
+    model.register_forward_pre_hook(prepend, with_kwargs=True)
+    return model
+
+
+def masked_loss(self, model, inputs, **options):
+    return model(inputs["input_ids"], attention_mask=inputs["attention_mask"], labels=inputs["labels"]).loss
+
+
 PLAIN_WARNED = {
+    "predict the next one's first token": lambda tiny: (tiny.packed(12), {"collator": copying(tiny)}),
+    "LlamaForCausalLM let one document": lambda tiny: (tiny.packed(12), {"model": with_prompt(tiny)}),
+    "beside an `attention_mask`": lambda tiny: (
+        renamed(tiny, lambda row: row["segment_ids"] > 0),
+        {"methods": {"compute_loss": masked_loss}},
+    ),
     "let one document change the next": lambda tiny: (tiny.packed(12), {"model": tiny.make_model("bloom")}),
     "leave the mask out": lambda tiny: (renamed(tiny, lambda row: np.arange(tiny.LENGTH) != 1), {}),
     "the collator gives no `position_ids`": lambda tiny: (loader(tiny.packed(12), collate=two_fields), {}),
@@ -266,6 +297,40 @@ def test_the_plain_trainer_warns_where_it_cannot(tiny, tmp_path, message):
     data, options = PLAIN_WARNED[message](tiny)
     with pytest.warns(UserWarning, match=f"{APART}.*{message}"):
         plain_trainer(tiny, tmp_path, data, **options).train()
+
+
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_a_loss_of_ones_own_is_told_of_the_positions_that_it_would_not_pass_on(tiny, tmp_path, as_loader):
+    data = tiny.packed(12).map(lambda row: row | {"attention_mask": row["segment_ids"] > 0})
+    trainer = plain_trainer(tiny, tmp_path, loader(data) if as_loader else data, methods={"compute_loss": masked_loss})
+    with pytest.warns(UserWarning, match="rename `positions` to `position_ids`"):
+        trainer.train()
+
+
+def test_the_trial_of_a_model_that_always_draws_takes_no_random_numbers(tiny, tmp_path):
+    import torch
+
+    model, draws = tiny.make_model(), []
+
+    def add_noise(module, arguments, embedded):
+        draws.append(torch.rand(()).item())
+        return embedded + draws[-1]
+
+    model.get_input_embeddings().register_forward_hook(add_noise)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", f".*{APART}")
+        plain_trainer(tiny, tmp_path, tiny.packed(12), model=model).train()
+    assert draws == [draws[0]] * 3
+
+
+def test_a_rank_without_rows_runs_the_model_as_often_as_the_others(tiny, tmp_path):
+    """A sharded model would hang otherwise."""
+    calls = []
+    for rank in range(2):
+        trainer = tiny.make_trainer(tmp_path, tiny.chats(2))
+        trainer.model.get_input_embeddings().register_forward_hook(lambda *_, rank=rank: calls.append(rank))
+        trainer.evaluate(loader(tiny.packed(2), 1, collate=list, mesh=fl.Mesh({"dp": 2}, rank=rank)))
+    assert calls == [0] * 3 + [1] * 3
 
 
 def test_filler_that_joined_rows_hide_gets_a_warning(tiny, tmp_path):

@@ -186,7 +186,7 @@ class TrainerMixin:
         if is_sft(self):
             return choose_collate(self)
         fields = self._accepted_fields()
-        return self.data_collator if fields is None else CheckedCollator(self.data_collator, fields, self.model)
+        return self.data_collator if fields is None else CheckedCollator(self.data_collator, fields, self)
 
     def _inputs_for(self, loader: Loader, *, training: bool) -> ModelInputs:
         if not is_sft(self):

@@ -12,6 +12,7 @@ from feedline.dataset._tree import is_tensor
 _TRIAL_TOKENS = 4
 # Experts that get other numbers of tokens round differently, so documents that are apart need not be equal bit for bit.
 _ROUNDING = 0.01
+IGNORED_LABEL = -100
 
 
 def is_packed(dataset: Dataset) -> bool:
@@ -23,6 +24,14 @@ def is_of_transformers(model: Any) -> bool:
     return hasattr(model, "get_input_embeddings") and hasattr(getattr(model, "config", None), "get_text_config")
 
 
+def passes_inputs_on(trainer: Any) -> bool:
+    """Whether the model is sure to get a batch whole. A user's step may ignore a new field, or need a dropped one."""
+    steps = trainer.compute_loss, trainer.training_step
+    return is_of_transformers(trainer.model) and all(
+        step.__module__.startswith(("transformers.", "trl.")) for step in steps
+    )
+
+
 def has_boundaries(inputs: dict[str, Any]) -> bool:
     """Whether the inputs can tell a model where documents start."""
     return "position_ids" in inputs or "cu_seq_lens_q" in inputs or getattr(inputs.get("attention_mask"), "ndim", 0) > 2
@@ -30,6 +39,15 @@ def has_boundaries(inputs: dict[str, Any]) -> bool:
 
 def count_context_peers(accelerator: Any) -> int:
     return int(getattr(getattr(accelerator, "parallelism_config", None), "cp_size", 1))
+
+
+def _labels_first_tokens(inputs: dict[str, Any], starts: Any) -> bool:
+    """As when a collator copies the tokens. Labels that differ from the tokens are shifted, or are no tokens at all."""
+    ids, labels = inputs.get("input_ids"), inputs.get("labels")
+    if ids is None or labels is None or getattr(labels, "shape", None) != ids.shape:
+        return False
+    counted = labels != IGNORED_LABEL
+    return bool((counted[:, 1:] & starts).any() and (labels == ids)[counted].all())
 
 
 class BoundaryKeeper:
@@ -61,11 +79,16 @@ class BoundaryKeeper:
             pass
         elif self._fault is not None:
             self.warn(self._fault)
-        elif ((real[:, 1:] != real[:, :-1]) & ~starts).any():
+        elif ((real[:, 1:] != real[:, :-1]) & ~starts).any() or not (mask is None or passes_inputs_on(self._trainer)):
             self.warn(
                 "Transformers ignores the starts in `position_ids` beside an `attention_mask`; leave the mask out"
             )
         else:
+            if _labels_first_tokens(inputs, starts):
+                self.warn(
+                    "`labels` has each one predict the next one's first token, and may cover the padding; give the "
+                    "rows `labels` before `pack`, and use no collator that makes its own"
+                )
             # The padding is a document of its own, so the mask says nothing more.
             unmasked = {name: value for name, value in inputs.items() if name != "attention_mask"}
             return unmasked | {"position_ids": positions} | self._without_cache()
@@ -84,10 +107,9 @@ class BoundaryKeeper:
         modes = {module: module.training for module in model.modules()}
         try:
             model.eval()
-            with self._torch.no_grad():
-                one, other = (model(**self._make_trial(inputs, first))[0].float() for first in (0, 1))
-            change = (one - other).abs()
-            changed, leaked = change[:, :_TRIAL_TOKENS].mean(), change[:, _TRIAL_TOKENS : 2 * _TRIAL_TOKENS].mean()
+            change = (self._run_trial(inputs, 0) - self._run_trial(inputs, 1)).abs()
+            # Counted from the end, since prompt tuning puts tokens of its own in front.
+            changed, leaked = change[:, -2 * _TRIAL_TOKENS : -_TRIAL_TOKENS].mean(), change[:, -_TRIAL_TOKENS:].mean()
         except Exception as error:  # a model may need more than tokens, and must still train
             return f"{type(model).__name__} could not be tried on a packed row ({type(error).__name__}: {error})"
         finally:
@@ -99,6 +121,12 @@ class BoundaryKeeper:
             f"in a trial, {type(model).__name__} let one document change the next in spite of `position_ids`; give "
             "each document a padded row of its own, or try another attn_implementation"
         )
+
+    def _run_trial(self, inputs: dict[str, Any], first: int) -> Any:
+        # Some models draw even in evaluation. Both trials need the same draws, and training must not lose any.
+        device = self._trainer.args.device
+        with self._torch.no_grad(), self._torch.random.fork_rng([device] if device.type == "cuda" else []):
+            return self._trainer.model(**self._make_trial(inputs, first))[0].float()
 
     def _make_trial(self, inputs: dict[str, Any], first: int) -> dict[str, Any]:
         """Rows in the form of `inputs`, in which only the first document depends on `first`."""

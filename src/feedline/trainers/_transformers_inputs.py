@@ -12,7 +12,13 @@ from feedline.collation._varlen import VarlenCollate
 from feedline.delivery._open import make_delivery
 from feedline.errors import ConfigError
 from feedline.loader._loader import Loader
-from feedline.trainers._transformers_boundaries import BoundaryKeeper, has_boundaries, is_of_transformers, is_packed
+from feedline.trainers._transformers_boundaries import (
+    BoundaryKeeper,
+    has_boundaries,
+    is_of_transformers,
+    is_packed,
+    passes_inputs_on,
+)
 from feedline.workers._context import current
 
 # For each row, whether it is real and no filler; `None` if the loader does not say.
@@ -48,10 +54,10 @@ def _select_fields(row: Any, fields: frozenset[str]) -> Any:
 class CheckedCollator:
     """Trainer's collator, on the fields of each sample that the model names."""
 
-    def __init__(self, collate: Callable[[list[Any]], Any], fields: frozenset[str], model: Any) -> None:
+    def __init__(self, collate: Callable[[list[Any]], Any], fields: frozenset[str], trainer: Any) -> None:
         self._collate = collate
         self._fields = fields | {"tokens", "segment_ids"} if isinstance(collate, VarlenCollate) else fields
-        self._carries = is_of_transformers(model)
+        self._carries = passes_inputs_on(trainer)
 
     def __call__(self, samples: list[Any]) -> Any:
         batch = self._collate([_select_fields(sample, self._fields) for sample in samples])
@@ -72,6 +78,7 @@ class ModelInputs:
         self._fields, self._collate = fields, loader._session.options.collate
         self._packed = is_packed(loader.dataset)
         self._tensors = make_delivery("torch", None)
+        self._carries = passes_inputs_on(trainer)
         self._keeper = BoundaryKeeper(trainer) if is_of_transformers(trainer.model) else None
 
     def __call__(self, batch: Any, valid: Valid) -> tuple[dict[str, Any], Valid]:
@@ -108,10 +115,10 @@ class ModelInputs:
     def _select(self, batch: dict[str, Any]) -> dict[str, Any]:
         inputs: dict[str, Any] = batch if self._fields is None else _select_fields(batch, self._fields)
         if self._fields is not None and _loses_boundaries(batch, self._fields):
-            if self._keeper is None:
-                _warn_of_lost_boundaries()
-            else:
+            if self._carries:
                 inputs[_CARRIED] = batch["positions"]
+            else:
+                _warn_of_lost_boundaries()
         if "label" in inputs and "labels" not in inputs:
             inputs["labels"] = inputs.pop("label")
         return inputs

@@ -12,17 +12,16 @@ from feedline.collation._varlen import VarlenCollate
 from feedline.dataset._tree import is_tensor
 from feedline.errors import ConfigError
 from feedline.loader._loader import Loader
-from feedline.trainers._transformers_boundaries import count_context_peers, has_boundaries
+from feedline.trainers._transformers_boundaries import IGNORED_LABEL, count_context_peers, has_boundaries
 from feedline.trainers._transformers_inputs import ModelInputs, Valid
 from feedline.trainers._trl_setup import is_set
 from feedline.workers._context import current
 
-_IGNORED_LABEL = -100
 _TOKENS = frozenset({"tokens", "input_ids"})
-_BOUNDARIES = frozenset({"segment_ids", "positions", "position_ids", "seq_lengths"})
-_PER_TOKEN = _TOKENS | _BOUNDARIES | {"labels", "attention_mask", "assistant_masks", "completion_mask"}
+_ANY_BOUNDARIES = frozenset({"segment_ids", "positions", "position_ids", "seq_lengths"})
+_PER_TOKEN = _TOKENS | _ANY_BOUNDARIES | {"labels", "attention_mask", "assistant_masks", "completion_mask"}
 # What a rank with no rows runs on, since the other ranks wait for its gradients and metrics.
-_BLANK = {"input_ids": [0, 0], "labels": [_IGNORED_LABEL] * 2}
+_BLANK = {"input_ids": [0, 0], "labels": [IGNORED_LABEL] * 2}
 
 
 def _is_trls(collator: Any) -> bool:
@@ -51,7 +50,7 @@ class SftRows:
                     "tokenise with fl.text.Chat, or add the field with `map`"
                 )
         fields |= {name: np.asarray(fields[name]) for name in fields.keys() & self.masks}
-        is_packed = bool(fields.keys() & _BOUNDARIES)
+        is_packed = bool(fields.keys() & _ANY_BOUNDARIES)
         if "seq_lengths" in fields:
             fields["segment_ids"] = np.repeat(np.arange(len(lengths := fields.pop("seq_lengths"))) + 1, lengths)
         if "positions" in fields and "segment_ids" not in fields:
@@ -65,7 +64,7 @@ class SftRows:
             ) from error
         ids, labels = flat["input_ids"][0], flat["labels"][0]
         for name in flat.keys() & self.masks:
-            labels[flat[name][0] == 0] = _IGNORED_LABEL
+            labels[flat[name][0] == 0] = IGNORED_LABEL
         result = {name: row[name] for name in row if name not in _PER_TOKEN and self._keeps_all}
         kept = slice(None)
         if is_packed:
@@ -153,7 +152,9 @@ class SftInputs(ModelInputs):
         self._packed |= bool(names & {"segment_ids", "seq_lengths"})
         rows = [self._rows.convert(row, self._warn) for at, row in enumerate(rows) if valid is None or valid[at]]
         rows = [row for row in rows if row["input_ids"]]
-        return self._join(rows or [dict(_BLANK)], packed=bool(names & _BOUNDARIES)), np.ones(len(rows), bool)
+        # A rank with no rows sees no names, yet must give positions like the others, to join them in the model's trial.
+        packed = bool(names & _ANY_BOUNDARIES) if names else self._packed
+        return self._join(rows or [dict(_BLANK)], packed=packed), np.ones(len(rows), bool)
 
     def _join(self, rows: list[dict[str, Any]], *, packed: bool) -> dict[str, Any]:
         collator = self._trainer.data_collator
@@ -192,16 +193,15 @@ class SftInputs(ModelInputs):
         if not inputs["input_ids"].numel():
             return self._join([dict(_BLANK)], packed=has_boundaries(inputs)), np.zeros(0, bool)
         for name in inputs.keys() & self._rows.masks:
-            inputs["labels"] = inputs["labels"].masked_fill(inputs.pop(name) == 0, _IGNORED_LABEL)
+            inputs["labels"] = inputs["labels"].masked_fill(inputs.pop(name) == 0, IGNORED_LABEL)
         self._rows.check_uncut(inputs.get("max_length_q", inputs["input_ids"].shape[-1]), self._warn)
         if valid is None:
-            return inputs, np.ones(
-                len(inputs["cu_seq_lens_q"].unique()) - 1, bool
-            ) if "cu_seq_lens_q" in inputs else None
+            offsets = inputs.get("cu_seq_lens_q")
+            return inputs, None if offsets is None else np.ones(len(offsets.unique()) - 1, bool)
         if not valid.all():
             if len(inputs["labels"]) == len(valid) or not valid.any():
                 inputs["labels"] = inputs["labels"].clone()
-                inputs["labels"][np.flatnonzero(~valid[: len(inputs["labels"])]).tolist()] = _IGNORED_LABEL
+                inputs["labels"][np.flatnonzero(~valid[: len(inputs["labels"])]).tolist()] = IGNORED_LABEL
             else:
                 self._warn("filler", 'the copies that tail="pad" adds count once rows are joined; use tail="keep"')
         return inputs, valid
