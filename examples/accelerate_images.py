@@ -59,4 +59,5 @@ for epoch in range(train.epoch, args.epochs):
     accelerator.print(f"epoch {epoch}: {correct.sum()} of {len(correct)} correct")
     accelerator.save_state(args.checkpoint)
 
+accelerator.wait_for_everyone()
 accelerator.end_training()

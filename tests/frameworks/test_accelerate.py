@@ -83,6 +83,10 @@ def test_gather_for_metrics_gives_21_samples_once_and_in_order(on, ranks):
         assert {name: found for name, found in report["metrics"].items() if found != expected} == {}
 
 
+def test_rows_that_are_padded_to_one_length_are_gathered_once(on):
+    assert [report["hazards"]["padded rows"] for report in on(2)] == [{"result": [*range(13)], "warnings": []}] * 2
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_map_style_data_is_sharded_as_by_accelerate(on, ranks):
     assert [report["parity"] for report in on(ranks)] == [{"differing": [], "cases": {2: 168, 3: 84}[ranks]}] * ranks
@@ -129,6 +133,8 @@ def test_sharding_once_gives_all_samples_and_no_warning(on, case):
         ("loader", "leaves a fl.Loader as it is"),
         ("original", "a copy that accelerator.prepare made"),
         ("scheduler", "advances a prepared scheduler 2 times"),
+        ("measured", "makes an epoch of this loader 4 steps"),
+        ("padded batches", "pad_across_processes(dim=0)"),
     ],
 )
 def test_what_accelerate_would_get_wrong_in_silence_gets_a_warning(on, case, words):

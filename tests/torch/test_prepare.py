@@ -150,9 +150,12 @@ def test_skipping_after_load_state_never_skips_twice(accelerate, start, name, fu
 
     accelerator.load_state(tmp_path / "2")
     assert listed(skip(loader, 2)) + listed(loader) == whole[2:]
-    accelerator.load_state(tmp_path / "2")
-    with pytest.warns(UserWarning, match="already goes on after batch 2 of epoch 0"):
-        assert listed(skip(loader, 3)) == whole[2:4]
+    for miscounted in (0, 3):
+        accelerator.load_state(tmp_path / "2")
+        with pytest.warns(UserWarning, match="already goes on after batch 2 of epoch 0"):
+            assert listed(skip(loader, miscounted)) == whole[2:4]
+    accelerator.load_state(tmp_path / "4")
+    assert listed(skip(loader, 0)) == whole[4:]
     accelerator.load_state(tmp_path / "4")
     assert [listed(skip(loader, 4)), listed(loader)] == [[], whole[4:]]
 
@@ -239,6 +242,32 @@ def test_a_bad_file_is_a_state_error(start, edit, words, tmp_path):
     file.write_text(edit(file.read_text()))
     with pytest.raises(fl.StateError, match=words):
         accelerator.load_state(tmp_path)
+
+
+def test_files_that_an_older_run_left_in_the_folder_are_never_taken_for_the_position(start, tmp_path):
+    accelerator, loader = start(drop_in())
+    main, batches = tmp_path / "feedline_loader_0_0.json", iter(loader)
+    for process, processes in [(1, 2), (2, 4)]:
+        next(batches)
+        accelerator.save_state(tmp_path)
+        main.write_text(json.dumps(json.loads(main.read_text()) | {"processes": processes}))
+        (tmp_path / f"feedline_loader_0_{process}.json").write_text(main.read_text())
+    accelerator.load_state(tmp_path)
+    assert listed(loader) == [[6, 7, 8], [9, 10]]
+    main.unlink()  # as on a second machine with a disk of its own
+    with pytest.raises(fl.StateError, match="runs on different numbers of processes"):
+        accelerator.load_state(tmp_path)
+
+
+def test_a_prepared_loader_is_saved_again_once_it_is_prepared_again(accelerate, start, tmp_path):
+    first, loader = start(drop_in())
+    first.free_memory()
+    for accelerator in (first, accelerate.Accelerator(cpu=True)):
+        assert fl.torch.prepare(accelerator, loader) is loader
+        next(iter(loader))
+        accelerator.save_state(tmp_path)
+        accelerator.load_state(tmp_path)
+        assert listed(loader) == [[3, 4, 5], [6, 7, 8], [9, 10]]
 
 
 def test_a_checkpoint_of_another_loader_is_refused_and_one_of_none_gets_a_warning(accelerate, start, tmp_path):

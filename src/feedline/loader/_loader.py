@@ -77,11 +77,15 @@ class Loader:
         vars(self).update(state)
         self._adopt(cloudpickle.loads(state["_session"]))
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> type:
         """`accelerator.prepare` passes over a loader, and asks it for nothing but its class."""
         warn_if_passed_to_prepare()
         return type(self)
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:
+        vars(object)["__class__"].__set__(self, cls)
 
     def __iter__(self) -> LoaderIterator:
         self._session.warn()

@@ -12,8 +12,9 @@ from feedline.loader._loader import Loader
 from feedline.torch._checkpoints import LoaderCheckpoints
 from feedline.torch._dataloader import DataLoader
 from feedline.torch._prepared import PreparedLoader, PreparedLoop
-from feedline.trainers._accelerate_feed import AccelerateFeed, LoaderFeed
+from feedline.trainers._accelerate_feed import AccelerateFeed
 from feedline.trainers._gather import gather_rows
+from feedline.trainers._loader_feed import LoaderFeed
 
 
 def prepare(accelerator: Any, loader: Loader | DataLoader[Any], *, shard: bool = True) -> PreparedLoader:

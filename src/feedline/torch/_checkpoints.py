@@ -71,6 +71,11 @@ class LoaderCheckpoints:
 
     def _restore(self, loader: PreparedLoader, paths: dict[int, Path]) -> None:
         accelerator, first = self._accelerator, _read(paths[min(paths)])
+        if 0 not in paths and len({_read(path)["processes"] for path in paths.values()}) > 1:
+            raise StateError(
+                "its files are from runs on different numbers of processes, and the main process's file, which would "
+                "tell the newer, is not here; copy that in, or delete the older run's"
+            )
 
         def read_agreeing(*processes: int) -> list[Any]:
             states = (_read(paths[process]) for process in processes if process in paths)

@@ -60,7 +60,7 @@ class PreparedLoader(torch.utils.data.DataLoader[Any]):  # type: ignore[misc]
     def __init__(self, accelerator: Any, feed: AccelerateFeed) -> None:
         self._accelerator, self._feed = accelerator, feed
         self._progress = _SharedProgress(PreparedLoop())
-        self._skip = 0
+        self._skip: int | None = None  # what `skip_first_batches` was given
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -90,7 +90,7 @@ class PreparedLoader(torch.utils.data.DataLoader[Any]):  # type: ignore[misc]
         return len(self._feed.loader.dataset)
 
     def __len__(self) -> int:
-        return max(len(self._feed) - self._skip, 0)
+        return max(len(self._feed) - (self._skip or 0), 0)
 
     def __bool__(self) -> bool:
         return True
@@ -116,14 +116,15 @@ class PreparedLoader(torch.utils.data.DataLoader[Any]):  # type: ignore[misc]
         """The batches that are still to be skipped, or `None` if they are a whole epoch that a state has ended."""
         loaded, skip = self._progress.loaded, self._skip
         passed = self._feed.count_resumed() if loaded is None else loaded["batches"]
-        if not skip or (loaded is None and not passed):
-            return skip
+        if skip is None or not (passed or (skip and loaded)):
+            return skip or 0
         if loaded is not None and not passed and skip == loaded["ended_after"]:
             return None
         if skip != passed:
             warnings.warn(
                 f"skip_first_batches({skip}) skips nothing, since the loader already goes on after batch {passed} of "
-                f"epoch {self._feed.epoch}; load_state restores that position, so the call can be left out",
+                f"epoch {self._feed.epoch}; load_state restores that position, so leave the call out, and count "
+                "epochs from loader.epoch",
                 stacklevel=3,
             )
         return 0
@@ -144,7 +145,7 @@ class PreparedLoader(torch.utils.data.DataLoader[Any]):  # type: ignore[misc]
 
     def _skipping(self, batches: int) -> "PreparedLoader":
         twin = copy.copy(self)
-        twin._skip += check_int("num_batches", batches, least=0)
+        twin._skip = (self._skip or 0) + check_int("num_batches", batches, least=0)
         return twin
 
     def set_epoch(self, epoch: int) -> None:

@@ -46,7 +46,7 @@ def gather_rows(accelerator: Any, values: Any, rows: HeldRows, *, as_objects: bo
     own = [] if as_objects else [_real(leaf if leaf.ndim else leaf[None], rows) for leaf in leaves]
     # All decide together: an empty list alone does not show that the others hold objects, nor an empty tensor its type.
     forms = None if as_objects else [(tuple(leaf.shape), leaf.dtype) for leaf in own]
-    ranks, all_forms = zip(*utils.gather_object([(rows.data_rank, forms)]), strict=True)
+    ranks, held, all_forms = zip(*utils.gather_object([(rows.data_rank, len(rows.valid), forms)]), strict=True)
     reports = [ranks.index(rank) == process for process, rank in enumerate(ranks)]
     if None in all_forms:
         return _join_objects(
@@ -56,6 +56,12 @@ def gather_rows(accelerator: Any, values: Any, rows: HeldRows, *, as_objects: bo
         raise ConfigError(
             f"the processes gave gather_for_metrics {[len(forms) for forms in all_forms]} tensors; "
             "for a list with a tensor for each row, pass use_gather_object=True"
+        )
+    if any(count < shape[0] == max(held) for count, forms in zip(held, all_forms, strict=True) for shape, _ in forms):
+        warnings.warn(
+            f"gather_for_metrics got {max(held)} values from a process with fewer rows, and keeps them all; if they "
+            "come from pad_across_processes(dim=0), leave that out, since the processes may give unequal numbers",
+            stacklevel=3,
         )
     joined = (
         _join_tensors(accelerator, *leaf, reports, rows) for leaf in zip(own, zip(*all_forms, strict=True), strict=True)

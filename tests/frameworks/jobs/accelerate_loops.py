@@ -13,6 +13,7 @@ import datasets
 import numpy as np
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from farewell import leave_group
 from torch.distributed.device_mesh import init_device_mesh
 
 import feedline as fl
@@ -212,6 +213,17 @@ def hazards():
         for batch in prepare(accelerator, fl.Loader(range(4), 2)):
             accelerator.gather_for_metrics(torch.zeros(len(batch), 1 + RANK))
 
+    def measured():
+        loader = fl.Loader(range(16), 4)
+        return [len(loader), len(prepare(make(split_batches=True), loader))]
+
+    def padded(dim):
+        accelerator, found = make(), []
+        for batch in prepare(accelerator, fl.Loader(range(13), 4)):
+            ragged = batch[:, None].expand(-1, 1 + RANK * dim)
+            found += accelerator.gather_for_metrics(accelerator.pad_across_processes(ragged, dim))[:, 0].tolist()
+        return found
+
     data, plain = range(16), torch.utils.data.DataLoader
     return {
         "sampler": own(DataLoader(data, 2, sampler=DistributedSampler(data))),
@@ -230,6 +242,9 @@ def hazards():
         "scheduler": outcome(scheduled),
         "split scheduler": outcome(lambda: scheduled(split_batches=True)),
         "unlike shapes": outcome(unlike_shapes),
+        "measured": outcome(measured),
+        "padded batches": outcome(lambda: padded(0)),
+        "padded rows": outcome(lambda: padded(1)),
     }
 
 
@@ -344,7 +359,7 @@ def accumulation_phase():
 RUNS = ["loader", "streamed file", "drop-in", "seedable", "sampler", "torch's sampler"]
 RUNS += ["stream", "undispatched stream", "hugging face"]
 warnings.simplefilter("ignore")
-first = make()
+make()  # starts the process group
 report = {"train": {name: outcome(lambda name=name: train(name))["result"] for name in RUNS}}
 checks = {
     1: [metrics],
@@ -354,4 +369,5 @@ checks = {
 report |= {check.__name__: check() for check in [accumulation_phase, own_shards, *checks[RANKS]]}
 (FOLDER / f"on{RANKS}").mkdir(exist_ok=True)
 (FOLDER / f"on{RANKS}" / f"rank{RANK}.json").write_text(json.dumps(report))
-first.end_training()
+if RANKS > 1:
+    leave_group()
