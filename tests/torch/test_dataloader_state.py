@@ -167,6 +167,19 @@ def test_another_epoch_drops_the_saved_position():
     assert run(resumed(saved(loader), **ORDERS["torch's distributed"]()), 1, 2) == run(loader, 1, 2)
 
 
+@pytest.mark.filterwarnings("error:the loaded position")
+def test_an_iterator_that_takes_the_position_and_is_dropped_unread_gets_a_warning():
+    loader = make()
+    next(iter(loader))
+    whole, again = list(make()), resumed(saved(loader))
+    iter(again)
+    with pytest.warns(UserWarning, match="dropped unread.*load_state_dict"):
+        assert list(again) == whole
+    iter(again)
+    again.load_state_dict(saved(loader))
+    assert [list(again), list(again)] == [whole[1:], whole]
+
+
 def test_rank_zeros_state_serves_the_other_ranks():
     first, second = (make(sampler=theirs.DistributedSampler(range(N), 2, rank)) for rank in range(2))
     next(iter(first))

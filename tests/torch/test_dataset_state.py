@@ -289,8 +289,11 @@ def test_other_objects_are_left_to_the_checkpoints_own_pickle():
         (stateful.StateInIterator, {}),
         (stateful.Noisy, {"shuffle": True}),
         (lambda: range(9), {"shuffle": True, "snapshot_every_n_steps": 1}),
+        (lambda: range(9), {"shuffle": True}),
+        (lambda: range(9), {"sampler": fl.torch.DistributedSampler(range(9))}),
+        (stateful.CountsEpochs, {"snapshot_every_n_steps": None}),
     ],
-    ids=["dataset", "iterator", "map-style", "stateless"],
+    ids=["dataset", "iterator", "map-style", "stateless", "default", "sampler", "no snapshots"],
 )
 def test_a_distributed_checkpoint_loads_into_a_fresh_loader(tmp_path, kind, options, setup):
     checkpoint = pytest.importorskip("torch.distributed.checkpoint")
@@ -298,8 +301,23 @@ def test_a_distributed_checkpoint_loads_into_a_fresh_loader(tmp_path, kind, opti
     loop = iter(loader)
     next(loop), next(loop)
     checkpoint.save({"loader": loader}, checkpoint_id=tmp_path)
+    rest = list(loop)
     checkpoint.load({"loader": again}, checkpoint_id=tmp_path)
-    assert list(again) == list(loop)
+    assert list(again) == rest
+
+
+@heavy
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("kind", [stateful.EpochOnly, stateful.StateInIterator, stateful.Noisy])
+def test_a_distributed_checkpoint_of_version_1_loads_though_the_dataset_has_a_state(tmp_path, kind):
+    checkpoint = pytest.importorskip("torch.distributed.checkpoint")
+    loader = make(kind(), generator=torch.Generator().manual_seed(1), snapshot_every_n_steps=None)
+    list(loader)
+    assert loader.state_dict()["version"] == 1
+    checkpoint.save({"loader": loader}, checkpoint_id=tmp_path)
+    again = make(kind(), generator=torch.Generator())
+    checkpoint.load({"loader": again}, checkpoint_id=tmp_path)
+    assert again.state_dict() == loader.state_dict()
 
 
 @pytest.mark.parametrize("kind", [stateful.CountsEpochs, stateful.Noisy])
@@ -449,8 +467,9 @@ def test_a_state_of_torchdata_is_refused_by_name(torchdata, workers):
 
 def test_a_damaged_state_or_a_dataset_without_the_methods_is_refused():
     state, _ = stopped(make(stateful.CountsEpochs()), 1)
-    texts = [None, "{", "[]", state["json"].replace("inside", "beside"), state["json"].replace("readers", "x")]
-    for bad in [{"version": 2}, state | {"version": 3}, *(state | {"json": text} for text in texts)]:
+    good, _ = state["pass"]
+    texts = [None, "{", "[]", good.replace("inside", "beside"), good.replace("readers", "x")]
+    for bad in [{"version": 2}, state | {"version": 3}, *(state | {"pass": (text, [])} for text in texts)]:
         with pytest.raises(fl.StateError):
             make(stateful.CountsEpochs(), state=bad)
     with pytest.raises(fl.StateError, match="has no load_state_dict"):

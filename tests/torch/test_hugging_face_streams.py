@@ -86,11 +86,33 @@ def test_a_resume_reads_no_more_rows_than_under_torchdata(base, form, workers):
     assert ours == rest or "shuffled" in form  # Hugging Face's state leaves out the shuffle buffer
 
 
-def test_a_shuffle_buffer_gets_a_warning_whose_remedy_resumes_exactly(base):
-    state, rest = stopped(make(stream(base, "shuffled"), 2))
+class Wrapper(torch.utils.data.IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("form", "workers", "wrapped"),
+    [("shuffled", 2, False), ("shuffled, epoch", 0, False), ("shuffled, epoch, node", 2, False), ("shuffled", 0, True)],
+)
+def test_a_shuffle_buffer_gets_a_warning_whose_remedy_resumes_exactly(base, form, workers, wrapped):
+    def build(form, state=None, **options):
+        return make(Wrapper(stream(base, form)) if wrapped else stream(base, form), workers, state, **options)
+
+    state, rest = stopped(build(form))
+    form = form.replace("epoch", "")  # the state brings it
     with pytest.warns(UserWarning, match="shuffle buffer.*snapshot_every_n_steps=None"):
-        make(stream(base, "shuffled"), 2, state)
-    assert list(make(stream(base, "shuffled"), 2, state, snapshot_every_n_steps=None)) == rest
+        build(form, state)
+    assert list(build(form, state, snapshot_every_n_steps=None)) == rest
 
 
 @pytest.mark.skipif(not INTERLEAVES, reason="needs a shuffle that interleaves files")

@@ -231,7 +231,7 @@ class StreamFeed(_DropInFeed):
     def save(self) -> Any:
         if not self._reads:
             return None
-        return self.reader.state_dict() if self._noted is None else stored(self._noted)
+        return self.reader.state_dict() if self._noted is None else stored(self.reader, self._noted)
 
     def load(self, state: Any, epoch: int, batches: int) -> None:
         if state is None and self._reads:

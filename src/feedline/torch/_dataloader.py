@@ -73,7 +73,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample], Generic[_Sample]):  # typ
         """The batches that the newest loop has received, whatever the workers have loaded ahead, and its datasets."""
         warn_if_replaced(self)
         history = self._pass_history
-        return _state.stored(history.loaded or _state.capture(self, history.current))
+        return _state.stored(self, history.loaded or _state.capture(self, history.current))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next loop give the rest of the saved pass or, if nothing of it was left, the pass after it."""

@@ -3,7 +3,6 @@
 A reader is a worker or, without workers, the trainer. Each has its own copy of the dataset, and so its own state.
 """
 
-import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -15,7 +14,7 @@ from feedline.dataset._value_digest import digest
 from feedline.torch._hugging_face import is_hugging_face_stream, resume_stream
 from feedline.torch._randomness import Snapshot, decode_globals, encode_globals
 from feedline.torch._values import to_json
-from feedline.workers._generators import capture_globals, drew_since, preserve_globals, restore_globals
+from feedline.workers._generators import capture_globals, drew_since, restore_globals
 from feedline.workers.serialization._codec import Codec
 
 SnapshotInterval = int | Literal["auto"] | None
@@ -51,15 +50,6 @@ def thaw(values: bytes | None) -> dict[str, Any]:
 
 def has_state(part: Any) -> bool:
     return callable(getattr(part, "state_dict", None)) and callable(getattr(part, "load_state_dict", None))
-
-
-def iterator_has_state(dataset: Any) -> bool:
-    """Tries a copy, since `__iter__` may count its calls."""
-    try:
-        with preserve_globals():
-            return isinstance(dataset, IterableDataset) and has_state(iter(copy.copy(dataset)))
-    except Exception:  # it may work only in a worker
-        return False
 
 
 def take_values(dataset: Any, iterator: Any = None) -> bytes | None:

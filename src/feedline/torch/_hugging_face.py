@@ -29,7 +29,9 @@ def resume_stream(dataset: Any, state: Any, rows: int) -> Iterator[Any]:
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:
-    stages = [dataset._ex_iterable] if is_hugging_face_stream(dataset) else []
+    """Also if the stream is an attribute, whose state the dataset may pass on as its own."""
+    parts = dataset, *getattr(dataset, "__dict__", {}).values()
+    stages = [part._ex_iterable for part in parts if is_hugging_face_stream(part)]
     for stage in stages:
         stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
     return any(type(stage).__name__ == "BufferShuffledExamplesIterable" for stage in stages)

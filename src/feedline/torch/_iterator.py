@@ -30,6 +30,7 @@ class PassHistory:
     recorder: Recorder = field(default_factory=Recorder)
     current: PassProgress | None = None
     loaded: dict[str, Any] | None = None  # a state that no pass has taken up yet
+    unread: dict[str, Any] | None = None  # one that the newest pass has taken up, until it is asked for a batch
 
 
 class Batches(BaseDataLoaderIter):  # type: ignore[misc]
@@ -76,7 +77,14 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
 
     def _open(self, loader: Any, *, first: bool) -> None:
         history, randomness = self._history, Randomness(loader)
-        state = history.loaded
+        state, unread, history.unread = history.loaded, history.unread, None
+        # The position cannot be kept: Lightning drops such a pass on purpose, after `limit_train_batches`.
+        if state is None and unread is not None and _state.is_current(unread, randomness):
+            warnings.warn(
+                "the loaded position went to an iterator that was dropped unread, so this loop starts a new pass; if "
+                "it should finish the saved one, call load_state_dict after the earlier iter(loader)",
+                stacklevel=2,
+            )
         self._held: SamplerBatch | None = None
         self._owed: Any = None
         self._over = False
@@ -86,7 +94,7 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
             with preserve_globals():
                 resumed = self._resume(loader, randomness, state, first=first)
             if resumed and (not self._spec.stream or self._stream_goes_on()):
-                history.current, history.loaded = self._progress, None
+                history.current, history.loaded, history.unread = self._progress, None, state
                 return
             if resumed:
                 self._saved = []
@@ -172,7 +180,7 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
     def __next__(self) -> Any:
         if self._over:
             raise StopIteration
-        asked = time.perf_counter()
+        asked, self._history.unread = time.perf_counter(), None
         ready, queued = self._fill()
         if self._owed is not None:
             self._settle()  # a batch that failed counts only once the caller has chosen to go past it

@@ -1,7 +1,8 @@
 """The stored form of a DataLoader's position.
 
-Version 1 is nested JSON. Version 2 adds `datasets`, the states of the dataset and its iterators, and holds it all in
-one string: torch.distributed.checkpoint loads only the keys that a fresh state has, so these must never vary.
+Version 1 is nested JSON. Version 2 may add `datasets`, the states of the dataset and its iterators, and packs it all
+into `pass`. Its other keys are those that version 1 has between passes, and are not read: torch.distributed.checkpoint
+loads only the keys of a fresh loader's state, so these must be the same in any state, of either version.
 """
 
 import copy
@@ -20,7 +21,6 @@ from feedline.torch._dataset_state import (
     ReaderState,
     freeze,
     has_state,
-    iterator_has_state,
     load_between_passes,
     same_values,
     thaw,
@@ -59,38 +59,36 @@ def same_rank(loader: Any, randomness: Randomness, state: Mapping[str, Any]) -> 
     return bool(_settings(loader, randomness)["rank"] == state["settings"]["rank"])
 
 
+def _between_passes(loader: Any, *, started: bool) -> dict[str, Any]:
+    randomness = Randomness(loader)
+    return {
+        "version": 1,
+        "settings": _settings(loader, randomness),
+        "started": started,
+        "between": randomness.capture(),
+        "sampler": randomness.sampler_state(),
+        "pass": None,
+    }
+
+
 def capture(loader: Any, current: PassProgress | None) -> dict[str, Any]:
     """`pass` is the position in an unfinished pass, and `between` what the next one starts from.
 
     After the last batch, and before the loop has asked for another, both are set. `stored` gives the caller's form.
     """
-    randomness = Randomness(loader)
-    state = {
-        "version": 1,
-        "settings": _settings(loader, randomness),
-        "started": current is not None,
-        "between": randomness.capture(),
-        "sampler": randomness.sampler_state(),
-        "pass": None,
-    }
+    state = _between_passes(loader, started=current is not None)
     if current is not None and not current.finished:
         inside, sampler = current.save(), current.sampler_state()
         at_end = sampler is None and inside["batches"] == [_length(loader)]
         state |= {"pass": inside, "sampler": sampler, "between": state["between"] if at_end else None}
     readers = current.reader_states() if current is not None else []
     every = loader.snapshot_every_n_steps
-    if every and (
-        every != "auto"
-        or has_state(loader.dataset)
-        or any(readers)
-        or (current is None and _is_for_distributed_checkpoint() and iterator_has_state(loader.dataset))
-    ):
+    if every and (every != "auto" or has_state(loader.dataset) or any(readers)):
         state["datasets"] = _save_datasets(loader, state, readers)
     return state
 
 
 def _is_for_distributed_checkpoint() -> bool:
-    """Only there must a fresh state foresee its later form, which is worth running the dataset's `__iter__` for."""
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
     return any(module.startswith("torch.distributed.checkpoint") for module in modules)
 
@@ -113,15 +111,17 @@ def _save_datasets(loader: Any, state: dict[str, Any], readers: list[ReaderState
     return {"own": try_values(loader.dataset) if wanted else None, "readers": readers if any(readers) else []}
 
 
-def stored(state: dict[str, Any]) -> dict[str, Any]:
-    """The form that the caller gets. `objects` is a tuple so that torch.distributed.checkpoint leaves it whole."""
-    if "datasets" not in state:
+def stored(loader: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """The form that the caller gets. `pass` is a tuple so that torch.distributed.checkpoint leaves it whole."""
+    if "datasets" in state:
+        own, readers = state["datasets"]["own"], state["datasets"]["readers"]
+        readers = [reader and reader._asdict() | {"values": thaw(reader.values)} for reader in readers]
+        state = state | {"datasets": {"own": thaw(own), "readers": readers}}
+    elif state["pass"] is None or not _is_for_distributed_checkpoint():
         return copy.deepcopy(state)
-    own, readers = state["datasets"]["own"], state["datasets"]["readers"]
-    readers = [reader and reader._asdict() | {"values": thaw(reader.values)} for reader in readers]
     objects: list[Any] = []
-    content = to_json(state | {"version": 2, "datasets": {"own": thaw(own), "readers": readers}}, objects)
-    return {"version": 2, "json": json.dumps(content), "objects": copy.deepcopy(tuple(objects))}
+    text = json.dumps(to_json(state | {"version": 2}, objects))
+    return _between_passes(loader, started=state["started"]) | {"version": 2, "pass": (text, copy.deepcopy(objects))}
 
 
 def _parse(state: Any) -> dict[str, Any]:
@@ -133,16 +133,19 @@ def _parse(state: Any) -> dict[str, Any]:
     version = state.get("version") if isinstance(state, Mapping) else None
     if version not in (None, 1, 2):
         raise StateError(f"the state has version {version!r}, and this feedline reads 1 and 2")
-    if version is None or any(key not in state for key in (_KEYS if version == 1 else ("json", "objects"))):
+    if version is None or any(key not in state for key in (_KEYS if version == 1 else ["pass"])):
         raise StateError("this is not a state from feedline.torch.DataLoader.state_dict()")
     if version == 1:
         return copy.deepcopy(dict(state))
     try:
-        content = from_json(json.loads(state["json"]), copy.deepcopy(state["objects"]))
-        own, readers = content["datasets"]["own"], content["datasets"]["readers"]
-        readers = [reader and _parse_reader(reader) for reader in readers]
-        datasets = {"own": freeze(own), "readers": readers}
-        return {key: content[key] for key in ("version", *_KEYS)} | {"datasets": datasets}
+        text, objects = state["pass"]
+        content = from_json(json.loads(text), copy.deepcopy(objects))
+        parsed = {key: content[key] for key in ("version", *_KEYS)}
+        if "datasets" in content:
+            own, readers = content["datasets"]["own"], content["datasets"]["readers"]
+            readers = [reader and _parse_reader(reader) for reader in readers]
+            parsed["datasets"] = {"own": freeze(own), "readers": readers}
+        return parsed
     except _DAMAGE as error:
         raise _damaged(error) from error
 
