@@ -51,3 +51,21 @@ def test_lightning_resumes_it_inside_an_epoch_and_at_its_end(tmp_path, workers, 
     inside = -stop % 4
     assert rest[:inside] == whole[stop : stop + inside]
     assert sorted(index for batch in (whole[:stop] + rest)[4:] for index in batch) == list(range(8))
+
+
+@pytest.mark.parametrize(("sized", "steps", "warned"), [(False, 2, True), (True, 2, False), (False, 4, False)])
+def test_a_lightning_checkpoint_that_would_lose_a_batch_gets_a_warning(tmp_path, recwarn, sized, steps, warned):
+    lightning = pytest.importorskip("lightning")
+    demos = pytest.importorskip("lightning.pytorch.demos.boring_classes")
+
+    class Rows(demos.RandomIterableDataset):
+        if sized:
+
+            def __len__(self):
+                return self.count
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=steps)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "limit_val_batches": 0}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=[saver], **quiet)
+    trainer.fit(demos.BoringModel(), fl.torch.DataLoader(Rows(32, 4)))
+    assert any("one batch ahead" in str(warning.message) for warning in recwarn) == warned

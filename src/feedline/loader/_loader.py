@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import sys
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
@@ -21,6 +19,7 @@ from feedline.loader._options import LoaderOptions
 from feedline.loader._session import LoaderSession
 from feedline.report._report import Report
 from feedline.topology._accelerate import warn_if_passed_to_prepare
+from feedline.topology._lightning import warn_if_lightning_read_ahead
 
 P = ParamSpec("P")
 L = TypeVar("L")
@@ -169,13 +168,7 @@ class Loader:
         if after is not None and not hasattr(after, "_resumes_at"):
             raise ConfigError("after= takes the info that a loader with with_info=True yielded beside a batch")
         state = self._session.state(getattr(after, "_resumes_at", None))
-        caller = str(sys._getframe(1).f_globals.get("__name__"))
-        if caller.startswith(("lightning.pytorch.", "pytorch_lightning.")) and self._runs_ahead_in_lightning():
-            warnings.warn(
-                "Lightning reads one batch ahead of a loader that has no length, so a resume from this checkpoint "
-                "would leave that batch out; give the loader steps_per_epoch=",
-                stacklevel=2,
-            )
+        warn_if_lightning_read_ahead(self._runs_ahead_in_lightning, "give the loader steps_per_epoch=")
         return state
 
     def _runs_ahead_in_lightning(self) -> bool:

@@ -1,11 +1,23 @@
-"""Notices a Lightning strategy under which some ranks must take the same rows."""
+"""Notices what Lightning does that would give a loader's user the wrong rows."""
 
 import inspect
 import sys
+import warnings
+from collections.abc import Callable
 
 from feedline.errors import ConfigError
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def warn_if_lightning_read_ahead(is_inside_unsized: Callable[[], bool], remedy: str) -> None:
+    """For a loader's `state_dict`. Only under Lightning is it asked whether it is inside an epoch of no length."""
+    if str(sys._getframe(2).f_globals.get("__name__")).startswith(_PACKAGES) and is_inside_unsized():
+        warnings.warn(
+            "Lightning reads one batch ahead of a loader that has no length, so a resume from this checkpoint "
+            f"would leave that batch out; {remedy}",
+            stacklevel=3,
+        )
 
 
 def check_lightning_strategy(world_size: int) -> None:

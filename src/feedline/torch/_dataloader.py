@@ -9,6 +9,7 @@ import torch.utils.data
 
 from feedline._checks import check_int
 from feedline.report._report import Report
+from feedline.topology._lightning import warn_if_lightning_read_ahead
 from feedline.torch import _state
 from feedline.torch._copies import CopyWatch, warn_if_replaced
 from feedline.torch._dataset_state import SnapshotInterval
@@ -73,7 +74,12 @@ class DataLoader(torch.utils.data.DataLoader[_Sample], Generic[_Sample]):  # typ
         """The batches that the newest loop has received, whatever the workers have loaded ahead, and its datasets."""
         warn_if_replaced(self)
         history = self._pass_history
-        return _state.stored(self, history.loaded or _state.capture(self, history.current))
+        state = history.loaded or _state.capture(self, history.current)
+        warn_if_lightning_read_ahead(
+            lambda: state["pass"] is not None and _state.length(self) is None,
+            "give the dataset or sampler a __len__, or save at the ends of epochs",
+        )
+        return _state.stored(self, state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next loop give the rest of the saved pass or, if nothing of it was left, the pass after it."""

@@ -79,7 +79,7 @@ def capture(loader: Any, current: PassProgress | None) -> dict[str, Any]:
     state = _between_passes(loader, started=current is not None)
     if current is not None and not current.finished:
         inside, sampler = current.save(), current.sampler_state()
-        at_end = sampler is None and inside["batches"] == [_length(loader)]
+        at_end = sampler is None and inside["batches"] == [length(loader._index_sampler)]
         state |= {"pass": inside, "sampler": sampler, "between": state["between"] if at_end else None}
     readers = current.reader_states() if current is not None else []
     every = loader.snapshot_every_n_steps
@@ -167,9 +167,9 @@ def _damaged(error: Exception) -> StateError:
     return StateError(f"the state is damaged: {type(error).__name__}: {error}")
 
 
-def _length(loader: Any) -> int | None:
+def length(part: Any) -> int | None:
     try:
-        return len(loader._index_sampler)
+        return len(part)
     except (TypeError, NotImplementedError):
         return None
 
