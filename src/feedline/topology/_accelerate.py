@@ -5,7 +5,7 @@ import sys
 import warnings
 
 _ACCELERATE = "accelerate.data_loader"
-_SHARDING_MODULES = (_ACCELERATE, "feedline.torch._accelerate_feeds")
+_SHARDING_MODULES = (_ACCELERATE, "feedline.torch._drop_in_feeds")
 
 
 def is_asked_by(module: str) -> bool:

@@ -53,7 +53,7 @@ def _make_feed(accelerator: Any, loader: Any, *, shard: bool) -> AccelerateFeed:
             f"prepare takes a fl.Loader or a feedline.torch.DataLoader, not a {kind}; "
             "give models, optimizers and other loaders to accelerator.prepare"
         )
-    from feedline.torch._accelerate_feeds import IndexFeed, StreamFeed  # these import Accelerate
+    from feedline.torch._drop_in_feeds import IndexFeed, StreamFeed  # these import Accelerate
 
     is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
     feed = StreamFeed(accelerator, loader, shard=shard) if is_stream else IndexFeed(accelerator, loader, shard=shard)
