@@ -14,11 +14,11 @@ from feedline.collation._pad_choice import choose_padded, show_masks, show_neste
 from feedline.collation._survey import BARE, Path, Survey, as_sequence
 from feedline.dataset._columns import would_round
 from feedline.dataset._form import Form, Listed, Number, field_form
+from feedline.dataset._token_fields import IGNORED_LABEL
 from feedline.dataset._tree import get_children, is_tensor, rebuild
 from feedline.errors import ConfigError
 from feedline.workers._context import current
 
-_IGNORED_LABEL = -100
 Rows = list[NDArray[Any]]
 
 
@@ -195,7 +195,7 @@ class _RecordCollator:
         if (settled := self._settled_dtype(name)) is not None:
             dtype = np.promote_types(dtype, settled)
         if (value := _part(self.options.values, name)) is None:
-            value = _IGNORED_LABEL if name == "labels" and dtype.kind != "b" else 0
+            value = IGNORED_LABEL if name == "labels" and dtype.kind != "b" else 0
         if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
             dtype = np.dtype(np.int64 if float(value).is_integer() else np.float64)
         return value, dtype

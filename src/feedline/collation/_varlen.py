@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.collation._survey import as_sequence
+from feedline.dataset._token_fields import IGNORED_LABEL
 from feedline.dataset._tree import is_tensor
 from feedline.errors import ConfigError
 from feedline.workers._context import current
 
-_IGNORED_LABEL = -100
 _TOKEN_NAMES = ("tokens", "input_ids")
 # The offsets take the place of these. Transformers would ignore the offsets if it were given a mask too.
 _REPLACED = frozenset({"segment_ids", "positions", "position_ids", "attention_mask"})
@@ -70,10 +70,10 @@ class VarlenCollate:
         np.subtract(np.arange(len(tokens)), np.repeat(starts, sizes), out=positions[0])
         if self.shift:
             targets[0, :-1] = labels[1:]
-            targets[0, offsets[1:] - 1] = _IGNORED_LABEL
+            targets[0, offsets[1:] - 1] = IGNORED_LABEL
         else:
             targets[0] = labels
-            targets[0, starts] = _IGNORED_LABEL
+            targets[0, starts] = IGNORED_LABEL
         longest = int(sizes.max(initial=0))
         return {
             "input_ids": inputs,

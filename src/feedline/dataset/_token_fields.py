@@ -13,7 +13,7 @@ from feedline.workers._context import current
 
 ADDED = ("positions", "segment_ids")
 PROBED_DOCUMENTS = 7
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100  # what torch's losses leave out
 
 
 class TokenField(NamedTuple):
@@ -144,8 +144,8 @@ def _field(name: Any, values: list[np.ndarray[Any, Any]]) -> TokenField:
     dtype, shape = np.result_type(*{value.dtype for value in values if len(value)} or [np.int64]), values[0].shape[1:]
     if dtype.kind in "iu" and not shape:
         dtype = np.dtype(np.int64)  # what embeddings and losses take, and the same for every source of a mix
-    if name == "labels" and _fits(_IGNORED_LABEL, dtype):
-        return TokenField(dtype, shape, _IGNORED_LABEL, _IGNORED_LABEL)
+    if name == "labels" and _fits(IGNORED_LABEL, dtype):
+        return TokenField(dtype, shape, IGNORED_LABEL, IGNORED_LABEL)
     return TokenField(dtype, shape, 0, None)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.dataset._token_fields import IGNORED_LABEL
 from feedline.errors import ConfigError, SourceError
 from feedline.plan._types import Ids
 from feedline.storage._compression import codec_of
@@ -35,7 +36,6 @@ HEAD_BYTES = 1 << 16
 _SCAN_BYTES = 1 << 24
 _RUN = 1 << 19  # entries of a table
 _LARGEST_ID = 1 << 24
-_IGNORED_LABEL = -100
 
 
 def read_header(file: File, head: bytes, dtype: str | None) -> tuple[np.dtype[Any], int, tuple[int, ...]]:
@@ -236,7 +236,7 @@ def _bare(file: File, head: bytes, dtype: str | None) -> np.dtype[Any]:
     tokens = np.frombuffer(head, kind)
     if len(tokens):
         for extreme in (int(tokens.min()), int(tokens.max())):
-            if not _IGNORED_LABEL <= extreme < _LARGEST_ID:
+            if not IGNORED_LABEL <= extreme < _LARGEST_ID:
                 raise ConfigError(f"{wrong}: it gives the token id {extreme:,}; {remedy}")
     # Read too narrow, every other value is the upper half of an id, which is zero or nearly so.
     lower, upper = tokens[::2], tokens[1::2]

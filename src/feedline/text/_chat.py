@@ -10,6 +10,7 @@ import numpy as np
 from feedline._checks import check_choice
 from feedline.dataset._form import Form
 from feedline.dataset._protocols import Transform
+from feedline.dataset._token_fields import IGNORED_LABEL
 from feedline.errors import ConfigError
 from feedline.plan._types import Keys
 from feedline.text._encoders import Span
@@ -19,8 +20,6 @@ from feedline.text._open import open_tokenizer
 from feedline.text._template import ChatTemplate, Message
 from feedline.text._turns import TurnFinder
 from feedline.workers._context import current
-
-_IGNORED_LABEL = -100
 
 
 class Chat(Transform):
@@ -71,14 +70,14 @@ class Chat(Transform):
         else:
             encoded = self._encoder.encode_marked(texts, spans)
         tokens = [np.array(ids, np.int64) for ids, _ in encoded]
-        labels = [np.full_like(ids, _IGNORED_LABEL) for ids in tokens]
+        labels = [np.full_like(ids, IGNORED_LABEL) for ids in tokens]
         for ids, targets, (_, turns) in zip(tokens, labels, encoded, strict=True):
             for start, end in turns:
                 targets[start:end] = ids[start:end]
             if not any(start < end for start, end in turns):
                 current().warn(
                     "nothing to train on",
-                    f"a conversation has nothing to train on, so all its labels are {_IGNORED_LABEL}; filter out those "
+                    f"a conversation has nothing to train on, so all its labels are {IGNORED_LABEL}; filter out those "
                     'with no message whose role is "assistant", or pass train_on="all"',
                 )
         return replace_field(samples, self._field, {"tokens": tokens, "labels": labels})

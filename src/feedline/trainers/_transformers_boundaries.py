@@ -6,13 +6,13 @@ from typing import Any
 
 from feedline._optional import require
 from feedline.dataset._dataset import Dataset
+from feedline.dataset._token_fields import IGNORED_LABEL
 from feedline.dataset._tree import is_tensor
 
 # The trial rows hold two documents of this many tokens.
 _TRIAL_TOKENS = 4
 # Experts that get other numbers of tokens round differently, so documents that are apart need not be equal bit for bit.
 _ROUNDING = 0.01
-IGNORED_LABEL = -100
 
 
 def is_packed(dataset: Dataset) -> bool:

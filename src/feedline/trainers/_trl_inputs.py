@@ -9,10 +9,11 @@ import numpy as np
 
 from feedline.collation._pad import PadCollate
 from feedline.collation._varlen import VarlenCollate
+from feedline.dataset._token_fields import IGNORED_LABEL
 from feedline.dataset._tree import is_tensor
 from feedline.errors import ConfigError
 from feedline.loader._loader import Loader
-from feedline.trainers._transformers_boundaries import IGNORED_LABEL, count_context_peers, has_boundaries
+from feedline.trainers._transformers_boundaries import count_context_peers, has_boundaries
 from feedline.trainers._transformers_inputs import ModelInputs, Valid
 from feedline.trainers._trl_setup import is_set
 from feedline.workers._context import current
