@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,6 +13,7 @@ from accelerate.utils import broadcast_object_list, gather_object, send_to_devic
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, default_collate
 
 from feedline.errors import ConfigError, StateError
+from feedline.torch._hugging_face import is_hugging_face_stream
 from feedline.torch._randomness import Randomness
 from feedline.torch._sharding import StepCollator, StepSampler, count_real, split_size
 from feedline.torch._state import capture, is_inside_pass, stored
@@ -187,7 +187,7 @@ class StreamFeed(_DropInFeed):
     def __init__(self, accelerator: Any, loader: Any, *, shard: bool) -> None:
         super().__init__(accelerator, loader)
         reader, (rank, ranks, _), dataset = self.reader, self._place, loader.dataset
-        is_hugging_face = isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+        is_hugging_face = is_hugging_face_stream(dataset)
         self._sharded = not shard or (is_hugging_face and dataset._distributed is not None)
         self._dispatches = not self._sharded and accelerator.dispatch_batches is not False
         divides_files = is_hugging_face and not (self._sharded or self._dispatches or accelerator.split_batches)

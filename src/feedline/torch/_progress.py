@@ -91,7 +91,7 @@ class IndexProgress(PassProgress):
         (batches,), (expected,) = saved["batches"], saved["digests"]
         randomness.restore(saved["opened"])
         stateful = None if own is None else randomness.stateful
-        indices = iter(sampler) if stateful is None else _open_at(sampler, stateful, own)
+        indices = iter(sampler) if stateful is None else open_at(sampler, stateful, own)
         resumed = cls(randomness, saved["seed"], saved["opened"], indices)
         if saved["first_draw"] is not None:
             resumed.first_draw = saved["first_draw"]
@@ -109,7 +109,7 @@ class IndexProgress(PassProgress):
         return resumed, resumed.draw()
 
 
-def _open_at(sampler: Any, stateful: Any, state: Any) -> Iterator[Any]:
+def open_at(sampler: Any, stateful: Any, state: Any) -> Iterator[Any]:
     """Opens `sampler`, which is `stateful` or a plain `BatchSampler` of it, at a state of the latter's own."""
     stateful.load_state_dict(copy.deepcopy(state))
     if hasattr(stateful, "__next__"):

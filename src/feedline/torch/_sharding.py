@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from feedline.dataset._iterators import onward
 from feedline.dataset._value_digest import digest
 from feedline.errors import ConfigError, StateError
-from feedline.torch._progress import _open_at
+from feedline.torch._progress import open_at
 from feedline.torch._randomness import Randomness
 from feedline.torch._sampler import DistributedSampler as ResumableDistributedSampler
 
@@ -156,7 +156,7 @@ class StepSampler:
     def _open(self, loaded: dict[str, Any] | None) -> tuple[list[Any], Iterator[Any]]:
         """The first step's items, from which filler is taken, and the items that are left."""
         jumps = loaded is not None and loaded["sampler"] is not None
-        items = _open_at(self._items, self._items, loaded["sampler"]) if loaded and jumps else onward(iter(self._items))
+        items = open_at(self._items, self._items, loaded["sampler"]) if loaded and jumps else onward(iter(self._items))
         if self._listed and not self._flat:
             items = (list(batch) if type(batch) is list else batch for batch in items)  # a sampler may refill its list
         head = list(itertools.islice(items, self._width))
