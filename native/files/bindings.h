@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <span>
 
+#include "../gil.h"
+
 namespace feedline {
 
 namespace nb = nanobind;

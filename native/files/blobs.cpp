@@ -96,7 +96,7 @@ class BlobTable {
 nb::list blobs_get(int fd, Array<uint64_t> keys) {
   std::vector<std::optional<std::string>> found(keys.size());
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     const BlobTable blob_table(fd);
     for (size_t i = 0; i < found.size(); ++i) found[i] = blob_table.find(keys(i));
   }
@@ -111,7 +111,7 @@ void blobs_put(int fd, Array<uint64_t> keys, const std::vector<nb::bytes>& blobs
   for (const nb::bytes& blob : blobs) spans.emplace_back(blob.c_str(), blob.size());
   int error = 0;
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     BlobTable blob_table(fd);
     for (size_t i = 0; i < spans.size() && !error; ++i) error = blob_table.append(keys(i), spans[i]);
     if (!error) error = blob_table.commit();

@@ -55,7 +55,7 @@ nb::tuple list_folder(const nb::bytes& path) {
   std::vector<int64_t> numbers, inodes;
   int error;
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     std::string names;
     std::vector<Entry> entries;
     error = scan(name, names, entries);

@@ -57,7 +57,7 @@ nb::list read_files(const Paths& paths, Array<int64_t> sizes, int64_t limit, std
   std::vector<std::optional<std::string>> others(names.size());
   std::vector<int> errors(names.size());
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     for (size_t i = 0; i < names.size(); ++i)
       errors[i] = read_whole(names[i], limit, blanks[i].span(), others[i], stamps ? stamps->data() + i : nullptr);
   }
@@ -96,7 +96,7 @@ nb::tuple read_spans(const Paths& paths, Array<int64_t> sizes, Array<int64_t> wh
   int64_t current = -1;
   int error = 0;
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     // In stored order, each file is opened once and a disk's head moves one way.
     std::vector<size_t> order(count);
     std::iota(order.begin(), order.end(), 0);
@@ -124,7 +124,7 @@ nb::tuple read_spans(const Paths& paths, Array<int64_t> sizes, Array<int64_t> wh
 bool have_versions(const std::vector<std::tuple<nb::bytes, int64_t, int64_t>>& files) {
   std::vector<std::tuple<const char*, int64_t, int64_t>> plain;
   for (const auto& [path, size, stamp] : files) plain.emplace_back(path.c_str(), size, stamp);
-  nb::gil_scoped_release released;
+  ReleasedGil released;
   return std::ranges::all_of(plain, [](const auto& file) {
     const auto& [path, size, stamp] = file;
     struct stat status;
@@ -146,7 +146,7 @@ nb::list read_sealed(const Paths& paths, const std::vector<int64_t>& sizes) {
   const std::vector<Blank> blanks(sizes.begin(), sizes.end());
   std::vector<bool> sound(names.size());
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     for (size_t i = 0; i < names.size(); ++i) sound[i] = read_one_sealed(names[i], blanks[i].span());
   }
   nb::list result;
@@ -157,7 +157,7 @@ nb::list read_sealed(const Paths& paths, const std::vector<int64_t>& sizes) {
 bool publish_sealed(int fd, const nb::bytes& data, const nb::bytes& path, const nb::bytes& target) {
   const auto names = c_strings({path, target});
   const std::span<const char> contents(data.c_str(), data.size());
-  nb::gil_scoped_release released;
+  ReleasedGil released;
   uint64_t seal = checksum(contents, 0);
   // In one call, so that the system allots the file's pages together.
   const iovec parts[] = {{const_cast<char*>(contents.data()), contents.size()}, {&seal, sizeof seal}};
@@ -177,7 +177,7 @@ uint64_t checksum_file(int fd, const std::vector<int64_t>& starts, int64_t step,
   std::vector<char> buffer(step);
   int error = 0;
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     for (const int64_t start : starts) {
       const auto part = std::span(buffer).first(std::min(step, size - start));
       if ((error = read_at(fd, part, start))) break;

@@ -152,7 +152,7 @@ nb::tuple scan_tar(int fd, const nb::bytes& window, int64_t at, int64_t size) {
   std::vector<int64_t> numbers;
   const char* reason = "more";
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     try {
       for (size_t count = 0; count < kMaxMembers; ++count) {
         int64_t after = at;

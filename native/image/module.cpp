@@ -56,7 +56,7 @@ void render(const Recipe& recipe, const std::vector<Picture>& pictures, int orie
   }
   const Size stored{static_cast<int>(width), static_cast<int>(height)};
 
-  nb::gil_scoped_release released;
+  ReleasedGil released;
   RowPipeline pipeline({&recipe});
   pipeline.start(stored, step == 1 ? Pixel::kGrey : step == 3 ? Pixel::kRgb : Pixel::kRgbx, orientation, key);
   for (int view = 0; view < pipeline.views(); ++view) {
@@ -88,7 +88,7 @@ std::optional<Pair> jpeg_size(nb::handle file, bool orient, int64_t max_pixels) 
 std::optional<bool> jpeg_is_whole(nb::handle file) {
   BufferViews buffers;
   const Bytes bytes = buffers.hold(file);
-  nb::gil_scoped_release released;
+  ReleasedGil released;
   SeekIndex index;
   return is_whole(bytes, *std::make_unique<Scan>(), index);
 }
@@ -133,7 +133,7 @@ nb::tuple decode(const Recipes& recipes, nb::list files, std::vector<uint64_t> k
   std::vector<size_t> left;
   std::optional<std::pair<size_t, std::string>> failure;
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     const auto decoder = std::make_unique<Decoder>(recipes, few_bytes);
     for (size_t i = 0; i < jobs.size() && !failure; ++i) {
       try {
@@ -151,7 +151,7 @@ nb::tuple build_entries(nb::list files, nb::list entries) {
   std::vector<DecodeJob> jobs = make_jobs(buffers, files, entries, true);
   size_t present = 0;
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     const auto scan = std::make_unique<Scan>();
     SeekIndex index;
     for (DecodeJob& job : jobs) present += index_only(job, *scan, index);
@@ -163,7 +163,7 @@ std::vector<std::optional<Pair>> png_sizes(const Recipe& recipe, nb::list files,
   BufferViews buffers;
   std::vector<Bytes> held;
   for (nb::handle file : files) held.push_back(buffers.hold(file));
-  nb::gil_scoped_release released;
+  ReleasedGil released;
   PngDecoder decoder({&recipe}, orient, max_pixels);
   std::vector<std::optional<Pair>> sizes(held.size());
   for (size_t i = 0; i < held.size(); ++i) {
@@ -182,7 +182,7 @@ nb::list decode_pngs(const Recipes& recipes, nb::list files, std::vector<uint64_
   }
   std::vector<std::optional<PngCautions>> cautions(keys.size());
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     PngDecoder decoder(recipes, orient, max_pixels);
     for (size_t i = 0; i < keys.size(); ++i) {
       try {
@@ -213,7 +213,7 @@ std::optional<nb::ndarray<nb::numpy, uint8_t>> png_ids(const Recipe& recipe, nb:
   auto ids = std::make_unique<std::vector<uint8_t>>();
   std::optional<Size> size;
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     size = PngDecoder({&recipe}, orient, max_pixels).read_ids(bytes, *ids);
   }
   if (!size) return std::nullopt;

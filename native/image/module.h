@@ -11,6 +11,8 @@
 
 #include <stdexcept>
 
+#include "../gil.h"
+
 namespace nb = nanobind;
 
 namespace feedline {

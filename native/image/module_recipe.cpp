@@ -81,7 +81,7 @@ void to_result_sizes(std::array<int64_t, 3> fit, const std::vector<Pair>& bucket
   CropRule rule;
   rule.fit = fit_of(fit);
   rule.buckets = sizes_of(buckets);
-  nb::gil_scoped_release released;
+  ReleasedGil released;
   for (int64_t *row = sizes.data(), *end = row + sizes.size(); row < end; row += 2) {
     require(std::in_range<int>(row[0]) && std::in_range<int>(row[1]), "bad image size");
     const Pair image{static_cast<int>(row[0]), static_cast<int>(row[1])};
@@ -114,7 +114,7 @@ void move_points(const Placement& placement, Dense<double, -1, -1> points) {
 }
 
 void find_sources(const Placement& placement, Dense<int64_t, -1, -1> out) {
-  nb::gil_scoped_release released;
+  ReleasedGil released;
   placement.find_sources({out.data(), out.size()});
 }
 

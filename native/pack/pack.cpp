@@ -18,6 +18,8 @@
 #include <utility>
 #include <vector>
 
+#include "../gil.h"
+
 namespace nb = nanobind;
 
 namespace {
@@ -114,7 +116,7 @@ class Unlocked {
   }
 
  private:
-  std::optional<nb::gil_scoped_release> released_;
+  std::optional<feedline::ReleasedGil> released_;
 };
 
 void place_tokens(Input tokens, Input places, Input counts, Output out) {
@@ -201,7 +203,7 @@ NB_MODULE(pack, m) {
       "best_fit",
       [](Input input, int64_t capacity, Output out) {
         Sizes sizes = checked(input, out, capacity);
-        nb::gil_scoped_release unlocked;
+        feedline::ReleasedGil unlocked;
         best_fit(sizes, capacity, {out.data(), out.size()});
       },
       nb::arg("sizes"), nb::arg("capacity"), nb::arg("out").noconvert());

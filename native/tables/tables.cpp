@@ -13,6 +13,7 @@
 #include <span>
 #include <stdexcept>
 
+#include "../gil.h"
 #include "utf8.h"
 
 namespace nb = nanobind;
@@ -204,7 +205,7 @@ nb::list gather(const std::vector<nb::capsule>& blocks, Ids ids, const std::vect
 
   std::vector<BatchColumn> columns(modes.size());
   {
-    nb::gil_scoped_release released;
+    feedline::ReleasedGil released;
     std::ranges::sort(homes);
     std::vector<std::pair<const std::vector<ColumnBuffers>*, size_t>> places;  // each row's piece, and its place there
     places.reserve(ids.size());

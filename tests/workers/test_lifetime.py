@@ -212,3 +212,24 @@ def test_batches_larger_than_dev_shm_arrive(tmp_path):
     """
     result = subprocess.run([*small, sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout.strip() == "154 255.0 []", result.stderr
+
+
+def test_a_program_ends_cleanly_while_a_thread_is_in_native_code(tmp_path):
+    """As one does whose thread was still decoding when `close` stopped waiting for it."""
+    program = """
+        import io, threading
+        from PIL import Image
+        import feedline as fl
+
+        Image.effect_noise((200, 200), 50).save(file := io.BytesIO(), "JPEG")
+        decode, busy = fl.image.Decode(64, crop="center"), threading.Semaphore(0)
+
+        def work():
+            while decode(file.getvalue()) is not None:
+                busy.release()
+
+        for _ in range(4):
+            threading.Thread(target=work, daemon=True).start()
+        print(all(busy.acquire() for _ in range(50)))
+    """
+    assert output_of(tmp_path, program) == "True"
