@@ -1,7 +1,9 @@
 """A Hugging Face stream under the drop-in, side by side with torchdata."""
 
+import copy
 import inspect
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -14,12 +16,15 @@ torchdata = pytest.importorskip("torchdata.stateful_dataloader")
 import pyarrow as pa  # noqa: E402
 import pyarrow.parquet as pq  # noqa: E402
 from datasets.distributed import split_dataset_by_node  # noqa: E402
+from packaging.version import Version  # noqa: E402
 
 from tests.torch.stateful import count, reads  # noqa: E402
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore", "error:the IterableDataset")]
 FILES, ROWS = 8, 50
 INTERLEAVES = "max_buffer_input_shards" in inspect.signature(datasets.IterableDataset.shuffle).parameters
+MAPS_LOSE_ROWS = Version(datasets.__version__) < Version("5.0.1")
+needs_exact_maps = pytest.mark.skipif(MAPS_LOSE_ROWS, reason="such a stream is replayed")
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +80,8 @@ def stopped(loader):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("form", ["parquet", "generator", "shuffled", "epoch", "node", "shuffled, epoch, node"])
 def test_a_resume_reads_no_more_rows_than_under_torchdata(base, form, workers):
+    if MAPS_LOSE_ROWS and form != "generator":
+        pytest.skip("such a stream is replayed")
     results = []
     for loader_class in (torchdata.StatefulDataLoader, fl.torch.DataLoader):
         state, rest = stopped(make(stream(base, form), workers, None, loader_class))
@@ -84,6 +91,23 @@ def test_a_resume_reads_no_more_rows_than_under_torchdata(base, form, workers):
     assert (rest, ours) == (their_rest, theirs)
     assert our_reads <= their_reads
     assert ours == rest or "shuffled" in form  # Hugging Face's state leaves out the shuffle buffer
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stage", ["none", "map", "batched map", "filter"])
+def test_no_release_of_datasets_loses_rows_in_a_resume(base, stage, workers):
+    def build(state=None):
+        stages = {
+            "none": lambda rows: rows,
+            "map": lambda rows: rows.map(dict),
+            "batched map": lambda rows: rows.map(dict, batched=True, batch_size=8),
+            "filter": lambda rows: rows.filter(lambda row: row["id"] % 7),
+        }
+        return make(stages[stage](copy.deepcopy(base[1])), workers, state)
+
+    state, rest = stopped(build())
+    with pytest.warns(UserWarning, match="upgrade datasets") if MAPS_LOSE_ROWS and stage != "none" else nullcontext():
+        assert list(build(state)) == rest
 
 
 class Wrapper(torch.utils.data.IterableDataset):
@@ -100,6 +124,7 @@ class Wrapper(torch.utils.data.IterableDataset):
         self.inner.load_state_dict(state)
 
 
+@needs_exact_maps
 @pytest.mark.parametrize(
     ("form", "workers", "wrapped"),
     [("shuffled", 2, False), ("shuffled, epoch", 0, False), ("shuffled, epoch, node", 2, False), ("shuffled", 0, True)],

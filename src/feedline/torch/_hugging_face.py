@@ -1,6 +1,7 @@
 """What the drop-in knows of Hugging Face's streams."""
 
 import itertools
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -29,9 +30,22 @@ def resume_stream(dataset: Any, state: Any, rows: int) -> Iterator[Any]:
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:
-    """Also if the stream is an attribute, whose state the dataset may pass on as its own."""
+    return "BufferShuffledExamplesIterable" in _name_stages(dataset)
+
+
+def has_state_ahead_of_rows(dataset: Any) -> bool:
+    """Before datasets 5.0.1, a `map` or `filter` over Arrow tables counts a table as read from its first row on."""
+    names = _name_stages(dataset)
+    maps = names & {"MappedExamplesIterable", "FilteredExamplesIterable"}
+    if not maps or not any("Arrow" in name for name in names):
+        return False
+    return [int(part) for part in re.findall(r"\d+", sys.modules["datasets"].__version__)] < [5, 0, 1]
+
+
+def _name_stages(dataset: Any) -> set[str]:
+    """Also of a stream that is an attribute, whose state the dataset may pass on as its own."""
     parts = dataset, *getattr(dataset, "__dict__", {}).values()
     stages = [part._ex_iterable for part in parts if is_hugging_face_stream(part)]
     for stage in stages:
         stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
-    return any(type(stage).__name__ == "BufferShuffledExamplesIterable" for stage in stages)
+    return {type(stage).__name__ for stage in stages}

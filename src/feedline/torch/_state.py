@@ -26,7 +26,7 @@ from feedline.torch._dataset_state import (
     thaw,
     try_values,
 )
-from feedline.torch._hugging_face import has_shuffle_buffer, is_hugging_face_stream
+from feedline.torch._hugging_face import has_shuffle_buffer, has_state_ahead_of_rows, is_hugging_face_stream
 from feedline.torch._progress import PassProgress
 from feedline.torch._randomness import Randomness, decode_globals
 from feedline.torch._values import from_json, to_json
@@ -241,7 +241,15 @@ def _fit_datasets(loader: Any, state: dict[str, Any], settings: dict[str, Any]) 
         if loader.num_workers:
             return {"own": own, "readers": [first] * loader.num_workers}
         return {"own": first.values, "readers": []}
-    if has_shuffle_buffer(loader.dataset) and any(reader and reader.stage == "inside" for reader in readers):
+    is_inside = any(reader and reader.stage == "inside" for reader in readers)
+    if is_inside and has_state_ahead_of_rows(loader.dataset):
+        warnings.warn(
+            "before datasets 5.0.1, the state of a stream with `map` or `filter` can pass over rows, so this one is "
+            "replayed instead; upgrade datasets to resume at once",
+            stacklevel=4,
+        )
+        return {"own": None, "readers": []}
+    if is_inside and has_shuffle_buffer(loader.dataset):
         warnings.warn(
             "a Hugging Face stream's state leaves out its shuffle buffer, so the resumed pass omits the rows that "
             "were in it, as under torchdata; pass snapshot_every_n_steps=None to replay the stream exactly instead",
