@@ -129,6 +129,7 @@ def run(options: Options) -> None:
     sleeping = [f"a map that sleeps{more}" for more in ("", ", on threads", ", and collate", ", in a stream")]
     # Batches of one row show what the workers themselves take.
     cases = list(itertools.product(decoding + filling + sleeping, (256, 32, 1)))
+    cases.remove(("Decode and Mixup", 1))  # it takes pairs of rows
     for work, batch in [*cases, ("buckets", BUCKET_ROWS), ("buckets, on threads", BUCKET_ROWS)]:
         if not options.wants(title := f"In flight: {work}; {batch} rows"):
             continue
