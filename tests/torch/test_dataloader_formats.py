@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from feedline.torch import DataLoader  # noqa: E402
-from tests.torch import stateful  # noqa: E402
+from tests.torch import samplers, stateful  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "error:the IterableDataset")
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -35,3 +35,12 @@ def test_a_stored_state_gives_the_batches_and_the_reads_that_it_gave_then(versio
     stateful.reads()
     assert case["state"]["version"] == version
     assert (list(loader), stateful.reads()) == (case["batches"], case["reads"])
+
+
+@pytest.mark.parametrize("kind", [samplers.StateInBoth, samplers.NoPosition])
+def test_a_stored_start_of_a_samplers_pass_gives_the_batches_that_it_gave_then(kind):
+    """Each state was saved after 2 batches of the second pass."""
+    case = json.loads((FIXTURES / "format-dataloader-2.json").read_text())[kind.__name__]
+    loader = DataLoader(range(samplers.N), batch_size=3, sampler=kind(), collate_fn=list)
+    loader.load_state_dict(case["state"])
+    assert [*loader, *loader] == case["batches"]

@@ -14,6 +14,8 @@ import feedline as fl
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("error::UserWarning:feedline", "error::UserWarning:tests")]
 torch = pytest.importorskip("torch")
 
+from tests.torch import samplers  # noqa: E402
+
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-accelerate-1.json"
 
 
@@ -104,6 +106,7 @@ LOADERS = {
     "distributed": lambda: drop_in(sampler=fl.torch.DistributedSampler(range(11)), num_workers=1),
     "torch's distributed": lambda: drop_in(sampler=torch.utils.data.DistributedSampler(range(11), 1, 0)),
     "sampler's state": lambda: drop_in(sampler=OwnStateSampler()),
+    **{kind.__name__: lambda kind=kind: drop_in(sampler=kind()) for kind in samplers.WITH_POSITION},
     "unbatched": lambda: drop_in(np.array_split(np.arange(11), 4), None, shuffle=True),
     "stream": lambda: drop_in(Numbers()),
     "stream in a worker": lambda: drop_in(Numbers(), num_workers=1, collate_fn=torch.tensor),
@@ -136,6 +139,24 @@ def test_every_checkpoint_goes_on_after_the_last_batch_received(start, name, tmp
         accelerator.load_state(tmp_path / "again")
         loader.set_epoch(stop // 4)
         assert until(3, loader) == whole[stop:], stop
+
+
+@pytest.mark.parametrize("kind", [*samplers.WITHOUT_POSITION, "torchdata"])
+def test_a_sampler_is_drawn_again_from_the_start_of_a_later_epoch(start, kind, tmp_path):
+    def build():
+        if kind != "torchdata":
+            return drop_in(sampler=kind())
+        module = pytest.importorskip("torchdata.stateful_dataloader.sampler")
+        sampler = module.StatefulDistributedSampler(range(11), 1, 0)
+        return drop_in(size=1, batch_sampler=module.BatchSampler(sampler, 3, False))
+
+    whole = until(3, start(build())[1])
+    accelerator, loader = start(build())
+    list(itertools.islice(itertools.chain(loader, loader), 6))
+    accelerator.save_state(tmp_path)
+    accelerator, loader = start(build())
+    accelerator.load_state(tmp_path)
+    assert until(3, loader) == whole[6:]
 
 
 @pytest.mark.parametrize("name", ["loader", "shuffle", "stream"])

@@ -13,7 +13,7 @@ from feedline.dataset._iterators import onward
 from feedline.dataset._value_digest import digest
 from feedline.torch._hugging_face import is_hugging_face_stream, resume_stream
 from feedline.torch._randomness import Snapshot, decode_globals, encode_globals
-from feedline.torch._values import to_json
+from feedline.torch._values import has_state, is_same
 from feedline.workers._generators import capture_globals, drew_since, restore_globals
 from feedline.workers.serialization._codec import Codec
 
@@ -48,10 +48,6 @@ def thaw(values: bytes | None) -> dict[str, Any]:
     return {} if values is None else dict(_CODEC.loads(values))
 
 
-def has_state(part: Any) -> bool:
-    return callable(getattr(part, "state_dict", None)) and callable(getattr(part, "load_state_dict", None))
-
-
 def take_values(dataset: Any, iterator: Any = None) -> bytes | None:
     parts = {"dataset": None if iterator is dataset else dataset, "iterator": iterator}
     states = {name: part.state_dict() for name, part in parts.items() if has_state(part)}
@@ -68,8 +64,7 @@ def try_values(dataset: Any, iterator: Any = None) -> bytes | None:
 
 def same_values(first: bytes | None, second: bytes | None) -> bool:
     """Equal values may pickle differently, once they have been stored."""
-    objects: list[Any] = []
-    return first == second or bool(to_json(thaw(first), objects) == to_json(thaw(second), objects))
+    return first == second or is_same(thaw(first), thaw(second))
 
 
 def load_between_passes(dataset: Any, values: bytes | None) -> bytes | None:

@@ -1,5 +1,6 @@
 """A DataLoader's iterator: the order in which a pass draws its seeds and indices, and loading without workers."""
 
+import copy
 import functools
 import time
 import warnings
@@ -18,6 +19,7 @@ from feedline.torch._fetch import Fetcher, FetchResult, FetchSpec
 from feedline.torch._internals import BaseDataLoaderIter, pin_memory, profiler_enabled
 from feedline.torch._progress import IndexProgress, PassProgress, SamplerBatch, StreamProgress
 from feedline.torch._randomness import Randomness, Snapshot, decode_globals
+from feedline.torch._sampler_state import SamplerKeeper, SamplerState, get_sampler_state
 from feedline.torch._stack import TorchStacker
 from feedline.workers._generators import GlobalState, capture_globals, preserve_globals, restore_globals
 from feedline.workers._inline import LocalContext
@@ -102,13 +104,15 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
                 self._saved = self._saved if loader.persistent_workers and not self._spec.stream else []
             first = first and not loader.persistent_workers  # the saved run had no seeds left to draw for them
         history.loaded = None
-        opened = self._draw_seeds(loader, randomness, first=first)
+        keeper = SamplerKeeper(randomness)
+        opened = self._draw_seeds(loader, keeper, first=first)
         if self._spec.stream:
             self._progress = self._stream = StreamProgress(
                 randomness, self._base_seed, opened, max(1, loader.num_workers)
             )
         else:
-            self._progress = self._indices = IndexProgress(randomness, self._base_seed, opened, self._sampler_iter)
+            indices = keeper.batches(self._sampler_iter, SamplerState())
+            self._progress = self._indices = IndexProgress(keeper, self._base_seed, opened, indices)
             if state is not None and state["sampler"] is not None:
                 self._held = self._indices.draw()
                 if self._held is None:  # some samplers' states stand at the end of a pass, not the start of the next
@@ -117,9 +121,9 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
         history.current = self._progress
         self._begin(loader, resumed=False)
 
-    def _draw_seeds(self, loader: Any, randomness: Randomness, *, first: bool) -> Snapshot:
+    def _draw_seeds(self, loader: Any, keeper: SamplerKeeper, *, first: bool) -> Snapshot:
         """Returns the randomness from which the pass can be replayed."""
-        opened = randomness.capture()
+        opened = keeper.note_origin()
         if not first:
             super()._reset(loader)
             return opened
@@ -127,29 +131,36 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
         if loader.num_workers:
             # torch opens the sampler a second time, and draws a second DataPipe seed that its workers never see.
             shared_seed = self._shared_seed
-            opened = opened if self._spec.stream else randomness.capture()
+            opened = opened if self._spec.stream else keeper.note_origin()
             super()._reset(loader, True)
             self._shared_seed = shared_seed
         return opened
 
+    def _set_up_base(self, loader: Any, randomness: Randomness) -> None:
+        """torch's constructor also draws seeds and opens the sampler, which the saved run did not do here."""
+        now, empty = randomness.capture(), copy.copy(loader)
+        vars(empty)["sampler" if loader.batch_sampler is None else "batch_sampler"] = ()
+        super().__init__(empty)
+        self._index_sampler = loader._index_sampler
+        randomness.restore(now)
+
     def _resume(self, loader: Any, randomness: Randomness, state: dict[str, Any], *, first: bool) -> bool:
         """Takes up the saved pass, unless no index of it is left or the caller has set another epoch."""
+        position = get_sampler_state(state)
         if not _state.is_current(state, randomness):
+            passed = 0 if state["pass"] is None else sum(state["pass"]["batches"])
+            SamplerKeeper(randomness).leave(position, passed, ended=state["between"] is not None)
             if first:
-                now = randomness.capture()
-                super().__init__(loader)
-                randomness.restore(now)
+                self._set_up_base(loader, randomness)
             return False
         randomness.restore(state["pass"]["opened"])
-        self._draw_seeds(loader, randomness, first=True)
+        self._draw_seeds(loader, SamplerKeeper(randomness), first=True)
         self._checkable = _state.same_rank(loader, randomness, state)
         if self._spec.stream:
             self._progress = self._stream = StreamProgress.resume(randomness, state)
             self._base_seed = self._stream.seed
         else:
-            self._indices, self._held = IndexProgress.resume(
-                randomness, self._index_sampler, state, same_rank=self._checkable
-            )
+            self._indices, self._held = IndexProgress.resume(randomness, state, position, same_rank=self._checkable)
             if self._held is None:
                 return False
             self._progress = self._indices

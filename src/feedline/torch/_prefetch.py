@@ -5,10 +5,11 @@ import warnings
 from collections import Counter, deque
 from typing import Any
 
-from feedline.torch._dataset_state import ReaderState, has_state
+from feedline.torch._dataset_state import ReaderState
 from feedline.torch._fetch import FetchResult
 from feedline.torch._iterator import Batches
 from feedline.torch._progress import SamplerBatch
+from feedline.torch._values import has_state
 from feedline.torch._worker import LOST, StartPass
 from feedline.torch._worker_group import Assignment, WorkerGroup, WorkerRuntimeError
 from feedline.torch._worker_states import WorkerStates

@@ -1,19 +1,17 @@
 """How far the caller has come through one pass of a DataLoader, and how a later run gets back there."""
 
-import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler
-
-from feedline.dataset._iterators import onward
 from feedline.dataset._value_digest import digest
 from feedline.errors import StateError
 from feedline.torch._dataset_state import ReaderState
 from feedline.torch._randomness import Randomness, Snapshot
+from feedline.torch._sampler_state import SamplerKeeper, SamplerState
 
-SamplerBatch = tuple[int, Any, Any]  # a batch's number, its indices, and the sampler's own state just after it
+SamplerBatch = tuple[int, Any, SamplerState]  # a batch's number, its indices, and the sampler's state just after it
 _END = object()
 
 
@@ -36,18 +34,19 @@ class PassProgress:
         """The position within an unfinished pass."""
         return {"seed": self.seed, "opened": self.opened, "first_draw": self.first_draw}
 
-    def sampler_state(self) -> Any:
-        return None
+    def sampler_state(self) -> SamplerState:
+        """As of the batches received, or of the end of a finished pass."""
+        return SamplerState()
 
 
 class IndexProgress(PassProgress):
     """A pass over map-style data."""
 
-    def __init__(self, randomness: Randomness, seed: int, opened: Snapshot, indices: Iterator[Any]) -> None:
-        super().__init__(randomness, seed, opened)
-        self._indices = onward(indices)
+    def __init__(self, keeper: SamplerKeeper, seed: int, opened: Snapshot, indices: Iterator[Any]) -> None:
+        super().__init__(keeper.randomness, seed, opened)
+        self._keeper, self._indices = keeper, indices
         self._drawn = 0
-        self._last: SamplerBatch = (-1, None, None)  # the caller has had this batch and all before it
+        self._last: SamplerBatch = (-1, None, SamplerState())  # the caller has had this batch and all before it
         self._last_digest: int | None = None  # of `_last`'s indices, while only a saved state knows them
         self._ahead: dict[int, SamplerBatch] = {}  # later ones that it has had too, with `in_order=False`
         self._skipped: set[int] = set()
@@ -56,7 +55,7 @@ class IndexProgress(PassProgress):
         if self.first_draw is None:
             self.first_draw = self.randomness.capture()
         while (keys := next(self._indices, _END)) is not _END:
-            draw = self._drawn, keys, self.randomness.sampler_state()
+            draw = self._drawn, keys, self._keeper.take_after_batch()
             self._drawn += 1
             if draw[0] not in self._skipped:
                 return draw
@@ -72,8 +71,8 @@ class IndexProgress(PassProgress):
             draw = self._ahead.pop(draw[0] + 1)
         self._last, self._last_digest = draw, None
 
-    def sampler_state(self) -> Any:
-        return self._last[2]
+    def sampler_state(self) -> SamplerState:
+        return self._keeper.take() if self.finished else self._last[2]
 
     def save(self) -> dict[str, Any]:
         return super().save() | {
@@ -84,40 +83,33 @@ class IndexProgress(PassProgress):
 
     @classmethod
     def resume(
-        cls, randomness: Randomness, sampler: Iterable[Any], state: dict[str, Any], *, same_rank: bool
+        cls, randomness: Randomness, state: dict[str, Any], position: SamplerState, *, same_rank: bool
     ) -> "tuple[IndexProgress, SamplerBatch | None]":
         """Returns the saved pass and its next batch. It belongs inside `preserve_globals`."""
-        saved, own = state["pass"], state["sampler"]
+        saved, keeper = state["pass"], SamplerKeeper(randomness)
         (batches,), (expected,) = saved["batches"], saved["digests"]
         randomness.restore(saved["opened"])
-        stateful = None if own is None else randomness.stateful
-        indices = iter(sampler) if stateful is None else open_at(sampler, stateful, own)
-        resumed = cls(randomness, saved["seed"], saved["opened"], indices)
-        if saved["first_draw"] is not None:
-            resumed.first_draw = saved["first_draw"]
-            randomness.restore(saved["first_draw"])
-        if batches and own is None:
+        keeper.load_own(position)
+        is_loaded = list(map(operator.ne, randomness.generators(), saved["opened"]["generators"]))
+        resumed = cls(keeper, saved["seed"], saved["opened"], keeper.batches(iter(randomness.samplers[0]), position))
+        if (first_draw := saved["first_draw"]) is not None:
+            resumed.first_draw = first_draw
+            # A generator that is part of the sampler's state stays where that has put it.
+            choices = zip(is_loaded, randomness.generators(), first_draw["generators"], strict=True)
+            randomness.restore(first_draw | {"generators": [now if keep else then for keep, now, then in choices]})
+        if batches and not position.holds_position():
             keys = next(itertools.islice(resumed._indices, batches - 1, None), _END)
             if keys is _END or (same_rank and digest(keys) != expected):
+                if position.is_origin:
+                    return cls.resume(randomness, state, SamplerState(), same_rank=same_rank)
                 raise StateError(
                     f"the sampler did not repeat the {batches} batches that the state has passed, so the rest of the "
-                    "pass is unknown; seed it from its epoch or its `generator`, or give it state_dict and "
-                    "load_state_dict"
+                    "pass is unknown; seed it from its epoch or its `generator`, or give it a state_dict that holds "
+                    "its position, and load_state_dict"
                 )
         resumed._drawn, resumed._skipped = batches, set(saved["ahead"])
-        resumed._last, resumed._last_digest = (batches - 1, None, own), expected
+        resumed._last, resumed._last_digest = (batches - 1, None, position), expected
         return resumed, resumed.draw()
-
-
-def open_at(sampler: Any, stateful: Any, state: Any) -> Iterator[Any]:
-    """Opens `sampler`, which is `stateful` or a plain `BatchSampler` of it, at a state of the latter's own."""
-    stateful.load_state_dict(copy.deepcopy(state))
-    if hasattr(stateful, "__next__"):
-        if (indices := iter(stateful)) is stateful:
-            stateful.load_state_dict(copy.deepcopy(state))  # its `__iter__` may have rewound it
-        rest = onward(indices)
-        sampler = rest if sampler is stateful else BatchSampler(rest, sampler.batch_size, sampler.drop_last)
-    return onward(iter(sampler))
 
 
 class StreamProgress(PassProgress):

@@ -1,14 +1,11 @@
 """Everything outside a sampler's code that decides its order: epochs and random generators."""
 
 import base64
-import copy
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler
 
-from feedline.compat._resumable import ResumableSampler
 from feedline.workers._generators import GlobalState, capture_globals, restore_globals
 
 Snapshot = dict[str, Any]  # plain JSON values
@@ -47,11 +44,10 @@ def decode_globals(snapshot: Snapshot) -> GlobalState:
 
 
 class Randomness:
-    """The parts of one DataLoader that hold an epoch, a generator or a state, found through wrapped samplers too."""
+    """The parts of one DataLoader that hold an epoch or a generator, found through wrapped samplers too."""
 
     def __init__(self, loader: Any) -> None:
-        outermost = loader._index_sampler
-        self.samplers = [outermost]
+        self.samplers = [loader._index_sampler]
         for sampler in self.samplers:
             for name in ("sampler", "batch_sampler"):
                 inner = getattr(sampler, name, None)
@@ -65,20 +61,6 @@ class Randomness:
         self._dataset_has_epoch = any(part is loader.dataset for part in self._epoch_holders)
         generators = (getattr(part, "generator", None) for part in (loader, *self.samplers))
         self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
-        # Any other wrapper may read ahead, which would put its sampler's state past the batch that it has given.
-        source = outermost.sampler if type(outermost) is BatchSampler else outermost
-        self.stateful = source if hasattr(source, "state_dict") and hasattr(source, "load_state_dict") else None
-
-    def sampler_state(self) -> Any:
-        """A copy of the sampler's own state, or `None` if it has to be replayed."""
-        if self.stateful is None:
-            return None
-        if isinstance(self.stateful, ResumableSampler):
-            return self.stateful.state_dict()
-        try:
-            return copy.deepcopy(self.stateful.state_dict())
-        except Exception:  # torch never calls it, so its failure must not stop a pass
-            return None
 
     def epochs(self) -> list[int]:
         return [int(part.epoch) for part in self._epoch_holders]
@@ -86,9 +68,11 @@ class Randomness:
     def dataset_epoch_differs(self, snapshot: Snapshot) -> bool:
         return self._dataset_has_epoch and self.epochs()[-1] != snapshot["epochs"][-1]
 
+    def generators(self) -> list[str]:
+        return [_encode(generator.get_state().numpy()) for generator in self._generators]
+
     def capture(self) -> Snapshot:
-        generators = [_encode(generator.get_state().numpy()) for generator in self._generators]
-        return {"epochs": self.epochs(), "generators": generators, "globals": encode_globals(capture_globals())}
+        return {"epochs": self.epochs(), "generators": self.generators(), "globals": encode_globals(capture_globals())}
 
     def fits(self, snapshot: Snapshot) -> bool:
         counts = len(snapshot["epochs"]), len(snapshot["generators"])

@@ -8,12 +8,17 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from feedline.dataset._iterators import onward
 from feedline.dataset._value_digest import digest
 from feedline.errors import ConfigError, StateError
-from feedline.torch._progress import open_at
 from feedline.torch._randomness import Randomness
 from feedline.torch._sampler import DistributedSampler as ResumableDistributedSampler
+from feedline.torch._sampler_state import (
+    OTHER_SAMPLER,
+    SamplerKeeper,
+    SamplerState,
+    drop_foreign_iterator,
+    get_sampler_state,
+)
 
 
 def split_size(batch_size: int | None, ranks: int) -> int:
@@ -78,12 +83,12 @@ class StepSampler:
         self.epoch = self.skip = 0
         self.dealt: deque[StepShare] = deque()
         self.first_digest = 0  # of the newest pass's first step
-        self._randomness = Randomness(loader)
+        self._keeper = SamplerKeeper(Randomness(loader))
         self._owner = [rank, ranks] if sharded else [0, 1]  # whose items the position counts
         self._rank, self._ranks = (0, 1) if sharded else (rank, ranks)
         self._flat, self._split = type(source) is BatchSampler, split and not sharded
         self._listed = loader.batch_sampler is not None or isinstance(source, BatchSampler)
-        self._items = source.sampler if self._flat else source
+        self._items = self._keeper.source
         self._drop_last = getattr(source, "drop_last", False)
         size = getattr(source, "batch_size", None) if self._listed else None
         self.size: int | None = split_size(size, self._ranks) if self._split else size
@@ -93,6 +98,7 @@ class StepSampler:
         self.interleaved = pads and [self._items.rank, self._items.num_replicas] == self._owner
         self._position: dict[str, Any] | None = None  # inside a pass
         self._loaded: dict[str, Any] | None = None
+        self._saved = SamplerState()  # of the sampler in a loaded state, until a pass begins
 
     def __len__(self) -> int:
         steps, left = divmod(len(self._items), self._width)
@@ -105,46 +111,50 @@ class StepSampler:
             self.epoch, self._position, self._loaded = epoch, None, None
 
     def state_dict(self) -> dict[str, Any]:
-        position = self._position or {"items": 0, "digest": None, "sampler": self._randomness.sampler_state()}
+        position = self._position or {"items": 0, "digest": None, **self._keeper.take().as_entries()}
         return {"epoch": self.epoch, "owner": self._owner, **position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        stateful, own = self._randomness.stateful, state["sampler"]
-        if own is not None:
-            if stateful is None:
-                raise StateError("the state was saved with another kind of sampler; build the loader as it was then")
-            stateful.load_state_dict(copy.deepcopy(own))
-        elif state["items"] and state["owner"][1] != self._owner[1]:
+        state = dict(state)
+        if state["owner"] != self._owner:
+            drop_foreign_iterator(state)
+        saved = get_sampler_state(state)
+        if saved.own is not None and not self._keeper.has_own:
+            raise StateError(OTHER_SAMPLER)
+        if not saved.holds_position() and state["items"] and state["owner"][1] != self._owner[1]:
             raise StateError(
                 f"the state was saved with a sampler that shards over {state['owner'][1]} rank(s) and has no state of "
                 f"its own, so it cannot go on with {self._owner[1]}; to change the number of processes inside an "
                 "epoch, use feedline.torch.DistributedSampler, or no distributed sampler"
             )
-        self.epoch = state["epoch"]
-        self._position = self._loaded = dict(state) if state["items"] else None
+        self.epoch, self._saved = state["epoch"], saved
+        self._keeper.load_own(saved)
+        self._position = self._loaded = state if state["items"] else None
 
     def __iter__(self) -> Iterator[Any]:
         loaded, self._loaded = self._loaded, None
         self.dealt = dealt = deque[StepShare]()
-        head, items = self._open(loaded)
+        saved, self._saved = self._saved, SamplerState()
+        if loaded is None:
+            self._keeper.leave(saved)
+        head, items = self._open(loaded, saved if loaded else SamplerState())
         self.first_digest = digest(head)
         passed = loaded["items"] if loaded else 0
         # Where a distributed sampler's next index lies among those of all ranks.
         rank, ranks = self._owner
-        place = rank + (
-            loaded["sampler"]["position"] if self.interleaved and loaded and loaded["sampler"] else passed * ranks
-        )
+        is_ours = isinstance(self._items, ResumableDistributedSampler)
+        place = rank + (loaded["sampler"]["position"] if is_ours and loaded and loaded["sampler"] else passed * ranks)
         steps = self._read_steps(items)
         coming, skip = next(steps, None), self.skip
         while coming is not None:
-            (step, own), coming = coming, next(steps, None)
+            (step, sampler), coming = coming, next(steps, None)
             keys, share = self._cut(step, head, last=coming is None)
             if self.interleaved:
                 left = len(self._items.dataset) - place
                 remainder = left + rank if left + rank < len(step) * ranks else 0
                 share = share._replace(real=min(max(-(-left // ranks), 0), len(step)), remainder=remainder)
             passed, place = passed + len(step), place + len(step) * ranks
-            self._position = {"items": passed, "digest": digest([head[0], step[-1]]), "sampler": own}
+            self._position = {"items": passed, "digest": digest([head[0], step[-1]]), **sampler.as_entries()}
             if skip:
                 skip -= 1
                 continue
@@ -153,17 +163,21 @@ class StepSampler:
             yield keys
         self._position = None
 
-    def _open(self, loaded: dict[str, Any] | None) -> tuple[list[Any], Iterator[Any]]:
+    def _open(self, loaded: dict[str, Any] | None, saved: SamplerState) -> tuple[list[Any], Iterator[Any]]:
         """The first step's items, from which filler is taken, and the items that are left."""
-        jumps = loaded is not None and loaded["sampler"] is not None
-        items = open_at(self._items, self._items, loaded["sampler"]) if loaded and jumps else onward(iter(self._items))
+        before = self._keeper.randomness.capture() if saved.is_origin else None
+        self._keeper.load_own(saved)
+        items = self._keeper.open(saved)
         if self._listed and not self._flat:
             items = (list(batch) if type(batch) is list else batch for batch in items)  # a sampler may refill its list
         head = list(itertools.islice(items, self._width))
         items = itertools.chain(head, items)
-        if loaded and not jumps:
+        if loaded and not saved.holds_position():
             last = list(itertools.islice(items, loaded["items"] - 1, loaded["items"]))
             if not last or (loaded["owner"] == self._owner and digest([head[0], *last]) != loaded["digest"]):
+                if before is not None:
+                    self._keeper.randomness.restore(before)
+                    return self._open(loaded, SamplerState())
                 raise StateError(
                     "the sampler did not repeat the part of the epoch that the state has passed, so the rest is "
                     "unknown; keep the batches of a batch sampler as they were, and seed a sampler from its epoch "
@@ -171,12 +185,12 @@ class StepSampler:
                 )
         return head, items
 
-    def _read_steps(self, items: Iterator[Any]) -> Iterator[tuple[list[Any], Any]]:
-        """Each step's items, with the sampler's own state just after them."""
+    def _read_steps(self, items: Iterator[Any]) -> Iterator[tuple[list[Any], SamplerState]]:
+        """Each step's items, with the sampler's state just after them."""
         while step := list(itertools.islice(items, self._width)):
             if len(step) < self._width and self._drop_last:
                 return
-            yield step, self._randomness.sampler_state()
+            yield step, self._keeper.take_after_batch()
             if len(step) < self._width:
                 return
 

@@ -1,8 +1,9 @@
 """The stored form of a DataLoader's position.
 
-Version 1 is nested JSON. Version 2 may add `datasets`, the states of the dataset and its iterators, and packs it all
-into `pass`. Its other keys are those that version 1 has between passes, and are not read: torch.distributed.checkpoint
-loads only the keys of a fresh loader's state, so these must be the same in any state, of either version.
+Version 1 is nested JSON. Version 2 may add `datasets`, the states of the dataset and its iterators, and
+`sampler_iterator`, and packs it all into `pass`. Its other keys are those that version 1 has between passes, and are
+not read: torch.distributed.checkpoint loads only the keys of a fresh loader's state, so these must be the same in any
+state, of either version.
 """
 
 import copy
@@ -20,7 +21,6 @@ from feedline.topology._detect import detect
 from feedline.torch._dataset_state import (
     ReaderState,
     freeze,
-    has_state,
     load_between_passes,
     same_values,
     thaw,
@@ -29,7 +29,14 @@ from feedline.torch._dataset_state import (
 from feedline.torch._hugging_face import has_shuffle_buffer, has_state_ahead_of_rows, is_hugging_face_stream
 from feedline.torch._progress import PassProgress
 from feedline.torch._randomness import Randomness, decode_globals
-from feedline.torch._values import from_json, to_json
+from feedline.torch._sampler_state import (
+    ITERATOR_KEY,
+    OTHER_SAMPLER,
+    SamplerKeeper,
+    drop_foreign_iterator,
+    get_sampler_state,
+)
+from feedline.torch._values import from_json, has_state, to_json
 from feedline.workers._generators import preserve_globals
 
 _DAMAGE = (KeyError, TypeError, ValueError, IndexError, OverflowError, RuntimeError, AttributeError)
@@ -66,7 +73,7 @@ def _between_passes(loader: Any, *, started: bool) -> dict[str, Any]:
         "settings": _settings(loader, randomness),
         "started": started,
         "between": randomness.capture(),
-        "sampler": randomness.sampler_state(),
+        "sampler": SamplerKeeper(randomness).take_own(),
         "pass": None,
     }
 
@@ -79,8 +86,10 @@ def capture(loader: Any, current: PassProgress | None) -> dict[str, Any]:
     state = _between_passes(loader, started=current is not None)
     if current is not None and not current.finished:
         inside, sampler = current.save(), current.sampler_state()
-        at_end = sampler is None and inside["batches"] == [length(loader._index_sampler)]
-        state |= {"pass": inside, "sampler": sampler, "between": state["between"] if at_end else None}
+        at_end = not sampler.holds_position() and inside["batches"] == [length(loader._index_sampler)]
+        state |= {"pass": inside, **sampler.as_entries(), "between": state["between"] if at_end else None}
+    elif current is not None:
+        state |= current.sampler_state()._replace(own=state["sampler"]).as_entries()
     readers = current.reader_states() if current is not None else []
     every = loader.snapshot_every_n_steps
     if every and (every != "auto" or has_state(loader.dataset) or any(readers)):
@@ -117,7 +126,7 @@ def stored(loader: Any, state: dict[str, Any]) -> dict[str, Any]:
         own, readers = state["datasets"]["own"], state["datasets"]["readers"]
         readers = [reader and reader._asdict() | {"values": thaw(reader.values)} for reader in readers]
         state = state | {"datasets": {"own": thaw(own), "readers": readers}}
-    elif state["pass"] is None or not _is_for_distributed_checkpoint():
+    elif ITERATOR_KEY not in state and (state["pass"] is None or not _is_for_distributed_checkpoint()):
         return copy.deepcopy(state)
     objects: list[Any] = []
     text = json.dumps(to_json(state | {"version": 2}, objects))
@@ -140,7 +149,7 @@ def _parse(state: Any) -> dict[str, Any]:
     try:
         text, objects = state["pass"]
         content = from_json(json.loads(text), copy.deepcopy(objects))
-        parsed = {key: content[key] for key in ("version", *_KEYS)}
+        parsed = {key: content[key] for key in ("version", *_KEYS)} | get_sampler_state(content).as_entries()
         if "datasets" in content:
             own, readers = content["datasets"]["own"], content["datasets"]["readers"]
             readers = [reader and _parse_reader(reader) for reader in readers]
@@ -184,6 +193,8 @@ def load(loader: Any, state: Mapping[str, Any]) -> dict[str, Any]:
                 state["pass"] = None  # nothing of it was left, so it need not fit
             if _suits_every_rank(loader, state):
                 state["settings"] |= {key: settings[key] for key in ("rank", "ranks")}
+            if state["settings"]["rank"] != settings["rank"]:
+                drop_foreign_iterator(state)
             _check(state, settings, randomness)
             if "datasets" in state:
                 state["datasets"] = _fit_datasets(loader, state, settings)
@@ -286,7 +297,7 @@ def _check(state: dict[str, Any], settings: dict[str, Any], randomness: Randomne
         if stream:
             fixed.append("num_workers")
         # A sampler's own state counts samples. Any other position counts batches, which must then be the same ones.
-        if inside["ahead"] or (state["sampler"] is None and any(inside["batches"])):
+        if inside["ahead"] or (not get_sampler_state(state).holds_position() and any(inside["batches"])):
             fixed += ["batch_size", "ranks"]
     for key in fixed:
         if state["settings"][key] != settings[key]:
@@ -295,18 +306,15 @@ def _check(state: dict[str, Any], settings: dict[str, Any], randomness: Randomne
                 f"{key}={settings[key]!r}; restore that setting, or start without the state"
             )
     snapshot = state["between"] if inside is None else inside["opened"]
-    if not randomness.fits(snapshot) or (state["sampler"] is not None and randomness.stateful is None):
-        raise StateError(
-            "the state was saved with another kind of sampler or `generator`; build the loader as it was then"
-        )
+    if not randomness.fits(snapshot) or (state["sampler"] is not None and not SamplerKeeper(randomness).has_own):
+        raise StateError(OTHER_SAMPLER)
 
 
 def _apply(state: dict[str, Any], randomness: Randomness) -> None:
     inside = state["pass"]
     if inside is not None and inside["first_draw"] is not None:
         randomness.restore(inside["first_draw"])
-    if state["sampler"] is not None and randomness.stateful is not None:
-        randomness.stateful.load_state_dict(copy.deepcopy(state["sampler"]))
+    SamplerKeeper(randomness).load_own(get_sampler_state(state))
     randomness.restore(state["between"] if inside is None else inside["opened"])
 
 

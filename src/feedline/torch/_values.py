@@ -1,4 +1,4 @@
-"""Writes a dataset's state as JSON and reads it back with its types, so that no checkpoint format has to know them."""
+"""Writes users' own states as JSON and reads them back with their types, which no checkpoint format need know."""
 
 import base64
 from collections import OrderedDict
@@ -11,6 +11,16 @@ import torch
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict)}
 _SCALARS = {type(None), bool, int, float, str}
+
+
+def has_state(part: Any) -> bool:
+    return callable(getattr(part, "state_dict", None)) and callable(getattr(part, "load_state_dict", None))
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Values that have no JSON form never count as the same."""
+    objects: list[Any] = []
+    return bool(to_json(first, objects) == to_json(second, objects))
 
 
 def to_json(value: Any, objects: list[Any]) -> Any:

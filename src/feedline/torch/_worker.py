@@ -10,10 +10,11 @@ from torch.utils.data import IterDataPipe, graph_settings
 
 from feedline.plan._keys import fold
 from feedline.report._trace import COLLATE
-from feedline.torch._dataset_state import ReaderState, StateKeeper, has_state
+from feedline.torch._dataset_state import ReaderState, StateKeeper
 from feedline.torch._fetch import Fetcher, FetchResult, FetchSpec
 from feedline.torch._internals import numpy_worker_seed, set_worker_info
 from feedline.torch._stack import TorchStacker
+from feedline.torch._values import has_state
 from feedline.workers._context import NO_SAMPLE, current
 
 _START = 3  # the stage number of `worker_init_fn`

@@ -1,0 +1,155 @@
+"""Takes and restores the `state_dict` of a sampler and of its iterator."""
+
+import copy
+import itertools
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+from torch.utils.data import BatchSampler
+
+from feedline.compat._resumable import ResumableSampler
+from feedline.dataset._iterators import onward
+from feedline.errors import StateError
+from feedline.torch._randomness import Randomness, Snapshot
+from feedline.torch._values import has_state, is_same
+
+ITERATOR_KEY = "sampler_iterator"
+OTHER_SAMPLER = "the state was saved with another kind of sampler or `generator`; build the loader as it was then"
+
+
+class SamplerState(NamedTuple):
+    """Unless it holds a position, a resume loads it and draws the pass again, which shows whether that repeats.
+
+    An origin may still be that of the pass before, since a generator begins lazily. So a second try goes without it.
+    """
+
+    own: Any = None
+    iterator: Any = None
+    is_origin: bool = False  # whether the batches of the saved pass follow it
+
+    def holds_position(self) -> bool:
+        return self.own is not None and not self.is_origin
+
+    def as_entries(self) -> dict[str, Any]:
+        """For a stored state. The second key marks an origin."""
+        return {"sampler": self.own} | ({ITERATOR_KEY: self.iterator} if self.is_origin else {})
+
+
+def get_sampler_state(entries: Mapping[str, Any]) -> SamplerState:
+    return SamplerState(entries["sampler"], entries.get(ITERATOR_KEY), ITERATOR_KEY in entries)
+
+
+def drop_foreign_iterator(entries: dict[str, Any]) -> None:
+    """For another rank's state, whose iterator may hold that rank's indices."""
+    if ITERATOR_KEY in entries:
+        entries[ITERATOR_KEY] = None
+
+
+def _copy_state(part: Any) -> Any:
+    if isinstance(part, ResumableSampler):
+        return part.state_dict()
+    try:
+        return copy.deepcopy(part.state_dict())
+    except Exception:  # torch never calls it, so its failure must not stop a pass
+        return None
+
+
+class SamplerKeeper:
+    """Opens the passes of `source`: the loader's outermost sampler, or the one inside a plain `BatchSampler`.
+
+    Any other wrapper may read ahead, which would put its sampler's state past the batch that it has given.
+    """
+
+    def __init__(self, randomness: Randomness) -> None:
+        self.randomness = randomness
+        self._outermost = outermost = randomness.samplers[0]
+        self.source = outermost.sampler if type(outermost) is BatchSampler else outermost
+        self.has_own = has_state(self.source)
+        self._iterator: Any = None  # the newest, if it has a state apart from the sampler's
+        self._before: Any = None  # the sampler's own state just before `iter`
+        self._origin = SamplerState()  # of the newest pass
+        self._replays = False  # whether the origin stands for every batch
+        self._early: list[Any] | None = None  # the own states after its first two, until they are compared
+
+    def take_own(self) -> Any:
+        return _copy_state(self.source) if self.has_own else None
+
+    def take(self) -> SamplerState:
+        """Between passes."""
+        iterator = None if self._iterator is None else _copy_state(self._iterator)
+        return SamplerState(self.take_own(), iterator, is_origin=iterator is not None)
+
+    def take_after_batch(self) -> SamplerState:
+        if self._replays:
+            return self._origin
+        own = self.take_own()
+        if self._early is not None:
+            self._early.append(own)
+            if len(self._early) == 2:
+                early, self._early = self._early, None
+                if own is not None and is_same(*early):  # such as an epoch or a seed alone
+                    self._replays = self._origin.is_origin
+                    self._warn_if_taken_for_position()
+        return self._origin if self._replays else SamplerState(own)
+
+    def _warn_if_taken_for_position(self) -> None:
+        if self._origin.holds_position():
+            warnings.warn(
+                f"the state of {type(self.source).__name__} does not change from batch to batch, so the resumed pass "
+                "may repeat samples; add its position to its state_dict",
+                stacklevel=2,
+            )
+
+    def load_own(self, state: SamplerState) -> None:
+        if state.own is not None:
+            self.source.load_state_dict(copy.deepcopy(state.own))
+
+    def note_origin(self) -> Snapshot:
+        """Comes just before `iter` of the outermost sampler, which may change its state and draw from generators."""
+        self._before = self.take_own()
+        return self.randomness.capture()
+
+    def open(self, state: SamplerState) -> Iterator[Any]:
+        """The source's items after `state`, whose own part is loaded already."""
+        self._before = self.take_own()
+        return self._go_on(iter(self.source), state)
+
+    def batches(self, opened: Iterator[Any], state: SamplerState) -> Iterator[Any]:
+        """Takes the place of `opened`, an unread iterator of the outermost sampler. Nothing is done before a `next`."""
+
+        def begin() -> Iterator[Iterable[Any]]:
+            outermost = self._outermost
+            if outermost is self.source:
+                yield self._go_on(opened, state)
+            else:
+                yield BatchSampler(self.open(state), outermost.batch_size, outermost.drop_last)
+
+        return itertools.chain.from_iterable(begin())
+
+    def _go_on(self, iterator: Any, state: SamplerState) -> Iterator[Any]:
+        self._iterator = iterator if iterator is not self.source and has_state(iterator) else None
+        if iterator is self.source:
+            self.load_own(state)  # its `__iter__` may have rewound it
+        if state.iterator is not None:
+            if self._iterator is None:
+                raise StateError(OTHER_SAMPLER)
+            iterator.load_state_dict(copy.deepcopy(state.iterator))
+        own = self._before if state.own is None else state.own
+        opened = None if self._iterator is None or state.holds_position() else _copy_state(iterator)
+        self._origin = SamplerState(own, opened, not state.holds_position() and (own is not None or opened is not None))
+        self._replays = state.is_origin or opened is not None or not self.has_own
+        self._early = []
+        return iterator if isinstance(iterator, GeneratorType) else onward(iterator)
+
+    def leave(self, state: SamplerState, passed: int = 0, *, ended: bool = True) -> None:
+        """Gives up a saved pass. Later ones may need what it did to the sampler, as to a generator."""
+        if not state.is_origin:
+            return
+        now, own = self.randomness.capture(), self.take_own()
+        deque(itertools.islice(self.batches(iter(self._outermost), state), passed + ended), maxlen=0)
+        if not passed:
+            self.load_own(SamplerState(own))  # or a sampler that counts its passes would count this one
+        self.randomness.restore(now)

@@ -1,0 +1,112 @@
+"""Samplers whose order only their states can restore. Each gives 11 indices, in another order in every pass."""
+
+import random
+
+import torch
+
+N = 11
+
+
+class Shuffling:
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __len__(self):
+        return N
+
+
+class Cursor:
+    """Draws each index when it is asked for, from its sampler's generator."""
+
+    def __init__(self, rng):
+        self.rng, self.left = rng, list(range(N))
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop(self.rng.randrange(len(self.left)))
+
+    def state_dict(self):
+        return {"rng": self.rng.getstate(), "left": self.left}
+
+    def load_state_dict(self, state):
+        self.rng.setstate(state["rng"])
+        self.left = state["left"]
+
+
+class StateInIterator(Shuffling):
+    def __iter__(self):
+        return Cursor(self.rng)
+
+
+class StateInBoth(Shuffling):
+    """Counts its passes, and leaves the position to its iterator."""
+
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return Cursor(random.Random(self.passes))
+
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.passes = state["passes"]
+
+
+class NoPosition(Shuffling):
+    """Its state is the same all through a pass."""
+
+    passes = 0
+
+    def __iter__(self):
+        yield from random.Random(self.passes).sample(range(N), N)
+        self.passes += 1
+
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.passes = state["passes"]
+
+
+class GeneratorInState(Shuffling):
+    """Draws each index from `generator`, which a loader would by itself set back to the start of the pass."""
+
+    def __init__(self):
+        self.generator, self.left = torch.Generator().manual_seed(0), []
+
+    def __iter__(self):
+        self.left = self.left or list(range(N))
+        while self.left:
+            yield self.left.pop(int(torch.randint(len(self.left), (), generator=self.generator)))
+
+    def state_dict(self):
+        return {"generator": self.generator.get_state().tolist(), "left": self.left}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(torch.tensor(state["generator"], dtype=torch.uint8))
+        self.left = state["left"]
+
+
+class ShufflesAtFirstDraw(Shuffling):
+    """Its state changes once in a pass."""
+
+    def __iter__(self):
+        yield from self.rng.sample(range(N), N)
+
+    def state_dict(self):
+        return {"rng": self.rng.getstate()}
+
+    def load_state_dict(self, state):
+        version, words, gauss = state["rng"]
+        self.rng.setstate((version, tuple(words), gauss))
+
+
+WITH_POSITION = [StateInIterator, StateInBoth, GeneratorInState]
+WITHOUT_POSITION = [NoPosition, ShufflesAtFirstDraw]
+KINDS = WITH_POSITION + WITHOUT_POSITION
