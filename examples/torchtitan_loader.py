@@ -1,11 +1,11 @@
 """A torchtitan dataloader that streams raw text from Parquet, and resumes on any data-parallel degree.
 
-    pip install ".[text]" torchtitan==0.4.0
+    pip install ".[text]" torchtitan==0.4.0 "tokenizers<1"
     CORPUS=folder/of/parquet TOKENIZER=folder/of/tokenizer PYTHONPATH=examples \
         torchrun --nproc-per-node=2 -m torchtitan.train --module torchtitan_loader --config debugmodel
 
-It needs torchtitan 0.4.0, which is written for GPUs and PyTorch 2.15. So far it has run only on CPUs and PyTorch 2.13,
-in the environment of `make test-heavy`; docs/torchtitan.md has the command for that.
+torchtitan 0.4.0 installs tokenizers 1.0 unless told otherwise, and then fails with it. It is written for GPUs. So far
+this loader has run in it only on CPUs; docs/torchtitan.md has the command for that.
 """
 
 import os

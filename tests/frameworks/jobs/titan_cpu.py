@@ -39,13 +39,15 @@ def sum_gradients(model):
             module.set_force_sum_reduction_for_comms(True)
 
 
-def replace_what_needs_a_gpu():
-    # Names that PyTorch 2.13 lacks. Nothing here uses the first two, and the others only guard against faults.
+def add_names_of_newer_pytorch():
+    # Nothing here uses the first two, and the others only guard against faults.
     torch.distributed.pipelining.analyze_pipeline_activation_liveness = None
     torch.distributed.pipelining.PipelineStageInfo = object
     torch.distributed.set_timeout = do_nothing
     torch._C._set_storage_data_ptr_access_error_msg = do_nothing
 
+
+def replace_what_needs_a_gpu():
     from torchtitan.tools import utils
 
     utils.device_type = "cpu"
@@ -61,13 +63,22 @@ def replace_what_needs_a_gpu():
     from torchtitan.distributed import fsdp
     from torchtitan.models.common.attention import attention
 
-    fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn, **options: MixedPrecisionPolicy(**options)
-    fsdp.resolve_fsdp_mesh = lambda context: (context.get_mesh("loss" if context.cp_enabled else "dp_shard"), None)
     fsdp.disable_fsdp_gradient_division = sum_gradients
     attention._varlen_attn = attend_within_documents
 
 
+def use_older_fsdp():
+    from torchtitan.distributed import fsdp
+
+    fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn, **options: MixedPrecisionPolicy(**options)
+    fsdp.resolve_fsdp_mesh = lambda context: (context.get_mesh("loss" if context.cp_enabled else "dp_shard"), None)
+
+
+if is_old := torch.__version__ < "2.15":
+    add_names_of_newer_pytorch()
 replace_what_needs_a_gpu()
+if is_old:
+    use_older_fsdp()
 
 if __name__ == "__main__":
     from torchtitan.train import main
