@@ -3,12 +3,10 @@
 import functools
 import importlib.util
 import json
-import re
 
 import pytest
 
-from feedline.image._synthetic import write_photos
-from tests.frameworks.launch import EXAMPLES, JOBS, reports, run, torchrun
+from tests.frameworks.launch import JOBS, reports, torchrun
 
 pytestmark = [
     pytest.mark.heavy,
@@ -161,10 +159,3 @@ def test_a_process_whose_uneven_epoch_was_over_resumes_with_no_batch(on):
         [[[8, 9]], [[0, 1], [4, 5], [8, 9]]],
         [[], [[2, 3], [6, 7]]],
     ]
-
-
-def test_the_example_validates_exactly_and_resumes_on_fewer_processes(tmp_path):
-    write_photos(tmp_path / "photos", 35, classes=3)
-    command = [EXAMPLES / "accelerate_images.py", tmp_path / "photos", tmp_path / "checkpoint"]
-    assert re.findall(r"epoch (\d+): \d+ of (\d+)", torchrun(2, *command)) == [("0", "7"), ("1", "7")]
-    assert re.findall(r"epoch (\d+): \d+ of (\d+)", run(*command, "--epochs=3")) == [("2", "7")]

@@ -57,6 +57,13 @@ def test_the_lightning_example_validates_exactly_and_resumes_on_fewer_ranks(exam
     assert validated(run(*command, "--epochs=3")) == [("2", "7")]
 
 
+@needs("accelerate")
+def test_the_accelerate_example_validates_exactly_and_resumes_on_fewer_ranks(example, photos, tmp_path):
+    command = [example("accelerate_images.py"), photos, tmp_path / "checkpoint"]
+    assert validated(torchrun(2, *command)) == [("0", "7"), ("1", "7")]
+    assert validated(run(*command, "--epochs=3")) == [("2", "7")]
+
+
 @needs("transformers")
 def test_the_trainer_example_learns_and_saves_the_loader(example, tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 100)
