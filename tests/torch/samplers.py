@@ -93,6 +93,33 @@ class GeneratorInState(Shuffling):
         self.left = state["left"]
 
 
+class ShufflesAnew(Shuffling):
+    """Saves its generator as the shuffle left it, so only a loader that sets it back gets that order again."""
+
+    def __init__(self):
+        self.generator, self.count = torch.Generator().manual_seed(0), 0
+
+    def __iter__(self):
+        for index in torch.randperm(N, generator=self.generator).tolist()[self.count :]:
+            self.count += 1
+            yield index
+        self.count = 0
+
+    def state_dict(self):
+        return {"generator": self.generator.get_state().tolist(), "count": self.count}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(torch.tensor(state["generator"], dtype=torch.uint8))
+        self.count = state["count"]
+
+
+class KeepsItsShuffle(GeneratorInState):
+    def __iter__(self):
+        self.left = self.left or torch.randperm(N, generator=self.generator).tolist()
+        while self.left:
+            yield self.left.pop()
+
+
 class ShufflesAtFirstDraw(Shuffling):
     """Its state changes once in a pass."""
 
@@ -107,6 +134,6 @@ class ShufflesAtFirstDraw(Shuffling):
         self.rng.setstate((version, tuple(words), gauss))
 
 
-WITH_POSITION = [StateInIterator, StateInBoth, GeneratorInState]
+WITH_POSITION = [StateInIterator, StateInBoth, GeneratorInState, KeepsItsShuffle]
 WITHOUT_POSITION = [NoPosition, ShufflesAtFirstDraw]
 KINDS = WITH_POSITION + WITHOUT_POSITION

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import types
 
 import pytest
 
@@ -144,3 +145,50 @@ def test_a_pass_of_one_batch_is_followed_by_the_next(kind):
     loader = make(sampler=kind(), batch_size=N + 1)
     read(loader, 1)
     assert list(make(loader.state_dict(), sampler=kind(), batch_size=N + 1)) == list(loader)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_sampler_that_shuffles_anew_gets_its_generator_set_back(size, workers):
+    check_every_resume(
+        lambda state=None: make(state, sampler=samplers.ShufflesAnew(), batch_size=size, num_workers=workers)
+    )
+
+
+class HiddenEpoch(samplers.NoPosition):
+    def set_epoch(self, epoch):
+        self.passes = epoch
+
+    def __iter__(self):
+        return iter(random.Random(self.passes).sample(range(N), N))
+
+
+@pytest.mark.parametrize(("stop", "epoch"), [(2, 0), (2, 1), (4, 1)])
+def test_set_epoch_counts_in_a_sampler_that_has_another_name_for_its_epoch(stop, epoch):
+    loader, fresh = make(sampler=HiddenEpoch()), make(sampler=HiddenEpoch())
+    read(loader, stop)
+    again = make(loader.state_dict(), sampler=HiddenEpoch())
+    for one in (again, fresh):
+        one.sampler.set_epoch(epoch)
+    assert list(again) == list(fresh)[0 if epoch else stop :]
+
+
+def test_an_object_in_a_state_is_not_taken_for_a_position():
+    class WithSettings(samplers.NoPosition):
+        def state_dict(self):
+            return super().state_dict() | {"settings": types.SimpleNamespace(seed=0)}
+
+    loader, again = make(sampler=WithSettings()), make(sampler=WithSettings())
+    batches = iter(loader)
+    next(batches), next(batches)
+    again.load_state_dict(loader.state_dict())
+    assert list(again) == list(batches)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.heavy)])
+def test_saving_warns_of_a_count_that_the_loop_keeps_in_the_sampler(workers):
+    loader = make(sampler=samplers.NoPosition(), num_workers=workers)
+    for _ in itertools.islice(loader, 3):
+        loader.sampler.passes += 1
+    with pytest.warns(UserWarning, match="NoPosition has changed since it gave its last batch"):
+        loader.state_dict()

@@ -146,23 +146,26 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
 
     def _resume(self, loader: Any, randomness: Randomness, state: dict[str, Any], *, first: bool) -> bool:
         """Takes up the saved pass, unless no index of it is left or the caller has set another epoch."""
-        position = get_sampler_state(state)
-        if not _state.is_current(state, randomness):
+        position, keeper = get_sampler_state(state), SamplerKeeper(randomness)
+        if not _state.is_current(state, randomness) or keeper.has_other_epoch(position):
             passed = 0 if state["pass"] is None else sum(state["pass"]["batches"])
-            SamplerKeeper(randomness).leave(position, passed, ended=state["between"] is not None)
+            keeper.leave(position, passed, ended=state["between"] is not None)
             if first:
                 self._set_up_base(loader, randomness)
             return False
         randomness.restore(state["pass"]["opened"])
-        self._draw_seeds(loader, SamplerKeeper(randomness), first=True)
+        self._draw_seeds(loader, keeper, first=True)
         self._checkable = _state.same_rank(loader, randomness, state)
         if self._spec.stream:
             self._progress = self._stream = StreamProgress.resume(randomness, state)
             self._base_seed = self._stream.seed
         else:
-            self._indices, self._held = IndexProgress.resume(randomness, state, position, same_rank=self._checkable)
-            if self._held is None:
+            rest = IndexProgress.resume(
+                randomness, state, position, same_rank=self._checkable, ended=_state.has_ended(loader, state["pass"])
+            )
+            if rest is None:
                 return False
+            self._indices, self._held = rest
             self._progress = self._indices
             # The saved seed would make the workers repeat the random draws with which the pass began.
             self._base_seed = fold(self._indices.seed, self._held[0], digest(self._held[1])) >> 2

@@ -1,7 +1,6 @@
 """How far the caller has come through one pass of a DataLoader, and how a later run gets back there."""
 
 import itertools
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,6 +37,9 @@ class PassProgress:
         """As of the batches received, or of the end of a finished pass."""
         return SamplerState()
 
+    def warn_if_sampler_changed(self) -> None:
+        """For a pass that is being saved with batches left."""
+
 
 class IndexProgress(PassProgress):
     """A pass over map-style data."""
@@ -61,6 +63,7 @@ class IndexProgress(PassProgress):
                 return draw
             self._skipped.remove(draw[0])
             self.receive(draw)
+        self._keeper.note_end()
         return None
 
     def receive(self, draw: SamplerBatch) -> None:
@@ -74,6 +77,10 @@ class IndexProgress(PassProgress):
     def sampler_state(self) -> SamplerState:
         return self._keeper.take() if self.finished else self._last[2]
 
+    def warn_if_sampler_changed(self) -> None:
+        if self.first_draw is not None and self.first_draw["epochs"] == self.randomness.epochs():
+            self._keeper.warn_if_changed()
+
     def save(self) -> dict[str, Any]:
         return super().save() | {
             "batches": [self._last[0] + 1],
@@ -83,25 +90,24 @@ class IndexProgress(PassProgress):
 
     @classmethod
     def resume(
-        cls, randomness: Randomness, state: dict[str, Any], position: SamplerState, *, same_rank: bool
-    ) -> "tuple[IndexProgress, SamplerBatch | None]":
-        """Returns the saved pass and its next batch. It belongs inside `preserve_globals`."""
+        cls, randomness: Randomness, state: dict[str, Any], position: SamplerState, *, same_rank: bool, ended: bool
+    ) -> "tuple[IndexProgress, SamplerBatch] | None":
+        """Returns the saved pass and its next batch, if it has one. It belongs inside `preserve_globals`."""
         saved, keeper = state["pass"], SamplerKeeper(randomness)
         (batches,), (expected,) = saved["batches"], saved["digests"]
-        randomness.restore(saved["opened"])
-        keeper.load_own(position)
-        is_loaded = list(map(operator.ne, randomness.generators(), saved["opened"]["generators"]))
+        is_loaded = keeper.load_at(position, saved["opened"], saved["first_draw"], ended=ended)
+        if is_loaded is None:
+            return None
         resumed = cls(keeper, saved["seed"], saved["opened"], keeper.batches(iter(randomness.samplers[0]), position))
         if (first_draw := saved["first_draw"]) is not None:
             resumed.first_draw = first_draw
-            # A generator that is part of the sampler's state stays where that has put it.
             choices = zip(is_loaded, randomness.generators(), first_draw["generators"], strict=True)
             randomness.restore(first_draw | {"generators": [now if keep else then for keep, now, then in choices]})
         if batches and not position.holds_position():
             keys = next(itertools.islice(resumed._indices, batches - 1, None), _END)
             if keys is _END or (same_rank and digest(keys) != expected):
                 if position.is_origin:
-                    return cls.resume(randomness, state, SamplerState(), same_rank=same_rank)
+                    return cls.resume(randomness, state, SamplerState(), same_rank=same_rank, ended=ended)
                 raise StateError(
                     f"the sampler did not repeat the {batches} batches that the state has passed, so the rest of the "
                     "pass is unknown; seed it from its epoch or its `generator`, or give it a state_dict that holds "
@@ -109,7 +115,7 @@ class IndexProgress(PassProgress):
                 )
         resumed._drawn, resumed._skipped = batches, set(saved["ahead"])
         resumed._last, resumed._last_digest = (batches - 1, None, position), expected
-        return resumed, resumed.draw()
+        return None if (batch := resumed.draw()) is None else (resumed, batch)
 
 
 class StreamProgress(PassProgress):

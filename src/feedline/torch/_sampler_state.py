@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -73,6 +74,7 @@ class SamplerKeeper:
         self._origin = SamplerState()  # of the newest pass
         self._replays = False  # whether the origin stands for every batch
         self._early: list[Any] | None = None  # the own states after its first two, until they are compared
+        self._newest: Any = None  # the own state as drawing has left it
 
     def take_own(self) -> Any:
         return _copy_state(self.source) if self.has_own else None
@@ -83,9 +85,9 @@ class SamplerKeeper:
         return SamplerState(self.take_own(), iterator, is_origin=iterator is not None)
 
     def take_after_batch(self) -> SamplerState:
+        own = self._newest = self.take_own()
         if self._replays:
             return self._origin
-        own = self.take_own()
         if self._early is not None:
             self._early.append(own)
             if len(self._early) == 2:
@@ -102,6 +104,65 @@ class SamplerKeeper:
                 "may repeat samples; add its position to its state_dict",
                 stacklevel=2,
             )
+
+    def note_end(self) -> None:
+        self._newest = self.take_own()
+
+    def warn_if_changed(self) -> None:
+        """A saved pass has the sampler's state as of a draw, which lacks what the caller has done to it since."""
+        if self._newest is None or is_same(own := self.take_own(), self._newest):
+            return
+        if is_same(own, self.take_own()):  # or it cannot be compared
+            warnings.warn(
+                f"the state of {type(self.source).__name__} has changed since it gave its last batch, and a resume "
+                "will lack that change, so it may repeat samples; let the sampler count its position in __iter__, or "
+                "save between passes",
+                stacklevel=5,
+            )
+
+    def has_other_epoch(self, state: SamplerState) -> bool:
+        """Whether `set_epoch` has changed a loaded origin, in a sampler whose epoch only its state shows."""
+        if not state.is_origin or not hasattr(self.source, "set_epoch") or hasattr(self.source, "epoch"):
+            return False
+        own = self.take_own()
+        self.load_own(state)
+        if is_same(own, self.take_own()):
+            return False
+        self.load_own(SamplerState(own))
+        return True
+
+    def load_at(
+        self, state: SamplerState, opened: Snapshot, first_draw: Snapshot | None, *, ended: bool
+    ) -> list[bool] | None:
+        """Loads a state into its pass. Says which generators it holds, and are not to be set back to `first_draw`.
+
+        A sampler that shuffles anew and skips to its position needs them set back even so. It shows itself by
+        bringing them to where its state has them, with its first index. If it has an index left after the last
+        batch, its state stands at the start of the next pass, and the result is None.
+        """
+        randomness = self.randomness
+
+        def load() -> list[str]:
+            randomness.restore(opened)
+            self.load_own(state)
+            return randomness.generators()
+
+        loaded = load()
+        held = list(map(operator.ne, loaded, opened["generators"]))
+        if not any(held) or first_draw is None or not state.holds_position():
+            return held
+
+        def is_back() -> bool:
+            return all(itertools.compress(map(operator.eq, randomness.generators(), loaded), held))
+
+        randomness.restore(first_draw)
+        trials = [is_back() for _ in itertools.islice(SamplerKeeper(randomness).open(state), 2)]
+        shuffles_anew = is_back() and all(trials)
+        if shuffles_anew and ended and trials:
+            self.load_own(state)
+            return None
+        load()
+        return [False] * len(held) if shuffles_anew else held
 
     def load_own(self, state: SamplerState) -> None:
         if state.own is not None:

@@ -86,7 +86,9 @@ def capture(loader: Any, current: PassProgress | None) -> dict[str, Any]:
     state = _between_passes(loader, started=current is not None)
     if current is not None and not current.finished:
         inside, sampler = current.save(), current.sampler_state()
-        at_end = not sampler.holds_position() and inside["batches"] == [length(loader._index_sampler)]
+        if not (ended := has_ended(loader, inside)):
+            current.warn_if_sampler_changed()
+        at_end = ended and not sampler.holds_position()
         state |= {"pass": inside, **sampler.as_entries(), "between": state["between"] if at_end else None}
     elif current is not None:
         state |= current.sampler_state()._replace(own=state["sampler"]).as_entries()
@@ -95,6 +97,11 @@ def capture(loader: Any, current: PassProgress | None) -> dict[str, Any]:
     if every and (every != "auto" or has_state(loader.dataset) or any(readers)):
         state["datasets"] = _save_datasets(loader, state, readers)
     return state
+
+
+def has_ended(loader: Any, inside: Mapping[str, Any]) -> bool:
+    """Whether a saved pass has given as many batches as its sampler's length."""
+    return bool(inside["batches"] == [length(loader._index_sampler)])
 
 
 def _is_for_distributed_checkpoint() -> bool:

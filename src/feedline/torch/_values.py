@@ -1,6 +1,7 @@
 """Writes users' own states as JSON and reads them back with their types, which no checkpoint format need know."""
 
 import base64
+import pickle
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -18,9 +19,13 @@ def has_state(part: Any) -> bool:
 
 
 def is_same(first: Any, second: Any) -> bool:
-    """Values that have no JSON form never count as the same."""
-    objects: list[Any] = []
-    return bool(to_json(first, objects) == to_json(second, objects))
+    """Values that have no JSON form are compared by their pickles, and differ if they have none."""
+    objects: tuple[list[Any], list[Any]] = [], []
+    try:
+        is_alike = to_json(first, objects[0]) == to_json(second, objects[1])
+        return is_alike and pickle.dumps(objects[0]) == pickle.dumps(objects[1])
+    except Exception:
+        return False
 
 
 def to_json(value: Any, objects: list[Any]) -> Any:
