@@ -107,6 +107,8 @@ LOADERS = {
     "torch's distributed": lambda: drop_in(sampler=torch.utils.data.DistributedSampler(range(11), 1, 0)),
     "sampler's state": lambda: drop_in(sampler=OwnStateSampler()),
     **{kind.__name__: lambda kind=kind: drop_in(sampler=kind()) for kind in samplers.WITH_POSITION},
+    "shuffles anew": lambda: drop_in(sampler=samplers.ShufflesAnew()),
+    "shuffles anew, with a worker": lambda: drop_in(sampler=samplers.ShufflesAnew(), num_workers=1),
     "unbatched": lambda: drop_in(np.array_split(np.arange(11), 4), None, shuffle=True),
     "stream": lambda: drop_in(Numbers()),
     "stream in a worker": lambda: drop_in(Numbers(), num_workers=1, collate_fn=torch.tensor),
@@ -132,7 +134,7 @@ def test_every_checkpoint_goes_on_after_the_last_batch_received(start, name, tmp
         whole.append(batch.tolist())
         accelerator.save_state(tmp_path / str(len(whole)))
     assert sorted(itertools.chain(*whole)) == sorted([*range(11)] * 3)
-    for stop in (0, 1, 3, 4, 6, 8):
+    for stop in (0, 1, 2, 3, 4, 6, 8):
         accelerator, loader = start(LOADERS[name]())
         accelerator.load_state(tmp_path / str(stop))
         accelerator.save_state(tmp_path / "again")

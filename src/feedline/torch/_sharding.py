@@ -137,6 +137,7 @@ class StepSampler:
         saved, self._saved = self._saved, SamplerState()
         if loaded is None:
             self._keeper.leave(saved)
+        generators = loaded.get("generators") if loaded else self._keeper.randomness.generators()
         head, items = self._open(loaded, saved if loaded else SamplerState())
         self.first_digest = digest(head)
         passed = loaded["items"] if loaded else 0
@@ -155,6 +156,8 @@ class StepSampler:
                 share = share._replace(real=min(max(-(-left // ranks), 0), len(step)), remainder=remainder)
             passed, place = passed + len(step), place + len(step) * ranks
             self._position = {"items": passed, "digest": digest([head[0], step[-1]]), **sampler.as_entries()}
+            if generators and sampler.holds_position():
+                self._position["generators"] = generators  # as the pass found them, if the sampler shuffles anew
             if skip:
                 skip -= 1
                 continue
@@ -165,8 +168,14 @@ class StepSampler:
 
     def _open(self, loaded: dict[str, Any] | None, saved: SamplerState) -> tuple[list[Any], Iterator[Any]]:
         """The first step's items, from which filler is taken, and the items that are left."""
-        before = self._keeper.randomness.capture() if saved.is_origin else None
-        self._keeper.load_own(saved)
+        randomness = self._keeper.randomness
+        before = randomness.capture() if saved.is_origin else None
+        if loaded and "generators" in loaded:
+            first_draw = randomness.capture() | {"generators": loaded["generators"]}
+            if not any(self._keeper.load_at(saved, first_draw, first_draw, ended=False) or ()):
+                randomness.restore(first_draw)
+        else:
+            self._keeper.load_own(saved)
         items = self._keeper.open(saved)
         if self._listed and not self._flat:
             items = (list(batch) if type(batch) is list else batch for batch in items)  # a sampler may refill its list
@@ -176,7 +185,7 @@ class StepSampler:
             last = list(itertools.islice(items, loaded["items"] - 1, loaded["items"]))
             if not last or (loaded["owner"] == self._owner and digest([head[0], *last]) != loaded["digest"]):
                 if before is not None:
-                    self._keeper.randomness.restore(before)
+                    randomness.restore(before)
                     return self._open(loaded, SamplerState())
                 raise StateError(
                     "the sampler did not repeat the part of the epoch that the state has passed, so the rest is "
