@@ -608,21 +608,38 @@ def test_few_threads_run_collate_though_all_load():
         assert len({thread for _, thread in loader}) <= 2
 
 
+def growing():
+    """Twenty batches of 128 KB, and then ones of 2 MB that take hardly longer to make."""
+    return numbers(99 * ROWS).map(lambda index: np.zeros(1024 if index < 20 * ROWS else 16384, np.float32))
+
+
+@THREADS_OR_HEAVY
+def test_the_first_large_batch_after_tiny_ones_is_noticed_however_quickly_it_was_made(backend, tmp_path):
+    with sharing(growing(), backend, prefetch=4) as loader:
+        for _ in itertools.islice(loader, 20 + 4 + 1):  # the tiny ones, those in flight as the size changed, and one
+            pass
+    assert "slice" in {span["name"] for span in spans(loader, tmp_path)}
+
+
 @pytest.mark.heavy
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it lists mappings as Linux does")
 def test_idle_processes_give_back_the_buffers_of_earlier_small_batches():
-    def count_mapped():
-        return Path("/proc/self/maps").read_text().count("memfd:feedline")
+    def small_buffers():
+        """The files of 128 KB and a header that are mapped. How many larger ones there are depends on timing."""
+        lines = [line.split() for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:feedline" in line]
+        ranges = {line[4]: [int(end, 16) for end in line[0].split("-")] for line in lines}
+        return {inode for inode, (start, stop) in ranges.items() if 128 << 10 < stop - start < 256 << 10}
 
-    def grow(index):
-        return np.zeros(1024 if index < 20 * ROWS else 16384, np.float32)
-
-    gc.collect()
-    before = count_mapped()
-    with sharing(numbers(99 * ROWS).map(grow), "process") as loader:
-        for _ in itertools.islice(loader, 50):
+    before = small_buffers()
+    with sharing(growing(), "process") as loader:
+        batches = iter(loader)
+        for _ in itertools.islice(batches, 15):
             pass
-        eventually(lambda: count_mapped() - before <= WORKERS + 7)  # each worker's status, and the pool's buffers
+        used = small_buffers() - before
+        assert len(used) >= WORKERS
+        for _ in itertools.islice(batches, 35):
+            pass
+        eventually(lambda: not used & small_buffers())
 
 
 def test_a_stream_that_enlarges_samples_before_its_filter_loads_few_ahead():

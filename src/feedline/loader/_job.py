@@ -36,8 +36,8 @@ from feedline.workers._generators import preserve_globals, seed_globals, torch_g
 
 T = TypeVar("T")
 
-# Measuring would slow the cheapest tasks, so after a tiny batch the next few are measured only if they take long.
-_TINY_BYTES, _UNMEASURED_TASKS, _LONG_SECONDS = 1 << 18, 31, 0.005
+# Each footprint costs the trainer time, so of tiny batches that are quickly made only a few report theirs.
+_TINY_BYTES, _UNREPORTED_TASKS, _LONG_SECONDS = 1 << 18, 31, 0.005
 _NO_REPLACEMENT = "no other sample can take its place in the batch, so leave it out with `select` or `filter`"
 _NOT_REPLACED = (
     'on_error="replace" cannot cover this, because which rows share a batch depends on the topology; '
@@ -73,7 +73,7 @@ class LoadJob:
     revisits: bool  # whether a worker's machine meets most samples again in the next pass
     form: Form
     surveyor: Surveyor
-    _unmeasured: int = 0
+    _unreported: int = 0
 
     def __call__(self, task: LoadTask) -> LoadResult:
         return self.run(task, LoadAttempt.load)[1]
@@ -96,12 +96,13 @@ class LoadJob:
         return value, LoadResult(loading.batches, loading.replaced, [trace], notes, footprint)
 
     def _measure(self, loading: "LoadAttempt", seconds: float) -> Footprint | None:
-        if self._unmeasured > 0 and seconds < _LONG_SECONDS:
-            self._unmeasured -= 1
-            return None
         inputs = 0 if loading.samples is None else weigh_rows(loading.samples) // len(loading.batches)
         footprint = measure(loading.batches[0], inputs)
-        self._unmeasured = _UNMEASURED_TASKS if footprint.batch + inputs < _TINY_BYTES else 0
+        is_tiny = footprint.batch + inputs < _TINY_BYTES
+        if is_tiny and self._unreported > 0 and seconds < _LONG_SECONDS:
+            self._unreported -= 1
+            return None
+        self._unreported = _UNREPORTED_TASKS if is_tiny else 0
         return footprint
 
     def blame(self, task: LoadTask, stage: int, sample: int) -> str:

@@ -45,4 +45,4 @@ class LoadResult(NamedTuple):
     replaced: list[Replacement]
     traces: list[Trace]  # those of its slices, if it was cut, and last its own
     notes: dict[str, str]  # warnings, by topic
-    footprint: Footprint | None = None  # if it was measured
+    footprint: Footprint | None = None  # most tiny batches leave it out
