@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,13 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     GLOO_SOCKET_IFNAME="lo",
 )
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """With every framework loaded, a full garbage collection takes up to a second, which outlasts tests' timeouts."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,7 @@ from PIL import Image
 import feedline as fl
 from feedline.loader import _active_workers, _budget
 from tests.support import numbers, take
-from tests.workers.helpers import Family, eventually
+from tests.workers.helpers import Family, despite_load, eventually
 
 ROWS, WORKERS, SHAPE = 32, 6, (4, 64, 64)  # batches of 2 MB
 BOTH = pytest.mark.parametrize("backend", ["thread", "process"])
@@ -660,14 +660,17 @@ def test_the_report_counts_each_row_once_and_shows_who_loaded_it(tmp_path):
         time.sleep(0.2 if index == 77 else 0.002)
         return picture(index)
 
-    with sharing(numbers(6 * ROWS).map(load), "thread") as loader:
-        list(loader)
-        report, found = loader.report(), spans(loader, tmp_path)
-    assert (report.batches, report.samples, report.bottleneck) == (6, 6 * ROWS, "transform `load`")
-    assert report.slowest[0].sample == "sample 77"
-    assert next(stage.seconds for stage in report.stages if "load" in stage.name) > 6 * ROWS * 0.002
-    assert sum(span["args"]["rows"] for span in found) == 6 * ROWS
-    assert len({span["tid"] for span in found}) == WORKERS
+    def check():
+        with sharing(numbers(6 * ROWS).map(load), "thread") as loader:
+            list(loader)
+            report, found = loader.report(), spans(loader, tmp_path)
+        assert (report.batches, report.samples, report.bottleneck) == (6, 6 * ROWS, "transform `load`")
+        assert report.slowest[0].sample == "sample 77"
+        assert next(stage.seconds for stage in report.stages if "load" in stage.name) > 6 * ROWS * 0.002
+        assert sum(span["args"]["rows"] for span in found) == 6 * ROWS
+        assert len({span["tid"] for span in found}) == WORKERS
+
+    despite_load(check)
 
 
 def test_the_report_says_when_the_budget_leaves_workers_idle():
@@ -675,9 +678,12 @@ def test_the_report_says_when_the_budget_leaves_workers_idle():
         time.sleep(0.05)
         return stack_images(samples)
 
-    with fl.Loader(pictures(), ROWS, workers=24, backend="thread", collate=slow) as loader:
-        list(loader)
-        assert "so large that only 2 are in flight; collation takes" in loader.report().verdict
+    def check():
+        with fl.Loader(pictures(), ROWS, workers=24, backend="thread", collate=slow) as loader:
+            list(loader)
+            assert "so large that only 2 are in flight; collation takes" in loader.report().verdict
+
+    despite_load(check)
 
 
 @pytest.mark.heavy
@@ -705,7 +711,10 @@ def test_processes_far_beyond_the_cpus_get_rows_only_if_loading_waits(monkeypatc
             time.sleep(0.005)
         return picture(index) | {"worker": os.getpid()}
 
-    with sharing(numbers(30 * ROWS).map(load), "process") as loader:
-        workers = [set(batch["worker"].tolist()) for batch in loader]
-    assert min(len(set().union(*workers[step : step + 3])) for step in range(17)) <= 2
-    assert len(set().union(*workers[24:])) == WORKERS
+    def check():
+        with sharing(numbers(30 * ROWS).map(load), "process") as loader:
+            workers = [set(batch["worker"].tolist()) for batch in loader]
+        assert min(len(set().union(*workers[step : step + 3])) for step in range(17)) <= 2
+        assert len(set().union(*workers[24:])) == WORKERS
+
+    despite_load(check)
