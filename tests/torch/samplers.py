@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 
 N = 11
@@ -113,11 +114,61 @@ class ShufflesAnew(Shuffling):
         self.count = state["count"]
 
 
+class LeavesOutItsGenerator(ShufflesAnew):
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class SavesGeneratorBeforeShuffle(ShufflesAnew):
+    """After a short last batch, its state is that of the same pass's start."""
+
+    def __init__(self):
+        super().__init__()
+        self.before = self.generator.get_state().tolist()
+
+    def __iter__(self):
+        self.before = self.generator.get_state().tolist()
+        yield from super().__iter__()
+
+    def state_dict(self):
+        return {"generator": self.before, "count": self.count}
+
+
+class ShufflesWithNumpy(Shuffling):
+    """Like `ShufflesAnew`, with a generator that a loader cannot find."""
+
+    def __init__(self):
+        self.rng, self.count = np.random.default_rng(0), 0
+
+    def __iter__(self):
+        for index in self.rng.permutation(N).tolist()[self.count :]:
+            self.count += 1
+            yield index
+        self.count = 0
+
+    def state_dict(self):
+        return {"rng": self.rng.bit_generator.state, "count": self.count}
+
+    def load_state_dict(self, state):
+        self.rng.bit_generator.state, self.count = state["rng"], state["count"]
+
+
 class KeepsItsShuffle(GeneratorInState):
     def __iter__(self):
         self.left = self.left or torch.randperm(N, generator=self.generator).tolist()
         while self.left:
             yield self.left.pop()
+
+
+class KeepsOnlyItsShuffle(KeepsItsShuffle):
+    def state_dict(self):
+        return {"left": self.left}
+
+    def load_state_dict(self, state):
+        self.left = state["left"]
 
 
 class ShufflesAtFirstDraw(Shuffling):
@@ -134,6 +185,16 @@ class ShufflesAtFirstDraw(Shuffling):
         self.rng.setstate((version, tuple(words), gauss))
 
 
-WITH_POSITION = [StateInIterator, StateInBoth, GeneratorInState, KeepsItsShuffle]
+WITH_POSITION = [
+    StateInIterator,
+    StateInBoth,
+    GeneratorInState,
+    ShufflesAnew,
+    LeavesOutItsGenerator,
+    SavesGeneratorBeforeShuffle,
+    ShufflesWithNumpy,
+    KeepsItsShuffle,
+    KeepsOnlyItsShuffle,
+]
 WITHOUT_POSITION = [NoPosition, ShufflesAtFirstDraw]
 KINDS = WITH_POSITION + WITHOUT_POSITION

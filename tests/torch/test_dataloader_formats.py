@@ -37,7 +37,7 @@ def test_a_stored_state_gives_the_batches_and_the_reads_that_it_gave_then(versio
     assert (list(loader), stateful.reads()) == (case["batches"], case["reads"])
 
 
-@pytest.mark.parametrize("kind", [samplers.StateInBoth, samplers.NoPosition])
+@pytest.mark.parametrize("kind", [samplers.StateInBoth, samplers.NoPosition, samplers.ShufflesWithNumpy])
 def test_a_stored_start_of_a_samplers_pass_gives_the_batches_that_it_gave_then(kind):
     """Each state was saved after 2 batches of the second pass."""
     case = json.loads((FIXTURES / "format-dataloader-2.json").read_text())[kind.__name__]

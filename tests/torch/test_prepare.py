@@ -106,8 +106,7 @@ LOADERS = {
     "distributed": lambda: drop_in(sampler=fl.torch.DistributedSampler(range(11)), num_workers=1),
     "torch's distributed": lambda: drop_in(sampler=torch.utils.data.DistributedSampler(range(11), 1, 0)),
     "sampler's state": lambda: drop_in(sampler=OwnStateSampler()),
-    **{kind.__name__: lambda kind=kind: drop_in(sampler=kind()) for kind in samplers.WITH_POSITION},
-    "shuffles anew": lambda: drop_in(sampler=samplers.ShufflesAnew()),
+    **{kind.__name__: lambda kind=kind: drop_in(sampler=kind()) for kind in samplers.KINDS},
     "shuffles anew, with a worker": lambda: drop_in(sampler=samplers.ShufflesAnew(), num_workers=1),
     "unbatched": lambda: drop_in(np.array_split(np.arange(11), 4), None, shuffle=True),
     "stream": lambda: drop_in(Numbers()),
@@ -143,11 +142,17 @@ def test_every_checkpoint_goes_on_after_the_last_batch_received(start, name, tmp
         assert until(3, loader) == whole[stop:], stop
 
 
-@pytest.mark.parametrize("kind", [*samplers.WITHOUT_POSITION, "torchdata"])
-def test_a_sampler_is_drawn_again_from_the_start_of_a_later_epoch(start, kind, tmp_path):
+def test_saving_warns_of_what_the_loop_has_changed_in_the_sampler(start, tmp_path):
+    accelerator, loader = start(drop_in(sampler=(sampler := samplers.NoPosition())))
+    batches = iter(loader)
+    next(batches)
+    sampler.passes += 1
+    with pytest.warns(UserWarning, match="NoPosition has changed since it gave its last batch"):
+        accelerator.save_state(tmp_path)
+
+
+def test_torchdatas_sampler_is_drawn_again_from_the_start_of_a_later_epoch(start, tmp_path):
     def build():
-        if kind != "torchdata":
-            return drop_in(sampler=kind())
         module = pytest.importorskip("torchdata.stateful_dataloader.sampler")
         sampler = module.StatefulDistributedSampler(range(11), 1, 0)
         return drop_in(size=1, batch_sampler=module.BatchSampler(sampler, 3, False))

@@ -29,7 +29,7 @@ def read(loader, batches):
     return list(itertools.islice(itertools.chain(loader, loader, loader, loader), batches))
 
 
-def check_every_resume(build, kind=None):
+def check_every_resume(build):
     """Saves after each batch of two passes, and after each of those passes."""
     loader, whole, states = build(), [], []
     for _ in range(2):
@@ -40,8 +40,6 @@ def check_every_resume(build, kind=None):
     assert whole[: len(loader)] != whole[len(loader) :]
     whole += list(loader)
     for done, state in states:
-        if kind in samplers.WITHOUT_POSITION and done % len(loader) < 2:
-            continue  # one of the two states below would be from a pass's first batch, which has a test of its own
         again = build(build(state).state_dict())
         rest = read(again, 1)
         assert rest + read(build(again.state_dict()), len(whole) - done - 1) == whole[done:], done
@@ -50,7 +48,7 @@ def check_every_resume(build, kind=None):
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("kind", samplers.KINDS)
 def test_a_resume_after_any_batch_equals_the_unbroken_run(kind, workers):
-    check_every_resume(lambda state=None: make(state, sampler=kind(), num_workers=workers), kind)
+    check_every_resume(lambda state=None: make(state, sampler=kind(), num_workers=workers))
 
 
 @pytest.mark.parametrize(
@@ -61,15 +59,17 @@ def test_a_resume_after_any_batch_equals_the_unbroken_run(kind, workers):
 @pytest.mark.parametrize("kind", samplers.KINDS)
 def test_a_resume_without_batching_equals_the_unbroken_run(kind, options):
     """torch then opens the sampler at once, and with workers twice."""
-    check_every_resume(lambda state=None: make(state, sampler=kind(), batch_size=None, **options), kind)
+    check_every_resume(lambda state=None: make(state, sampler=kind(), batch_size=None, **options))
 
 
-@pytest.mark.parametrize("kind", samplers.WITHOUT_POSITION)
-def test_a_state_that_only_seemed_to_hold_a_position_gets_a_warning(kind):
-    loader = make(sampler=kind())
+def test_a_state_that_holds_neither_the_position_nor_the_order_gets_a_warning():
+    loader, other = make(sampler=samplers.ShufflesAtFirstDraw()), samplers.ShufflesAtFirstDraw()
+    for sampler in (loader.sampler, other):
+        sampler.state_dict, sampler.load_state_dict = dict, id
+    other.rng.seed(1)
     read(loader, 1)
-    with pytest.warns(UserWarning, match=f"{kind.__name__} does not change from batch to batch"):
-        list(make(loader.state_dict(), sampler=kind()))
+    with pytest.warns(UserWarning, match="ShufflesAtFirstDraw does not change from batch to batch"):
+        list(make(loader.state_dict(), sampler=other))
 
 
 def test_a_sampler_inside_the_batch_sampler_of_torchdata_resumes():
@@ -147,12 +147,95 @@ def test_a_pass_of_one_batch_is_followed_by_the_next(kind):
     assert list(make(loader.state_dict(), sampler=kind(), batch_size=N + 1)) == list(loader)
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.heavy)])
-@pytest.mark.parametrize("size", [1, 3])
-def test_a_sampler_that_shuffles_anew_gets_its_generator_set_back(size, workers):
-    check_every_resume(
-        lambda state=None: make(state, sampler=samplers.ShufflesAnew(), batch_size=size, num_workers=workers)
-    )
+@pytest.mark.parametrize("kind", samplers.WITH_POSITION)
+def test_indices_that_drop_last_leaves_over_change_no_resume(kind):
+    check_every_resume(lambda state=None: make(state, sampler=kind(), drop_last=True))
+
+
+@pytest.mark.parametrize("size", [2, 6])
+@pytest.mark.parametrize("kind", [samplers.ShufflesAnew, samplers.ShufflesWithNumpy])
+def test_a_shuffled_pass_goes_on_in_batches_of_another_size(kind, size):
+    loader = make(sampler=kind())
+    batches = iter(loader)
+    next(batches), next(batches)
+    again = make(loader.state_dict(), sampler=kind(), batch_size=size)
+    assert list(itertools.chain(*again, *again)) == list(itertools.chain(*batches, *loader))
+
+
+def test_a_length_that_shrinks_does_not_end_the_pass_early():
+    class Shrinks(samplers.ShufflesAnew):
+        def __len__(self):
+            return N - self.count
+
+    loader = make(sampler=Shrinks())
+    batches = iter(loader)
+    next(batches), next(batches)
+    assert list(make(loader.state_dict(), sampler=Shrinks())) == list(batches)
+
+
+def test_a_pass_that_the_global_generator_shuffled_is_not_given_again_after_its_last_batch():
+    def build(state=None):
+        sampler = samplers.LeavesOutItsGenerator()
+        sampler.generator = None
+        return make(state, sampler=sampler)
+
+    torch.manual_seed(0)
+    first = read(loader := build(), 4)
+    again = build(loader.state_dict())
+    with torch.random.fork_rng():
+        expected = list(loader)
+    assert list(again) == expected != first
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_one_ranks_state_brings_back_the_same_shuffle_on_all(ranks):
+    class Share(samplers.ShufflesWithNumpy):
+        def __init__(self, rank, ranks):
+            super().__init__()
+            self.rank, self.num_replicas = rank, ranks
+
+        def __iter__(self):
+            return ((index + self.rank + self.num_replicas) % N for index in super().__iter__())
+
+    read(loader := make(sampler=Share(0, 2)), 2)
+    for rank in range(ranks):
+        rest = make(loader.state_dict(), sampler=Share(rank, ranks))
+        assert list(rest) == list(make(sampler=Share(rank, ranks)))[2:]
+
+
+@pytest.mark.parametrize("size", [3, None])
+def test_a_sampler_that_only_counts_is_not_drawn_again(size):
+    drawn = []
+
+    class Counts(samplers.LeavesOutItsGenerator):
+        def __init__(self):
+            self.count = 0
+
+        def __iter__(self):
+            while self.count < N:
+                drawn.append(self.count)
+                self.count += 1
+                yield drawn[-1]
+
+    read(loader := make(sampler=Counts(), batch_size=size), 1)
+    read(loader := make(loader.state_dict(), sampler=Counts(), batch_size=size), 1)
+    drawn.clear()
+    list(make(loader.state_dict(), sampler=Counts(), batch_size=size))
+    assert drawn == list(range(2 * (size or 1), N))
+
+
+def test_set_epoch_after_the_last_batch_gives_the_next_shuffle():
+    class WithEpoch(samplers.ShufflesAnew):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch, self.count = epoch, 0
+
+    read(loader := make(sampler=WithEpoch()), 4)
+    again = make(loader.state_dict(), sampler=WithEpoch())
+    for one in (loader, again):
+        one.sampler.set_epoch(1)
+    assert list(again) == list(loader)
 
 
 class HiddenEpoch(samplers.NoPosition):
@@ -163,14 +246,65 @@ class HiddenEpoch(samplers.NoPosition):
         return iter(random.Random(self.passes).sample(range(N), N))
 
 
-@pytest.mark.parametrize(("stop", "epoch"), [(2, 0), (2, 1), (4, 1)])
-def test_set_epoch_counts_in_a_sampler_that_has_another_name_for_its_epoch(stop, epoch):
-    loader, fresh = make(sampler=HiddenEpoch()), make(sampler=HiddenEpoch())
+class HiddenEpochAndPosition(HiddenEpoch):
+    count = 0
+
+    def set_epoch(self, epoch):
+        self.passes, self.count = epoch, 0
+
+    def __iter__(self):
+        for index in list(super().__iter__())[self.count :]:
+            self.count += 1
+            yield index
+
+    def state_dict(self):
+        return {"epoch": self.passes, "count": self.count}
+
+    def load_state_dict(self, state):
+        self.passes, self.count = state["epoch"], state["count"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "stop", "epoch"),
+    [(kind, *case) for kind in (HiddenEpoch, HiddenEpochAndPosition) for case in [(1, 0), (2, 0), (2, 1), (4, 1)]],
+)
+def test_set_epoch_counts_in_a_sampler_that_has_another_name_for_its_epoch(kind, stop, epoch):
+    loader, fresh = make(sampler=kind()), make(sampler=kind())
     read(loader, stop)
-    again = make(loader.state_dict(), sampler=HiddenEpoch())
+    again = make(loader.state_dict(), sampler=kind())
     for one in (again, fresh):
         one.sampler.set_epoch(epoch)
     assert list(again) == list(fresh)[0 if epoch else stop :]
+
+
+def test_a_state_that_is_taken_up_only_by_the_next_pass_is_no_other_epoch():
+    class Defers(HiddenEpochAndPosition):
+        pending = None
+
+        def load_state_dict(self, state):
+            self.pending = state
+
+        def __iter__(self):
+            if self.pending:
+                super().load_state_dict(self.pending)
+            self.pending = None
+            return super().__iter__()
+
+    loader = make(sampler=Defers())
+    loader.sampler.set_epoch(3)
+    batches = iter(loader)
+    next(batches), next(batches)
+    assert list(make(loader.state_dict(), sampler=Defers())) == list(batches)
+
+
+def test_a_pass_never_asks_a_sampler_for_its_length():
+    """Some find it by drawing all their indices."""
+
+    class Refuses(samplers.ShufflesAnew):
+        def __len__(self):
+            raise AssertionError
+
+    assert read(make(sampler=Refuses()), 8) == read(make(sampler=samplers.ShufflesAnew()), 8)
 
 
 def test_an_object_in_a_state_is_not_taken_for_a_position():
@@ -183,6 +317,13 @@ def test_an_object_in_a_state_is_not_taken_for_a_position():
     next(batches), next(batches)
     again.load_state_dict(loader.state_dict())
     assert list(again) == list(batches)
+
+
+def test_saving_at_the_last_batch_warns_of_what_the_loop_has_changed_in_the_sampler():
+    read(loader := make(sampler=samplers.ShufflesAnew()), 4)
+    loader.sampler.generator.manual_seed(1)
+    with pytest.warns(UserWarning, match="ShufflesAnew has changed since it gave its last batch"):
+        loader.state_dict()
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.heavy)])

@@ -149,6 +149,10 @@ class IndexFeed(_DropInFeed):
         super()._announce_epoch()
         self._sampler_epoch = getattr(self._distributed, "epoch", 0)
 
+    def save(self) -> Any:
+        self.steps.warn_if_sampler_changed()
+        return super().save()
+
     def load(self, state: Any, epoch: int, batches: int) -> None:
         super().load(state, epoch, batches)
         self._announce_epoch()

@@ -147,7 +147,8 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
     def _resume(self, loader: Any, randomness: Randomness, state: dict[str, Any], *, first: bool) -> bool:
         """Takes up the saved pass, unless no index of it is left or the caller has set another epoch."""
         position, keeper = get_sampler_state(state), SamplerKeeper(randomness)
-        if not _state.is_current(state, randomness) or keeper.has_other_epoch(position):
+        ended = state["pass"] is not None and _state.has_ended(loader, state["pass"])
+        if not _state.is_current(state, randomness) or keeper.has_other_epoch(position, ended=ended):
             passed = 0 if state["pass"] is None else sum(state["pass"]["batches"])
             keeper.leave(position, passed, ended=state["between"] is not None)
             if first:
@@ -160,9 +161,7 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
             self._progress = self._stream = StreamProgress.resume(randomness, state)
             self._base_seed = self._stream.seed
         else:
-            rest = IndexProgress.resume(
-                randomness, state, position, same_rank=self._checkable, ended=_state.has_ended(loader, state["pass"])
-            )
+            rest = IndexProgress.resume(randomness, state, position, same_rank=self._checkable, ended=ended)
             if rest is None:
                 return False
             self._indices, self._held = rest

@@ -38,7 +38,7 @@ class PassProgress:
         return SamplerState()
 
     def warn_if_sampler_changed(self) -> None:
-        """For a pass that is being saved with batches left."""
+        """For a pass that is being saved with the state of its last draw."""
 
 
 class IndexProgress(PassProgress):
@@ -57,7 +57,7 @@ class IndexProgress(PassProgress):
         if self.first_draw is None:
             self.first_draw = self.randomness.capture()
         while (keys := next(self._indices, _END)) is not _END:
-            draw = self._drawn, keys, self._keeper.take_after_batch()
+            draw = self._drawn, keys, self._keeper.take_after_batch(keys)
             self._drawn += 1
             if draw[0] not in self._skipped:
                 return draw
@@ -95,14 +95,18 @@ class IndexProgress(PassProgress):
         """Returns the saved pass and its next batch, if it has one. It belongs inside `preserve_globals`."""
         saved, keeper = state["pass"], SamplerKeeper(randomness)
         (batches,), (expected,) = saved["batches"], saved["digests"]
-        is_loaded = keeper.load_at(position, saved["opened"], saved["first_draw"], ended=ended)
-        if is_loaded is None:
+        opened, first_draw = saved["opened"], saved["first_draw"]
+        if (items := keeper.retrace(position, first_draw, opened)) is not None:
+            indices = keeper.batch(items)
+        elif (is_loaded := keeper.load_at(position, opened, first_draw, ended=ended)) is None:
             return None
-        resumed = cls(keeper, saved["seed"], saved["opened"], keeper.batches(iter(randomness.samplers[0]), position))
-        if (first_draw := saved["first_draw"]) is not None:
-            resumed.first_draw = first_draw
-            choices = zip(is_loaded, randomness.generators(), first_draw["generators"], strict=True)
-            randomness.restore(first_draw | {"generators": [now if keep else then for keep, now, then in choices]})
+        else:
+            indices = keeper.batches(iter(randomness.samplers[0]), position)
+            if first_draw is not None:
+                choices = zip(is_loaded, randomness.generators(), first_draw["generators"], strict=True)
+                randomness.restore(first_draw | {"generators": [now if keep else then for keep, now, then in choices]})
+        resumed = cls(keeper, saved["seed"], opened, indices)
+        resumed.first_draw = first_draw
         if batches and not position.holds_position():
             keys = next(itertools.islice(resumed._indices, batches - 1, None), _END)
             if keys is _END or (same_rank and digest(keys) != expected):

@@ -1,24 +1,29 @@
 """Takes and restores the `state_dict` of a sampler and of its iterator."""
 
+import contextlib
 import copy
 import itertools
 import operator
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from types import GeneratorType
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import BatchSampler
 
 from feedline.compat._resumable import ResumableSampler
 from feedline.dataset._iterators import onward
+from feedline.dataset._value_digest import digest
 from feedline.errors import StateError
+from feedline.torch._pass_start import START_KEY, PassStart, may_hold_generator
 from feedline.torch._randomness import Randomness, Snapshot
 from feedline.torch._values import has_state, is_same
 
 ITERATOR_KEY = "sampler_iterator"
 OTHER_SAMPLER = "the state was saved with another kind of sampler or `generator`; build the loader as it was then"
+_END = object()
 
 
 class SamplerState(NamedTuple):
@@ -30,17 +35,20 @@ class SamplerState(NamedTuple):
     own: Any = None
     iterator: Any = None
     is_origin: bool = False  # whether the batches of the saved pass follow it
+    start: PassStart | None = None  # from which a position is best reached again
 
     def holds_position(self) -> bool:
         return self.own is not None and not self.is_origin
 
     def as_entries(self) -> dict[str, Any]:
         """For a stored state. The second key marks an origin."""
-        return {"sampler": self.own} | ({ITERATOR_KEY: self.iterator} if self.is_origin else {})
+        entries = {"sampler": self.own} | ({ITERATOR_KEY: self.iterator} if self.is_origin else {})
+        return entries | ({START_KEY: self.start._asdict()} if self.start else {})
 
 
 def get_sampler_state(entries: Mapping[str, Any]) -> SamplerState:
-    return SamplerState(entries["sampler"], entries.get(ITERATOR_KEY), ITERATOR_KEY in entries)
+    start = PassStart(**entries[START_KEY]) if START_KEY in entries else None
+    return SamplerState(entries["sampler"], entries.get(ITERATOR_KEY), ITERATOR_KEY in entries, start)
 
 
 def drop_foreign_iterator(entries: dict[str, Any]) -> None:
@@ -75,6 +83,9 @@ class SamplerKeeper:
         self._replays = False  # whether the origin stands for every batch
         self._early: list[Any] | None = None  # the own states after its first two, until they are compared
         self._newest: Any = None  # the own state as drawing has left it
+        self._seeks = isinstance(self.source, ResumableSampler) or hasattr(self.source, "_restores_its_pass")
+        self._start: PassStart | None = None  # of the newest pass, while it is of use
+        self._undrawn: Snapshot | None = None  # the generators before its first batch, until that has come
 
     def take_own(self) -> Any:
         return _copy_state(self.source) if self.has_own else None
@@ -84,7 +95,11 @@ class SamplerKeeper:
         iterator = None if self._iterator is None else _copy_state(self._iterator)
         return SamplerState(self.take_own(), iterator, is_origin=iterator is not None)
 
-    def take_after_batch(self) -> SamplerState:
+    def take_after_batch(self, keys: Any) -> SamplerState:
+        """For what the outermost sampler has just given."""
+        return self.take_after_items((keys,) if self.source is self._outermost else keys)
+
+    def take_after_items(self, items: Sequence[Any]) -> SamplerState:
         own = self._newest = self.take_own()
         if self._replays:
             return self._origin
@@ -95,7 +110,47 @@ class SamplerKeeper:
                 if own is not None and is_same(*early):  # such as an epoch or a seed alone
                     self._replays = self._origin.is_origin
                     self._warn_if_taken_for_position()
-        return self._origin if self._replays else SamplerState(own)
+        if self._replays:
+            return self._origin
+        if self._start is None or own is None:
+            return SamplerState(own)
+        start = self._start = PassStart(self._start.own, self._start.items + len(items), digest(items[-1]))
+        if self._undrawn is not None:
+            # A first batch keeps its start in any case: it cannot yet show that the state holds a position.
+            self._start, self._undrawn = start if self._shuffles(own, self._undrawn) else None, None
+        return SamplerState(own, start=start)
+
+    def _shuffles(self, own: Any, undrawn: Snapshot) -> bool:
+        """Whether its order may come from a generator. A pass without a length may be too long to draw again."""
+        has_generator = isinstance(getattr(self.source, "generator", None), torch.Generator) or may_hold_generator(own)
+        return isinstance(self.source, Sized) and (has_generator or self.randomness.capture() != undrawn)
+
+    def retrace(
+        self, state: SamplerState, first_draw: Snapshot, opened: Snapshot | None = None
+    ) -> Iterator[Any] | None:
+        """The source's items after a position, if drawing its pass again leads to the very state that was saved.
+
+        `opened` is for an outermost sampler, which torch opens some time before the first draw.
+        """
+        if (start := state.start) is None:
+            return None
+        randomness, at_iter = self.randomness, opened if opened and self.source is self._outermost else first_draw
+        with contextlib.suppress(Exception):  # a sampler need not load the state that it had before its first pass
+            self.load_own(SamplerState(start.own))
+            randomness.restore(at_iter)
+            self._before = start.own
+            items = self._go_on(iter(self.source), SamplerState())
+            if at_iter is not first_draw:
+                randomness.restore(first_draw)
+            last = next(itertools.islice(items, start.items - 1, None))
+            if start.digest in (None, digest(last)):
+                self._start = start if self._shuffles(state.own, first_draw) else None
+                self._early = [state.own]
+                if is_same(self.take_own(), state.own):
+                    return items
+                if next(items, _END) is _END and is_same(self.take_own(), state.own):  # a short batch had read on
+                    return iter(())
+        return None
 
     def _warn_if_taken_for_position(self) -> None:
         if self._origin.holds_position():
@@ -120,13 +175,21 @@ class SamplerKeeper:
                 stacklevel=5,
             )
 
-    def has_other_epoch(self, state: SamplerState) -> bool:
-        """Whether `set_epoch` has changed a loaded origin, in a sampler whose epoch only its state shows."""
-        if not state.is_origin or not hasattr(self.source, "set_epoch") or hasattr(self.source, "epoch"):
+    def has_other_epoch(self, state: SamplerState, *, ended: bool) -> bool:
+        """Whether `set_epoch` has changed a loaded state, in a sampler whose epoch only its state shows.
+
+        It may clear a position even for the same epoch. So until the pass has `ended`, only an "epoch" entry counts.
+        """
+        if not hasattr(self.source, "set_epoch") or hasattr(self.source, "epoch"):
             return False
         own = self.take_own()
-        self.load_own(state)
-        if is_same(own, self.take_own()):
+        self.load_own(state)  # it may not show a loaded state as it was saved
+        states = [own, self.take_own()]
+        if all(isinstance(one, Mapping) and "epoch" in one for one in states):
+            states = [one["epoch"] for one in states]
+        elif not (state.is_origin or ended):
+            return False
+        if is_same(*states):
             return False
         self.load_own(SamplerState(own))
         return True
@@ -176,17 +239,28 @@ class SamplerKeeper:
     def open(self, state: SamplerState) -> Iterator[Any]:
         """The source's items after `state`, whose own part is loaded already."""
         self._before = self.take_own()
+        self._note_undrawn()
         return self._go_on(iter(self.source), state)
+
+    def _note_undrawn(self) -> None:
+        self._undrawn = self.randomness.capture() if self.has_own and not self._seeks else None
+
+    def batch(self, items: Iterator[Any]) -> Iterator[Any]:
+        """What the outermost sampler makes of the source's items."""
+        outermost = self._outermost
+        if outermost is not self.source:
+            items = iter(BatchSampler(items, outermost.batch_size, outermost.drop_last))
+        return items
 
     def batches(self, opened: Iterator[Any], state: SamplerState) -> Iterator[Any]:
         """Takes the place of `opened`, an unread iterator of the outermost sampler. Nothing is done before a `next`."""
 
         def begin() -> Iterator[Iterable[Any]]:
-            outermost = self._outermost
-            if outermost is self.source:
+            if self._outermost is self.source:
+                self._note_undrawn()
                 yield self._go_on(opened, state)
             else:
-                yield BatchSampler(self.open(state), outermost.batch_size, outermost.drop_last)
+                yield self.batch(self.open(state))
 
         return itertools.chain.from_iterable(begin())
 
@@ -203,6 +277,8 @@ class SamplerKeeper:
         self._origin = SamplerState(own, opened, not state.holds_position() and (own is not None or opened is not None))
         self._replays = state.is_origin or opened is not None or not self.has_own
         self._early = []
+        is_new = state.own is None and own is not None
+        self._start = PassStart(own) if is_new and not self._seeks else None
         return iterator if isinstance(iterator, GeneratorType) else onward(iterator)
 
     def leave(self, state: SamplerState, passed: int = 0, *, ended: bool = True) -> None:

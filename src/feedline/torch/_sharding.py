@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from feedline.dataset._value_digest import digest
 from feedline.errors import ConfigError, StateError
+from feedline.torch._pass_start import drop_digest
 from feedline.torch._randomness import Randomness
 from feedline.torch._sampler import DistributedSampler as ResumableDistributedSampler
 from feedline.torch._sampler_state import (
@@ -76,6 +77,8 @@ class StepSampler:
     `BatchSampler`, and else whole batches. `dealt` gets an entry for each batch, which the reader takes in order.
     """
 
+    _restores_its_pass = True  # so the reader's `SamplerKeeper` need not draw it again
+
     def __init__(self, loader: Any, rank: int, ranks: int, *, sharded: bool, split: bool, even_batches: bool) -> None:
         """With `sharded`, the sampler already gives this rank its share."""
         self.batch_sampler = source = loader._index_sampler  # by this name `Randomness` finds its generators
@@ -110,6 +113,10 @@ class StepSampler:
         if epoch != self.epoch:
             self.epoch, self._position, self._loaded = epoch, None, None
 
+    def warn_if_sampler_changed(self) -> None:
+        if self._position is not None and self._loaded is None:
+            self._keeper.warn_if_changed()
+
     def state_dict(self) -> dict[str, Any]:
         position = self._position or {"items": 0, "digest": None, **self._keeper.take().as_entries()}
         return {"epoch": self.epoch, "owner": self._owner, **position}
@@ -118,6 +125,7 @@ class StepSampler:
         state = dict(state)
         if state["owner"] != self._owner:
             drop_foreign_iterator(state)
+            drop_digest(state)
         saved = get_sampler_state(state)
         if saved.own is not None and not self._keeper.has_own:
             raise StateError(OTHER_SAMPLER)
@@ -149,6 +157,8 @@ class StepSampler:
         coming, skip = next(steps, None), self.skip
         while coming is not None:
             (step, sampler), coming = coming, next(steps, None)
+            if coming is None:
+                self._keeper.note_end()
             keys, share = self._cut(step, head, last=coming is None)
             if self.interleaved:
                 left = len(self._items.dataset) - place
@@ -170,13 +180,7 @@ class StepSampler:
         """The first step's items, from which filler is taken, and the items that are left."""
         randomness = self._keeper.randomness
         before = randomness.capture() if saved.is_origin else None
-        if loaded and "generators" in loaded:
-            first_draw = randomness.capture() | {"generators": loaded["generators"]}
-            if not any(self._keeper.load_at(saved, first_draw, first_draw, ended=False) or ()):
-                randomness.restore(first_draw)
-        else:
-            self._keeper.load_own(saved)
-        items = self._keeper.open(saved)
+        items = self._open_source(saved, loaded.get("generators", []) if loaded else [])
         if self._listed and not self._flat:
             items = (list(batch) if type(batch) is list else batch for batch in items)  # a sampler may refill its list
         head = list(itertools.islice(items, self._width))
@@ -194,12 +198,25 @@ class StepSampler:
                 )
         return head, items
 
+    def _open_source(self, saved: SamplerState, generators: list[str]) -> Iterator[Any]:
+        """`generators` are those with which the saved pass began, if its state holds a position."""
+        keeper = self._keeper
+        if generators or saved.start:
+            first_draw = keeper.randomness.capture() | {"generators": generators}
+            if (items := keeper.retrace(saved, first_draw)) is not None:
+                return items
+            if not any(keeper.load_at(saved, first_draw, first_draw, ended=False) or ()):
+                keeper.randomness.restore(first_draw)
+        else:
+            keeper.load_own(saved)
+        return keeper.open(saved)
+
     def _read_steps(self, items: Iterator[Any]) -> Iterator[tuple[list[Any], SamplerState]]:
         """Each step's items, with the sampler's state just after them."""
         while step := list(itertools.islice(items, self._width)):
             if len(step) < self._width and self._drop_last:
                 return
-            yield step, self._keeper.take_after_batch()
+            yield step, self._keeper.take_after_items(step)
             if len(step) < self._width:
                 return
 

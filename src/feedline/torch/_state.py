@@ -1,9 +1,9 @@
 """The stored form of a DataLoader's position.
 
-Version 1 is nested JSON. Version 2 may add `datasets`, the states of the dataset and its iterators, and
-`sampler_iterator`, and packs it all into `pass`. Its other keys are those that version 1 has between passes, and are
-not read: torch.distributed.checkpoint loads only the keys of a fresh loader's state, so these must be the same in any
-state, of either version.
+Version 1 is nested JSON. Version 2 may add `datasets`, the states of the dataset and its iterators,
+`sampler_iterator` and `sampler_start`, and packs it all into `pass`. Its other keys are those that version 1 has
+between passes, and are not read: torch.distributed.checkpoint loads only the keys of a fresh loader's state, so these
+must be the same in any state, of either version.
 """
 
 import copy
@@ -27,6 +27,7 @@ from feedline.torch._dataset_state import (
     try_values,
 )
 from feedline.torch._hugging_face import has_shuffle_buffer, has_state_ahead_of_rows, is_hugging_face_stream
+from feedline.torch._pass_start import START_KEY, drop_digest
 from feedline.torch._progress import PassProgress
 from feedline.torch._randomness import Randomness, decode_globals
 from feedline.torch._sampler_state import (
@@ -86,9 +87,10 @@ def capture(loader: Any, current: PassProgress | None) -> dict[str, Any]:
     state = _between_passes(loader, started=current is not None)
     if current is not None and not current.finished:
         inside, sampler = current.save(), current.sampler_state()
-        if not (ended := has_ended(loader, inside)):
+        if not (at_end := has_ended(loader, inside) and not sampler.holds_position()):
             current.warn_if_sampler_changed()
-        at_end = ended and not sampler.holds_position()
+        if sampler.start:  # the next pass goes on from these, if `set_epoch` gives this one up
+            inside["generators"] = state["between"]["generators"]
         state |= {"pass": inside, **sampler.as_entries(), "between": state["between"] if at_end else None}
     elif current is not None:
         state |= current.sampler_state()._replace(own=state["sampler"]).as_entries()
@@ -133,7 +135,9 @@ def stored(loader: Any, state: dict[str, Any]) -> dict[str, Any]:
         own, readers = state["datasets"]["own"], state["datasets"]["readers"]
         readers = [reader and reader._asdict() | {"values": thaw(reader.values)} for reader in readers]
         state = state | {"datasets": {"own": thaw(own), "readers": readers}}
-    elif ITERATOR_KEY not in state and (state["pass"] is None or not _is_for_distributed_checkpoint()):
+    elif state.keys().isdisjoint((ITERATOR_KEY, START_KEY)) and (
+        state["pass"] is None or not _is_for_distributed_checkpoint()
+    ):
         return copy.deepcopy(state)
     objects: list[Any] = []
     text = json.dumps(to_json(state | {"version": 2}, objects))
@@ -202,6 +206,8 @@ def load(loader: Any, state: Mapping[str, Any]) -> dict[str, Any]:
                 state["settings"] |= {key: settings[key] for key in ("rank", "ranks")}
             if state["settings"]["rank"] != settings["rank"]:
                 drop_foreign_iterator(state)
+            if any(state["settings"][key] != settings[key] for key in ("rank", "ranks")):
+                drop_digest(state)
             _check(state, settings, randomness)
             if "datasets" in state:
                 state["datasets"] = _fit_datasets(loader, state, settings)
@@ -322,7 +328,8 @@ def _apply(state: dict[str, Any], randomness: Randomness) -> None:
     if inside is not None and inside["first_draw"] is not None:
         randomness.restore(inside["first_draw"])
     SamplerKeeper(randomness).load_own(get_sampler_state(state))
-    randomness.restore(state["between"] if inside is None else inside["opened"])
+    snapshot = state["between"] if inside is None else inside["opened"]
+    randomness.restore(snapshot | {"generators": (inside or {}).get("generators", snapshot["generators"])})
 
 
 def is_current(state: Mapping[str, Any], randomness: Randomness) -> bool:
