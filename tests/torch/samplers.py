@@ -1,11 +1,27 @@
 """Samplers whose order only their states can restore. Each gives 11 indices, in another order in every pass."""
 
+import itertools
+import json
 import random
 
 import numpy as np
 import torch
 
+import feedline as fl
+
 N = 11
+
+
+def make(state=None, **options):
+    size = {} if "batch_sampler" in options else {"batch_size": 3}
+    loader = fl.torch.DataLoader(range(N), **size | {"collate_fn": lambda rows: rows} | options)
+    if state is not None:
+        loader.load_state_dict(json.loads(json.dumps(state)))
+    return loader
+
+
+def read(loader, batches):
+    return list(itertools.islice(itertools.chain(loader, loader, loader, loader), batches))
 
 
 class Shuffling:

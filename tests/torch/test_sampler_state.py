@@ -1,7 +1,6 @@
 """The drop-in on samplers that keep a state, in themselves or in their iterators."""
 
 import itertools
-import json
 import random
 import types
 
@@ -12,21 +11,9 @@ import feedline as fl
 torch = pytest.importorskip("torch")
 
 from tests.torch import samplers  # noqa: E402
+from tests.torch.samplers import N, make, read  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "error:the state of")
-N = samplers.N
-
-
-def make(state=None, **options):
-    size = {} if "batch_sampler" in options else {"batch_size": 3}
-    loader = fl.torch.DataLoader(range(N), **size | {"collate_fn": lambda rows: rows} | options)
-    if state is not None:
-        loader.load_state_dict(json.loads(json.dumps(state)))
-    return loader
-
-
-def read(loader, batches):
-    return list(itertools.islice(itertools.chain(loader, loader, loader, loader), batches))
 
 
 def check_every_resume(build):
@@ -152,92 +139,6 @@ def test_indices_that_drop_last_leaves_over_change_no_resume(kind):
     check_every_resume(lambda state=None: make(state, sampler=kind(), drop_last=True))
 
 
-@pytest.mark.parametrize("size", [2, 6])
-@pytest.mark.parametrize("kind", [samplers.ShufflesAnew, samplers.ShufflesWithNumpy])
-def test_a_shuffled_pass_goes_on_in_batches_of_another_size(kind, size):
-    loader = make(sampler=kind())
-    batches = iter(loader)
-    next(batches), next(batches)
-    again = make(loader.state_dict(), sampler=kind(), batch_size=size)
-    assert list(itertools.chain(*again, *again)) == list(itertools.chain(*batches, *loader))
-
-
-def test_a_length_that_shrinks_does_not_end_the_pass_early():
-    class Shrinks(samplers.ShufflesAnew):
-        def __len__(self):
-            return N - self.count
-
-    loader = make(sampler=Shrinks())
-    batches = iter(loader)
-    next(batches), next(batches)
-    assert list(make(loader.state_dict(), sampler=Shrinks())) == list(batches)
-
-
-def test_a_pass_that_the_global_generator_shuffled_is_not_given_again_after_its_last_batch():
-    def build(state=None):
-        sampler = samplers.LeavesOutItsGenerator()
-        sampler.generator = None
-        return make(state, sampler=sampler)
-
-    torch.manual_seed(0)
-    first = read(loader := build(), 4)
-    again = build(loader.state_dict())
-    with torch.random.fork_rng():
-        expected = list(loader)
-    assert list(again) == expected != first
-
-
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_one_ranks_state_brings_back_the_same_shuffle_on_all(ranks):
-    class Share(samplers.ShufflesWithNumpy):
-        def __init__(self, rank, ranks):
-            super().__init__()
-            self.rank, self.num_replicas = rank, ranks
-
-        def __iter__(self):
-            return ((index + self.rank + self.num_replicas) % N for index in super().__iter__())
-
-    read(loader := make(sampler=Share(0, 2)), 2)
-    for rank in range(ranks):
-        rest = make(loader.state_dict(), sampler=Share(rank, ranks))
-        assert list(rest) == list(make(sampler=Share(rank, ranks)))[2:]
-
-
-@pytest.mark.parametrize("size", [3, None])
-def test_a_sampler_that_only_counts_is_not_drawn_again(size):
-    drawn = []
-
-    class Counts(samplers.LeavesOutItsGenerator):
-        def __init__(self):
-            self.count = 0
-
-        def __iter__(self):
-            while self.count < N:
-                drawn.append(self.count)
-                self.count += 1
-                yield drawn[-1]
-
-    read(loader := make(sampler=Counts(), batch_size=size), 1)
-    read(loader := make(loader.state_dict(), sampler=Counts(), batch_size=size), 1)
-    drawn.clear()
-    list(make(loader.state_dict(), sampler=Counts(), batch_size=size))
-    assert drawn == list(range(2 * (size or 1), N))
-
-
-def test_set_epoch_after_the_last_batch_gives_the_next_shuffle():
-    class WithEpoch(samplers.ShufflesAnew):
-        epoch = 0
-
-        def set_epoch(self, epoch):
-            self.epoch, self.count = epoch, 0
-
-    read(loader := make(sampler=WithEpoch()), 4)
-    again = make(loader.state_dict(), sampler=WithEpoch())
-    for one in (loader, again):
-        one.sampler.set_epoch(1)
-    assert list(again) == list(loader)
-
-
 class HiddenEpoch(samplers.NoPosition):
     def set_epoch(self, epoch):
         self.passes = epoch
@@ -295,6 +196,28 @@ def test_a_state_that_is_taken_up_only_by_the_next_pass_is_no_other_epoch():
     batches = iter(loader)
     next(batches), next(batches)
     assert list(make(loader.state_dict(), sampler=Defers())) == list(batches)
+
+
+def test_a_state_that_undoes_set_epoch_as_the_pass_begins_gets_a_warning():
+    class Defers(HiddenEpochAndPosition):
+        epoch, pending = 0, None
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def load_state_dict(self, state):
+            self.pending = state
+
+        def __iter__(self):
+            self.epoch = self.passes = self.epoch if self.pending is None else self.pending["epoch"]
+            self.count, self.pending = 0, None
+            return super().__iter__()
+
+    list(loader := make(sampler=Defers()))
+    again = make(loader.state_dict(), sampler=Defers())
+    again.sampler.set_epoch(1)
+    with pytest.warns(UserWarning, match="undid set_epoch"):
+        list(again)
 
 
 def test_a_pass_never_asks_a_sampler_for_its_length():

@@ -105,6 +105,8 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
             first = first and not loader.persistent_workers  # the saved run had no seeds left to draw for them
         history.loaded = None
         keeper = SamplerKeeper(randomness)
+        # Where the saved pass is given up, these are past its shuffle, which an empty rest of it must not repeat.
+        generators = randomness.generators() if state and "generators" in (state["pass"] or ()) else None
         opened = self._draw_seeds(loader, keeper, first=first)
         if self._spec.stream:
             self._progress = self._stream = StreamProgress(
@@ -115,7 +117,10 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
             self._progress = self._indices = IndexProgress(keeper, self._base_seed, opened, indices)
             if state is not None and state["sampler"] is not None:
                 self._held = self._indices.draw()
+                keeper.warn_if_epoch_went_back(opened["epochs"])
                 if self._held is None:  # some samplers' states stand at the end of a pass, not the start of the next
+                    if generators:
+                        randomness.restore(randomness.capture() | {"generators": generators})
                     self._open(loader, first=not loader.num_workers)
                     return
         history.current = self._progress

@@ -17,7 +17,7 @@ from feedline.compat._resumable import ResumableSampler
 from feedline.dataset._iterators import onward
 from feedline.dataset._value_digest import digest
 from feedline.errors import StateError
-from feedline.torch._pass_start import START_KEY, PassStart, may_hold_generator
+from feedline.torch._pass_start import LONG_PASS, START_KEY, PassStart, find_order_parts, make_undo
 from feedline.torch._randomness import Randomness, Snapshot
 from feedline.torch._values import has_state, is_same
 
@@ -85,6 +85,7 @@ class SamplerKeeper:
         self._newest: Any = None  # the own state as drawing has left it
         self._seeks = isinstance(self.source, ResumableSampler) or hasattr(self.source, "_restores_its_pass")
         self._start: PassStart | None = None  # of the newest pass, while it is of use
+        self._order_parts: list[Any] = []  # of the own state early in that pass
         self._undrawn: Snapshot | None = None  # the generators before its first batch, until that has come
 
     def take_own(self) -> Any:
@@ -117,13 +118,19 @@ class SamplerKeeper:
         start = self._start = PassStart(self._start.own, self._start.items + len(items), digest(items[-1]))
         if self._undrawn is not None:
             # A first batch keeps its start in any case: it cannot yet show that the state holds a position.
-            self._start, self._undrawn = start if self._shuffles(own, self._undrawn) else None, None
+            self._keep_if_shuffled(start, own, self._undrawn)
+        elif start.items - len(items) < LONG_PASS <= start.items and not is_same(
+            find_order_parts(own), self._order_parts
+        ):
+            self._start = None  # its state follows its draws, so loading that does as well, and much sooner
         return SamplerState(own, start=start)
 
-    def _shuffles(self, own: Any, undrawn: Snapshot) -> bool:
-        """Whether its order may come from a generator. A pass without a length may be too long to draw again."""
-        has_generator = isinstance(getattr(self.source, "generator", None), torch.Generator) or may_hold_generator(own)
-        return isinstance(self.source, Sized) and (has_generator or self.randomness.capture() != undrawn)
+    def _keep_if_shuffled(self, start: PassStart, own: Any, undrawn: Snapshot) -> None:
+        """Keeps it if the order may come from a generator. A pass without a length may be too long to draw again."""
+        self._order_parts, self._undrawn = find_order_parts(own), None
+        has_generator = self._order_parts or isinstance(getattr(self.source, "generator", None), torch.Generator)
+        is_shuffled = has_generator or self.randomness.capture() != undrawn
+        self._start = start if is_shuffled and isinstance(self.source, Sized) else None
 
     def retrace(
         self, state: SamplerState, first_draw: Snapshot, opened: Snapshot | None = None
@@ -134,6 +141,7 @@ class SamplerKeeper:
         """
         if (start := state.start) is None:
             return None
+        undo = make_undo(self.source)
         randomness, at_iter = self.randomness, opened if opened and self.source is self._outermost else first_draw
         with contextlib.suppress(Exception):  # a sampler need not load the state that it had before its first pass
             self.load_own(SamplerState(start.own))
@@ -144,12 +152,13 @@ class SamplerKeeper:
                 randomness.restore(first_draw)
             last = next(itertools.islice(items, start.items - 1, None))
             if start.digest in (None, digest(last)):
-                self._start = start if self._shuffles(state.own, first_draw) else None
+                self._keep_if_shuffled(start, state.own, first_draw)
                 self._early = [state.own]
-                if is_same(self.take_own(), state.own):
+                if start.digest is None or is_same(self.take_own(), state.own):  # another rank's may name that rank
                     return items
                 if next(items, _END) is _END and is_same(self.take_own(), state.own):  # a short batch had read on
                     return iter(())
+        undo()
         return None
 
     def _warn_if_taken_for_position(self) -> None:
@@ -173,6 +182,15 @@ class SamplerKeeper:
                 "will lack that change, so it may repeat samples; let the sampler count its position in __iter__, or "
                 "save between passes",
                 stacklevel=5,
+            )
+
+    def warn_if_epoch_went_back(self, wanted: list[int]) -> None:
+        """Follows the first draw after a load."""
+        if self.randomness.epochs() < wanted:
+            warnings.warn(
+                f"the state of {type(self.source).__name__} undid set_epoch as the pass began, so this pass has the "
+                "saved epoch's order; let its load_state_dict set the epoch at once",
+                stacklevel=2,
             )
 
     def has_other_epoch(self, state: SamplerState, *, ended: bool) -> bool:

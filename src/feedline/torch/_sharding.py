@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from feedline.dataset._value_digest import digest
 from feedline.errors import ConfigError, StateError
-from feedline.torch._pass_start import drop_digest
+from feedline.torch._pass_start import fit_start
 from feedline.torch._randomness import Randomness
 from feedline.torch._sampler import DistributedSampler as ResumableDistributedSampler
 from feedline.torch._sampler_state import (
@@ -101,6 +101,7 @@ class StepSampler:
         self.interleaved = pads and [self._items.rank, self._items.num_replicas] == self._owner
         self._position: dict[str, Any] | None = None  # inside a pass
         self._loaded: dict[str, Any] | None = None
+        self._epochs: list[int] = []  # the sampler's and dataset's, in the newest pass
         self._saved = SamplerState()  # of the sampler in a loaded state, until a pass begins
 
     def __len__(self) -> int:
@@ -114,7 +115,7 @@ class StepSampler:
             self.epoch, self._position, self._loaded = epoch, None, None
 
     def warn_if_sampler_changed(self) -> None:
-        if self._position is not None and self._loaded is None:
+        if self._position is not None and self._loaded is None and self._epochs == self._keeper.randomness.epochs():
             self._keeper.warn_if_changed()
 
     def state_dict(self) -> dict[str, Any]:
@@ -125,7 +126,7 @@ class StepSampler:
         state = dict(state)
         if state["owner"] != self._owner:
             drop_foreign_iterator(state)
-            drop_digest(state)
+            fit_start(state, state["owner"], self._owner)
         saved = get_sampler_state(state)
         if saved.own is not None and not self._keeper.has_own:
             raise StateError(OTHER_SAMPLER)
@@ -146,8 +147,11 @@ class StepSampler:
         if loaded is None:
             self._keeper.leave(saved)
         generators = loaded.get("generators") if loaded else self._keeper.randomness.generators()
+        epochs = self._keeper.randomness.epochs()
         head, items = self._open(loaded, saved if loaded else SamplerState())
-        self.first_digest = digest(head)
+        if saved.own is not None and not loaded:
+            self._keeper.warn_if_epoch_went_back(epochs)
+        self.first_digest, self._epochs = digest(head), self._keeper.randomness.epochs()
         passed = loaded["items"] if loaded else 0
         # Where a distributed sampler's next index lies among those of all ranks.
         rank, ranks = self._owner

@@ -27,7 +27,7 @@ from feedline.torch._dataset_state import (
     try_values,
 )
 from feedline.torch._hugging_face import has_shuffle_buffer, has_state_ahead_of_rows, is_hugging_face_stream
-from feedline.torch._pass_start import START_KEY, drop_digest
+from feedline.torch._pass_start import START_KEY, fit_start
 from feedline.torch._progress import PassProgress
 from feedline.torch._randomness import Randomness, decode_globals
 from feedline.torch._sampler_state import (
@@ -206,8 +206,7 @@ def load(loader: Any, state: Mapping[str, Any]) -> dict[str, Any]:
                 state["settings"] |= {key: settings[key] for key in ("rank", "ranks")}
             if state["settings"]["rank"] != settings["rank"]:
                 drop_foreign_iterator(state)
-            if any(state["settings"][key] != settings[key] for key in ("rank", "ranks")):
-                drop_digest(state)
+            fit_start(state, *([one["rank"], one["ranks"]] for one in (state["settings"], settings)))
             _check(state, settings, randomness)
             if "datasets" in state:
                 state["datasets"] = _fit_datasets(loader, state, settings)
