@@ -212,5 +212,4 @@ WITH_POSITION = [
     KeepsItsShuffle,
     KeepsOnlyItsShuffle,
 ]
-WITHOUT_POSITION = [NoPosition, ShufflesAtFirstDraw]
-KINDS = WITH_POSITION + WITHOUT_POSITION
+KINDS = [*WITH_POSITION, NoPosition, ShufflesAtFirstDraw]

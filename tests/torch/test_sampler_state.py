@@ -227,7 +227,8 @@ def test_a_pass_never_asks_a_sampler_for_its_length():
         def __len__(self):
             raise AssertionError
 
-    assert read(make(sampler=Refuses()), 8) == read(make(sampler=samplers.ShufflesAnew()), 8)
+    assert read(loader := make(sampler=Refuses()), 8) == read(make(sampler=samplers.ShufflesAnew()), 8)
+    assert loader.state_dict()["started"]
 
 
 def test_an_object_in_a_state_is_not_taken_for_a_position():

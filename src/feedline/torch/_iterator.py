@@ -120,7 +120,7 @@ class Batches(BaseDataLoaderIter):  # type: ignore[misc]
                 keeper.warn_if_epoch_went_back(opened["epochs"])
                 if self._held is None:  # some samplers' states stand at the end of a pass, not the start of the next
                     if generators:
-                        randomness.restore(randomness.capture() | {"generators": generators})
+                        randomness.set_generators(generators)
                     self._open(loader, first=not loader.num_workers)
                     return
         history.current = self._progress

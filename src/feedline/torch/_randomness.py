@@ -71,6 +71,10 @@ class Randomness:
     def generators(self) -> list[str]:
         return [_encode(generator.get_state().numpy()) for generator in self._generators]
 
+    def set_generators(self, states: list[str]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.set_state(_decode_tensor(state))
+
     def capture(self) -> Snapshot:
         return {"epochs": self.epochs(), "generators": self.generators(), "globals": encode_globals(capture_globals())}
 
@@ -83,6 +87,5 @@ class Randomness:
         for part, epoch in zip(self._epoch_holders, snapshot["epochs"], strict=True):
             if part.epoch != epoch:
                 part.set_epoch(epoch)
-        for generator, state in zip(self._generators, snapshot["generators"], strict=True):
-            generator.set_state(_decode_tensor(state))
+        self.set_generators(snapshot["generators"])
         restore_globals(decode_globals(snapshot["globals"]))

@@ -87,7 +87,8 @@ def capture(loader: Any, current: PassProgress | None) -> dict[str, Any]:
     state = _between_passes(loader, started=current is not None)
     if current is not None and not current.finished:
         inside, sampler = current.save(), current.sampler_state()
-        if not (at_end := has_ended(loader, inside) and not sampler.holds_position()):
+        at_end = not sampler.holds_position() and has_ended(loader, inside)
+        if not at_end:
             current.warn_if_sampler_changed()
         if sampler.start:  # the next pass goes on from these, if `set_epoch` gives this one up
             inside["generators"] = state["between"]["generators"]
@@ -327,8 +328,9 @@ def _apply(state: dict[str, Any], randomness: Randomness) -> None:
     if inside is not None and inside["first_draw"] is not None:
         randomness.restore(inside["first_draw"])
     SamplerKeeper(randomness).load_own(get_sampler_state(state))
-    snapshot = state["between"] if inside is None else inside["opened"]
-    randomness.restore(snapshot | {"generators": (inside or {}).get("generators", snapshot["generators"])})
+    randomness.restore(state["between"] if inside is None else inside["opened"])
+    if inside is not None and "generators" in inside:
+        randomness.set_generators(inside["generators"])
 
 
 def is_current(state: Mapping[str, Any], randomness: Randomness) -> bool:
